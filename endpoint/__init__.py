@@ -1,0 +1,34 @@
+"""Serve a fine-tuned language model whose output always parses."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from endpoint.errors import GenerationError, OverloadedError, RequestError, SetupError
+
+if TYPE_CHECKING:
+    from endpoint.decoding.processors import AlignedLogitsProcessor, GrammarLogitsProcessor
+    from endpoint.handler import EndpointHandler
+
+__version__ = "0.1.0"
+__all__ = [
+    "AlignedLogitsProcessor",
+    "EndpointHandler",
+    "GenerationError",
+    "GrammarLogitsProcessor",
+    "OverloadedError",
+    "RequestError",
+    "SetupError",
+]
+
+# Imported on first use, so that `endpoint --help` and the client do not wait for torch.
+_HEAVY = {
+    "AlignedLogitsProcessor": "endpoint.decoding.processors",
+    "GrammarLogitsProcessor": "endpoint.decoding.processors",
+    "EndpointHandler": "endpoint.handler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HEAVY:
+        return getattr(import_module(_HEAVY[name]), name)
+    raise AttributeError(f"module 'endpoint' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Choosing tokens: grammars, sampling and alignment."""

@@ -1,0 +1,1 @@
+"""Running the model for many requests at once, on one thread."""

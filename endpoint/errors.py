@@ -1,0 +1,25 @@
+"""The errors that callers see."""
+
+
+class RequestError(ValueError):
+    """The request is at fault. The message names the field, the cause and the remedy."""
+
+    def __init__(self, field: str, reason: str) -> None:
+        super().__init__(field, reason)
+        self.field = field
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.reason}"
+
+
+class SetupError(ValueError):
+    """The settings or the model's files are at fault, so nothing can be served."""
+
+
+class OverloadedError(RuntimeError):
+    """The queue is full. The same request may succeed later."""
+
+
+class GenerationError(RuntimeError):
+    """The model or the engine failed while serving a well-formed request."""

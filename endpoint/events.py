@@ -1,0 +1,134 @@
+"""What happens while a request is served.
+
+A request gives `Started`, then each sample's `Token`s and `Text`s followed by its `Finished`, and last
+exactly one of `Ended` and `Failed`. Samples may interleave. The `text` of a sample's events adds up to
+its `generated_text`. `item` is the request's place in a batch and `index` the sample's in its request.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["eos_token", "stop_sequence", "length", "time"]
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A token with the model's own log-probability, before any mask, penalty or temperature."""
+
+    id: int
+    # The token's own bytes, which may be part of a character. For a special token, its name.
+    piece: bytes
+    logprob: float | None
+    special: bool
+
+
+@dataclass(frozen=True)
+class Aligned:
+    """How a sample was drawn."""
+
+    method: str
+    exact: bool
+    attempts: int
+    # Bounds on the probability that the model's unconstrained output is valid.
+    valid_probability: tuple[float, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started:
+    item: int = 0
+    prompt_tokens: int
+    # None when decoding is greedy.
+    seed: int | None
+    # The prompt's tokens, if `prompt_logprobs` asked for them.
+    prefill: tuple[Scored, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Token:
+    """One generated token, the end token included."""
+
+    item: int = 0
+    index: int
+    token: Scored
+    # What this token adds to the reply. Part of a character or of a stop string is held back.
+    text: str
+    top: tuple[Scored, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text:
+    """Text that was held back and has no token left to carry it."""
+
+    item: int = 0
+    index: int
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    item: int = 0
+    index: int
+    generated_text: str
+    finish_reason: FinishReason
+    generated_tokens: int
+    valid: bool | None = None
+    logprob: float | None = None
+    alignment: Aligned | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ended:
+    """The request is over. Only `distinct` can leave it with fewer than `n` samples."""
+
+    item: int = 0
+    # `distinct` found every string of the language.
+    exhausted: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failed:
+    """The request is over, and its unfinished samples with it."""
+
+    item: int = 0
+    error: Exception
+
+
+Event = Started | Token | Text | Finished | Ended | Failed
+
+
+@dataclass
+class Sample:
+    finished: Finished
+    tokens: list[Token]
+
+
+@dataclass
+class Reply:
+    """All the events of one request, with its samples in order."""
+
+    started: Started
+    samples: list[Sample] = field(default_factory=list)
+    ended: Ended = field(default_factory=Ended)
+
+
+def collect(events: Iterable[Event]) -> list[Reply]:
+    """One reply for each request of a batch, in order. Raises the first failure."""
+    replies: dict[int, Reply] = {}
+    tokens: dict[tuple[int, int], list[Token]] = {}
+    for event in events:
+        match event:
+            case Started():
+                replies[event.item] = Reply(event)
+            case Token():
+                tokens.setdefault((event.item, event.index), []).append(event)
+            case Finished():
+                replies[event.item].samples.append(Sample(event, tokens.pop((event.item, event.index), [])))
+            case Ended():
+                replies[event.item].ended = event
+                replies[event.item].samples.sort(key=lambda sample: sample.finished.index)
+            case Failed():
+                raise event.error
+    return [replies[item] for item in sorted(replies)]

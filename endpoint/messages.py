@@ -1,0 +1,83 @@
+"""Chat messages, checked and put in the form that chat templates expect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from endpoint.errors import RequestError
+from endpoint.request import Image, Message
+from endpoint.values import as_choice, as_text, canonical_name, parse_json, shown
+
+_ROLES = {
+    "system": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "developer": "system",
+    "ipython": "tool",
+    "function": "tool",
+}
+
+
+def parse_messages(messages: object, field: str = "messages") -> tuple[Message, ...]:
+    """Each message's `content` becomes a string or, if it holds images, a tuple of strings and `Image`s.
+
+    `tool_calls` become `{"id", "type", "function": {"name", "arguments"}}` with `arguments` as an object.
+    """
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError(field, "must be a list of one or more messages, each with a role and content")
+    return tuple(_message(message, f"{field}[{place}]") for place, message in enumerate(messages))
+
+
+def _object(value: object, field: str) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise RequestError(field, f"must be an object, not {shown(value)}")
+    return {canonical_name(key): part for key, part in value.items() if part is not None}
+
+
+def _message(value: object, field: str) -> Message:
+    given = _object(value, field)
+    message: dict[str, Any] = {"role": _ROLES[as_choice(f"{field}.role", given.get("role"), _ROLES)]}
+    if calls := given.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise RequestError(f"{field}.tool_calls", f"must be a list, not {shown(calls)}")
+        message["tool_calls"] = [_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)]
+    elif "content" not in given:
+        raise RequestError(f"{field}.content", "is missing; send a string or a list of parts")
+    message["content"] = _content(given.get("content", ""), f"{field}.content")
+    for key in given.keys() & {"name", "tool_call_id", "reasoning_content"}:
+        message[key] = as_text(f"{field}.{key}", given[key])
+    return message
+
+
+def _content(value: object, field: str) -> str | tuple[str | Image, ...]:
+    if not isinstance(value, list | tuple):
+        return as_text(field, value)
+    parts = tuple(_part(part, f"{field}[{place}]") for place, part in enumerate(value))
+    texts = [part for part in parts if isinstance(part, str)]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _part(value: object, field: str) -> str | Image:
+    if isinstance(value, str):
+        return as_text(field, value)
+    part = _object(value, field)
+    if as_choice(f"{field}.type", part.get("type"), ("text", "image_url", "image")) == "text":
+        return as_text(f"{field}.text", part.get("text"))
+    # No source is transformers' placeholder for the next entry of `images`.
+    source = next((part[key] for key in ("image_url", "image", "url", "base64", "path") if key in part), None)
+    if isinstance(source, Mapping):
+        part = _object(source, f"{field}.image_url")
+        source = as_text(f"{field}.image_url.url", part.get("url"))
+    detail = as_choice(f"{field}.detail", part.get("detail", "auto"), ("auto", "low", "high"))
+    return Image(source, low_detail=detail == "low")
+
+
+def _call(value: object, field: str) -> dict[str, Any]:
+    call = _object(value, field)
+    function = _object(call.get("function", call), f"{field}.function")
+    arguments = function.get("arguments", {})
+    if isinstance(arguments, str):
+        arguments = parse_json(f"{field}.function.arguments", arguments.strip() or "{}")
+    name = as_text(f"{field}.function.name", function.get("name"))
+    identifier = as_text(f"{field}.id", call.get("id", ""))
+    return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""Loading a model, and turning requests into its inputs."""

@@ -1,0 +1,106 @@
+"""What a caller asks for, whatever protocol carried it. `None` means "use the default"."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from endpoint.constraint import Constraint
+from endpoint.errors import RequestError
+from endpoint.values import shown
+
+Alignment = Literal["mask", "asap", "exact", "smc"]
+Template = Literal["chat", "raw"]
+# `role` and `content`, and any of `name`, `tool_calls` and `tool_call_id`. See `parse_messages`.
+Message = Mapping[str, Any]
+
+
+def _require(name: str, value: float | None, low: float, high: float | None = None) -> None:
+    if value is not None and (value < low or (high is not None and value > high)):
+        bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+        raise RequestError(name, f"must be {bounds}, not {shown(value)}")
+
+
+def _require_positive(name: str, value: float | None, high: float | None = None) -> None:
+    if value is not None and (value <= 0 or (high is not None and value > high)):
+        bounds = "above 0" if high is None else f"above 0 and at most {high}"
+        raise RequestError(name, f"must be {bounds}, not {shown(value)}")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Every option that changes the distribution of the next token."""
+
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    min_new_tokens: int | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+    def __post_init__(self) -> None:
+        _require("temperature", self.temperature, 0, 1e6)
+        _require("top_p", self.top_p, 0, 1)
+        _require("top_k", self.top_k, -1)  # 0 and -1 are how other servers spell "off"
+        _require("min_p", self.min_p, 0, 1)
+        _require_positive("typical_p", self.typical_p, 1)
+        _require("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        _require("frequency_penalty", self.frequency_penalty, -2, 2)
+        _require("presence_penalty", self.presence_penalty, -2, 2)
+        _require("min_new_tokens", self.min_new_tokens, 0)
+        for _, bias in self.logit_bias:
+            _require("logit_bias", bias, -100, 100)
+
+
+@dataclass(frozen=True)
+class Image:
+    """`source` is base64, a data URL, an http(s) URL, encoded bytes or a PIL image."""
+
+    source: Any = field(repr=False)
+    kind: Literal["image", "seg", "depth"] = "image"
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    # Text, chat messages, or token ids that are used as they are.
+    prompt: str | tuple[Message, ...] | tuple[int, ...] = field(repr=False)
+    template: Template | None = None
+    # Images that are not inside a message's content.
+    images: tuple[Image, ...] = ()
+    # Keep only this many of the prompt's last tokens.
+    truncate: int | None = None
+    adapter: str | None = None
+
+    sampling: Sampling = Sampling()
+    seed: int | None = None
+    n: int = 1
+    distinct: bool = False
+    constraint: Constraint | None = field(default=None, repr=False)
+    alignment: Alignment | None = None
+    max_attempts: int | None = None
+    particles: int | None = None
+
+    max_new_tokens: int | None = None
+    max_time: float | None = None
+    stop: tuple[str, ...] = ()
+
+    # None: no log-probabilities. 0: each token's own. More: that many alternatives too.
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+
+    def __post_init__(self) -> None:
+        _require("truncate", self.truncate, 1)
+        _require("seed", self.seed, -(2**63), 2**64 - 1)
+        _require("n", self.n, 1)
+        _require("max_attempts", self.max_attempts, 1)
+        _require("particles", self.particles, 1)
+        _require("max_new_tokens", self.max_new_tokens, 1)
+        _require_positive("max_time", self.max_time)
+        _require("logprobs", self.logprobs, 0, 20)
+        if "" in self.stop:
+            raise RequestError("stop", "cannot hold an empty string; remove it")

@@ -1,7 +1,7 @@
 """What happens while a request is served.
 
-A request gives `Started`, then each sample's `Token`s and `Text`s followed by its `Finished`, and last
-exactly one of `Ended` and `Failed`. Samples may interleave. The `text` of a sample's events adds up to
+A request gives `Started`, then each sample's `Token`, `Text` and `ToolCall` events and its `Finished`, and
+last exactly one of `Ended` and `Failed`. Samples may interleave. The `text` of a sample's events adds up to
 its `generated_text`. `item` is the request's place in a batch and `index` the sample's in its request.
 """
 
@@ -67,6 +67,26 @@ class Text:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A piece of the sample's call number `call`. Only the first piece has `id` and `name`."""
+
+    item: int = 0
+    index: int
+    call: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    # JSON text.
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finished:
     item: int = 0
     index: int
@@ -76,6 +96,7 @@ class Finished:
     valid: bool | None = None
     logprob: float | None = None
     alignment: Aligned | None = None
+    tool_calls: tuple[Call, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +117,7 @@ class Failed:
     error: Exception
 
 
-Event = Started | Token | Text | Finished | Ended | Failed
+Event = Started | Token | Text | ToolCall | Finished | Ended | Failed
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from endpoint.constraint import Constraint
 from endpoint.errors import RequestError
+from endpoint.tooling import Tools
 from endpoint.values import shown
 
 Alignment = Literal["mask", "asap", "exact", "smc"]
@@ -75,17 +76,22 @@ class Request:
     # Keep only this many of the prompt's last tokens.
     truncate: int | None = None
     adapter: str | None = None
+    tools: Tools | None = field(default=None, repr=False)
 
     sampling: Sampling = Sampling()
     seed: int | None = None
     n: int = 1
     distinct: bool = False
     constraint: Constraint | None = field(default=None, repr=False)
+    # The output must begin with these bytes, which are left out of the reply. Not with a constraint.
+    forced_prefix: bytes = b""
     alignment: Alignment | None = None
     max_attempts: int | None = None
     particles: int | None = None
 
     max_new_tokens: int | None = None
+    # Treat `max_new_tokens` as a wish: cut it to fit, and by default use all that the context leaves.
+    fill_context: bool = False
     max_time: float | None = None
     stop: tuple[str, ...] = ()
 

@@ -1,0 +1,79 @@
+"""The `tools` and `tool_choice` values of a request."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from endpoint.constraint import schema_constraint
+from endpoint.errors import RequestError
+from endpoint.values import as_choice, as_text, shown, suggestion
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    # A JSON Schema for the arguments, or None if the tool gave none.
+    parameters: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: tuple[Tool, ...]
+    choice: Literal["auto", "none", "required"] = "auto"
+    # With `required`, the one tool that must be called.
+    name: str | None = None
+    parallel: bool = True
+
+
+def parse_tools(tools: object, tool_choice: object = None, parallel: bool = True) -> Tools | None:
+    if tools is not None and not isinstance(tools, list | tuple):
+        raise RequestError("tools", f"must be a list, not {shown(tools)}")
+    offered = tuple(_tool(tool, f"tools[{place}]") for place, tool in enumerate(tools or ()))
+    names = {tool.name for tool in offered}
+    if len(names) < len(offered):
+        raise RequestError("tools", "two tools have the same name; rename one")
+    keyword = (
+        "auto" if tool_choice is None else str(tool_choice).lower() if isinstance(tool_choice, str) else ""
+    )
+    if not offered:
+        if keyword in ("auto", "none"):
+            return None
+        raise RequestError("tool_choice", "asks for a call, but there are no tools; send `tools`")
+    if keyword in ("auto", "none", "required"):
+        return Tools(offered, as_choice("tool_choice", keyword, ("auto", "none", "required")), None, parallel)
+    name = as_text("tool_choice", _function(tool_choice, "tool_choice").get("name"))
+    if name not in names:
+        raise RequestError("tool_choice", f"{shown(name)} is not among the tools; {suggestion(name, names)}")
+    return Tools(offered, "required", name, parallel)
+
+
+def _function(value: object, field: str) -> Mapping[str, Any]:
+    """OpenAI's wrapper, the bare function inside it, or only a name."""
+    if isinstance(value, str):
+        return {"name": value}
+    if isinstance(value, Mapping):
+        as_choice(f"{field}.type", value.get("type") or "function", ("function",))
+        if isinstance(function := value.get("function", value), Mapping):
+            return function
+    raise RequestError(field, 'must look like {"type": "function", "function": {"name": ...}}')
+
+
+def _tool(value: object, field: str) -> Tool:
+    function = _function(value, field)
+    name = as_text(f"{field}.name", function.get("name"))
+    if not re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII):
+        raise RequestError(
+            f"{field}.name", f"{shown(name)} must be 1 to 128 letters, digits or any of _ . : -"
+        )
+    # TGI's older clients call the schema `arguments`.
+    schema = next(
+        (function[key] for key in ("parameters", "arguments") if function.get(key) is not None), None
+    )
+    if schema is not None:
+        schema = json.loads(schema_constraint(schema, f"{field}.parameters").source)
+        if not isinstance(schema, dict):
+            raise RequestError(f"{field}.parameters", "must be a JSON Schema object")
+    return Tool(name, as_text(f"{field}.description", function.get("description") or ""), schema)

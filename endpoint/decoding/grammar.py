@@ -1,0 +1,122 @@
+"""Compiling constraints, and keeping them compiled."""
+
+import json
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+
+from endpoint.constraint import Constraint
+from endpoint.decoding.gbnf import parse_gbnf
+from endpoint.decoding.lark import choices_to_lark, rules_to_lark
+from endpoint.decoding.matcher import Matcher, TokenTable, check_engine
+from endpoint.decoding.schema import schema_expression
+from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.errors import RequestError
+from endpoint.settings import Settings
+
+__all__ = ["Grammar", "GrammarCache", "Matcher"]
+
+
+class Grammar:
+    """A compiled constraint. Threads may share it."""
+
+    def __init__(
+        self,
+        start: LLMatcher,
+        table: TokenTable,
+        settings: Settings,
+        warnings: tuple[str, ...] = (),
+        validate: Callable[[str], bool] | None = None,
+        named_tokens: frozenset[int] = frozenset(),
+    ) -> None:
+        self.warnings = warnings
+        self._start = start
+        self._table = table
+        self._settings = settings
+        self._validate = validate
+        pieces = table.vocabulary.pieces
+        self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
+
+    def matcher(self) -> Matcher:
+        return Matcher(self._start.deep_copy(), self._table, self._settings.max_mask_time)
+
+    def accepts(self, text: str) -> bool:
+        """Whether the whole text is in the language and, for JSON, valid against the schema as given."""
+        engine = self._start.deep_copy()
+        encoded = text.encode(errors="surrogatepass")
+        names = b"|".join(map(re.escape, sorted(self._named, key=len, reverse=True)))
+        for part in re.split(b"(%s)" % names, encoded) if names else [encoded]:
+            if part in self._named and engine.try_consume_tokens([self._named[part]]):
+                continue
+            if engine.try_consume_tokens(self._table.byte_tokens(part)) < len(part):
+                return False
+        return engine.is_accepting() and (self._validate is None or self._validate(text))
+
+    def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
+        """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
+        engine = self._start.deep_copy()
+        tokens = self._table.byte_tokens(bytes(range(0xFF)))
+        found = []
+        for length in range(len(text) + 1):
+            following = frozenset(byte for byte in range(0xFF) if engine.validate_tokens([tokens[byte]]))
+            found.append((following, engine.is_accepting()))
+            check_engine(engine)
+            if length == len(text) or text[length] not in following:
+                break
+            engine.consume_token(tokens[text[length]])
+        return found + [(frozenset(), False)] * (len(text) + 1 - len(found))
+
+
+class GrammarCache:
+    """Compiles each constraint once, and drops the least recently used past `grammar_cache_mb`."""
+
+    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._table = TokenTable(vocabulary)
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[Constraint, tuple[Grammar, int]] = OrderedDict()
+        self._bytes = 0
+
+    def get(self, constraint: Constraint) -> Grammar:
+        with self._lock:
+            if constraint in self._entries:
+                self._entries.move_to_end(constraint)
+                return self._entries[constraint][0]
+        # Outside the lock, so that a slow grammar holds up no other request.
+        grammar, size = self._compile(constraint)
+        budget = self._settings.grammar_cache_mb * 2**20
+        with self._lock:
+            if constraint not in self._entries and size <= budget:
+                self._entries[constraint] = (grammar, size)
+                self._bytes += size
+            while self._bytes > budget:
+                self._bytes -= self._entries.popitem(last=False)[1][1]
+        return grammar
+
+    def _compile(self, constraint: Constraint) -> tuple[Grammar, int]:
+        settings, source = self._settings, constraint.source
+        warnings: tuple[str, ...] = ()
+        named: frozenset[int] = frozenset()
+        match constraint.kind:
+            case "ebnf":
+                rules, root, warnings = parse_gbnf(source, settings)
+                lark = rules_to_lark(rules, root, settings)
+            case "json":
+                lark = f"start: {schema_expression(json.loads(source), settings)}"
+            case "regex":
+                lark = f"start: /{regex_to_lark(source, 'dw')}/"
+            case "choice":
+                lark = choices_to_lark(json.loads(source))
+            case "lark":
+                lark = source
+                tokens = map(int, re.findall(r"<\[([0-9]{1,9})\]>", source))
+                named = frozenset(token for token in tokens if token < self._table.vocabulary.size)
+        limits = LLParserLimits(step_max_items=2_000_000, max_items_in_row=50_000, verbose_errors=False)
+        lark = '%llguidance {"no_forcing": true}\n' + lark
+        start = LLMatcher(self._table.tokenizer, lark, log_level=0, limits=limits)
+        if start.is_error():
+            raise RequestError("grammar", f"cannot be compiled: {start.get_error()[:300]}")
+        return Grammar(start, self._table, settings, warnings, None, named), 200_000 + 200 * len(lark)

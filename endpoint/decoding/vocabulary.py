@@ -1,0 +1,119 @@
+"""The bytes that each token id adds to a text."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from endpoint.errors import SetupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+# Byte-level BPE writes a printable byte as itself and numbers the others from U+0100.
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE_BYTES)))
+}
+_SAMPLE_SIZE = 200
+
+
+class Vocabulary:
+    """A tokenizer as seen from logits of width `size`, which may be wider or narrower than it.
+
+    `pieces` holds the bytes an id adds in the middle of a text: a special token's name, and nothing for
+    an id that has no token. Such ids are not `drawable`.
+    """
+
+    def __init__(self, tokenizer: Any, size: int, end_tokens: Iterable[int]) -> None:
+        self.size = size
+        self.end_tokens = frozenset(int(token) for token in end_tokens if 0 <= token < size)
+        names = {token: name for name, token in tokenizer.get_vocab().items() if 0 <= token < size}
+        if not names:
+            raise SetupError("the tokenizer has no tokens; check that its files are beside the model's")
+        added = {token: entry for token, entry in tokenizer.added_tokens_decoder.items() if token < size}
+        control = {token for token, entry in added.items() if entry.special}
+        control |= names.keys() & tokenizer.all_special_ids
+        self.special = frozenset(control | self.end_tokens)
+
+        decoder = _Decoder(tokenizer)
+        ordinary = {token: name for token, name in names.items() if token not in control}
+        spell = _speller(decoder, {token: name for token, name in ordinary.items() if token not in added})
+        self.pieces = [b""] * size
+        for token, name in ordinary.items():
+            self.pieces[token] = spell(token, name)
+        # Added tokens are stored as plain text, whatever alphabet the other tokens are written in.
+        for token in added.keys() - control:
+            whole = decoder.piece(token)
+            self.pieces[token] = (added[token].content if "\ufffd" in whole else whole).encode()
+        for token in control:
+            self.pieces[token] = (added[token].content if token in added else names[token]).encode()
+
+        self.drawable = np.zeros(size, dtype=bool)
+        self.drawable[[*names, *added, *self.end_tokens]] = True
+        spaced = (token for token in ordinary if re.fullmatch(rb" \w+", self.pieces[token]))
+        spaces = (token for token in ordinary if self.pieces[token] == b" ")
+        probe = next(spaced, next(spaces, None))
+        self.strips_leading_space = probe is not None and not decoder.text([probe]).startswith(" ")
+
+
+class _Decoder:
+    """The tokenizer's own decoding: slow, blind to parts of characters, but the authority."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._before = tokenizer.encode("a", add_special_tokens=False)
+        self._skip = len(self.text(self._before))
+
+    def text(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def piece(self, token: int) -> str:
+        return self.text([*self._before, token])[self._skip :]
+
+    def steps(self) -> set[str]:
+        """The kinds of step in a fast tokenizer's decoder."""
+        decoder = getattr(getattr(self._tokenizer, "backend_tokenizer", None), "decoder", None)
+        try:
+            pending = [json.loads(decoder.__getstate__())] if decoder else []
+        except Exception:  # The library raises a bare Exception for a decoder written in Python.
+            return set()
+        for step in pending:
+            pending.extend(step.get("decoders", ()))
+        return {step["type"] for step in pending}
+
+
+def _speller(decoder: _Decoder, names: dict[int, str]) -> Callable[[int, str], bytes]:
+    """The first known way of writing tokens that agrees with the tokenizer, else the tokenizer itself."""
+
+    def byte_level(token: int, name: str) -> bytes:
+        try:
+            return bytes(map(_BYTE_OF_LETTER.__getitem__, name))
+        except KeyError:
+            return name.encode()
+
+    def sentence_piece(token: int, name: str) -> bytes:
+        byte = _BYTE_TOKEN.fullmatch(name)
+        return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
+
+    def single_byte(token: int, name: str) -> bytes:
+        return bytes([ord(name)]) if len(name) == 1 and ord(name) < 256 else name.encode()
+
+    def decoded(token: int, name: str) -> bytes:
+        text = decoder.piece(token)
+        # Part of a character whose bytes we cannot learn must not pass for U+FFFD.
+        return b"" if "\ufffd" in text and "\ufffd" not in name else text.encode()
+
+    def agrees(spell: Callable[[int, str], bytes], token: int) -> bool:
+        piece = spell(token, names[token])
+        return sample[token] in (piece.decode(errors="replace"), piece.decode(errors="ignore"))
+
+    if "ByteLevel" in decoder.steps():
+        return byte_level
+    tokens = sorted(names)
+    chosen = tokens[:: len(tokens) // _SAMPLE_SIZE + 1]
+    chosen += [token for token in tokens if not names[token].isascii()][:_SAMPLE_SIZE]
+    chosen += [token for token in tokens if _BYTE_TOKEN.fullmatch(names[token])][:1]
+    sample = {token: decoder.piece(token) for token in chosen}
+    known = (sentence_piece, byte_level, single_byte)
+    return next((spell for spell in known if all(agrees(spell, token) for token in sample)), decoded)

@@ -1,0 +1,195 @@
+"""Decides what would be loaded, without reading any weights."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import transformers
+
+from endpoint.errors import RequestError, SetupError
+from endpoint.model import compat
+from endpoint.model.precision import Precision, choose_precision
+from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source
+from endpoint.model.tokenizer import (
+    choose_template,
+    closing_token,
+    has_tokenizer,
+    load_processor,
+    load_tokenizer,
+)
+from endpoint.request import Sampling
+from endpoint.settings import DEFAULT_MODEL, Settings
+
+log = logging.getLogger(__name__)
+
+_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
+_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
+_UNSTATED_CONTEXT = 2048
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    name: str
+    # What the deployment points at: a model, or an adapter over `base`.
+    source: Source
+    base: Source
+    config: Any
+    # The transformers auto class that builds it.
+    auto_class: Any
+    tokenizer: Any
+    tokenizer_source: Source
+    processor: Any | None
+    precision: Precision
+    end_tokens: frozenset[int]
+    context_length: int
+    default_sampling: Sampling
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "model": self.source.location,
+            "model_sha": self.source.sha,
+            "base_model": self.base.location,
+            "model_type": self.config.model_type,
+            "tokenizer": self.tokenizer_source.location,
+            "has_chat_template": bool(self.tokenizer.chat_template),
+            "takes_images": self.processor is not None,
+            "quantization": self.precision.quantization,
+            "dtype": self.precision.dtype_name,
+            "device": self.precision.device,
+        }
+
+
+def plan_load(path: str, settings: Settings) -> LoadPlan:
+    """Reads configs and the tokenizer. Raises `SetupError` for whatever they show to be wrong."""
+    return explained("the model cannot be loaded", lambda: _plan(os.fspath(path or ""), settings))
+
+
+def _plan(path: str, settings: Settings) -> LoadPlan:
+    name, source = _choose_source(path, settings)
+    base = _find_base(source, settings) if source.is_adapter else source
+    # An adapter's own files win over its base's.
+    sources = [source, base] if source.is_adapter else [source]
+    config = _load_config(base, settings)
+    auto_class = _auto_class(config, base, settings)
+    precision = choose_precision(config, base.location, settings, source.is_adapter)
+
+    tokenizer_source = next(filter(has_tokenizer, sources), None)
+    if tokenizer_source is None:
+        raise SetupError(f"{base.location!r} has no tokenizer files; save the tokenizer beside the model")
+    tokenizer = load_tokenizer(tokenizer_source, config, settings)
+    tokenizer.chat_template = choose_template(sources, tokenizer, settings)
+    processor = None
+    if auto_class is transformers.AutoModelForImageTextToText:
+        processor = load_processor(sources, tokenizer, settings)
+        processor.chat_template = tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+
+    generation = [each.json("generation_config.json") for each in sources]
+    return LoadPlan(
+        name=settings.served_name or name,
+        source=source,
+        base=base,
+        config=config,
+        auto_class=auto_class,
+        tokenizer=tokenizer,
+        tokenizer_source=tokenizer_source,
+        processor=processor,
+        precision=precision,
+        end_tokens=_end_tokens(tokenizer, config, generation),
+        context_length=_context_length(config, tokenizer),
+        default_sampling=_stated_sampling(next(filter(None, generation), {})),
+    )
+
+
+def _choose_source(path: str, settings: Settings) -> tuple[str, Source]:
+    name = path or settings.model or settings.base_model or DEFAULT_MODEL
+    source = find_source(name, settings.revision)
+    if path and settings.model and not source.holds_model:
+        name, source = settings.model, find_source(settings.model, settings.revision)
+    if not source.holds_model:
+        raise SetupError(
+            f"{name!r} holds neither {MODEL_CONFIG} nor {ADAPTER_CONFIG}; point at a model or an adapter, "
+            "or name one with the model setting (ENDPOINT_MODEL)"
+        )
+    return name, source
+
+
+def _find_base(adapter: Source, settings: Settings) -> Source:
+    saved = adapter.json(ADAPTER_CONFIG)
+    name = settings.base_model or saved.get("base_model_name_or_path")
+    remedy = "set base_model (ENDPOINT_BASE_MODEL) to the model that the adapter was trained on"
+    if not name or not isinstance(name, str):
+        raise SetupError(f"the adapter {adapter.location!r} records no base model; {remedy}")
+    try:
+        base = find_source(name, None if settings.base_model else saved.get("revision"))
+    except SetupError as error:
+        raise SetupError(
+            f"the base of the adapter {adapter.location!r} is missing: {error}; {remedy}"
+        ) from None
+    if MODEL_CONFIG not in base.files or (base.is_adapter and not base.weight_files):
+        raise SetupError(f"the base {name!r} of the adapter {adapter.location!r} is no full model; {remedy}")
+    return base
+
+
+def _load_config(base: Source, settings: Settings) -> Any:
+    saved = base.json(MODEL_CONFIG)
+    if saved.get("model_type") not in transformers.CONFIG_MAPPING:
+        subject = f"{base.location!r} is of type {saved.get('model_type')!r}"
+        if "AutoConfig" not in saved.get("auto_map", {}):
+            raise SetupError(f"{subject}, which transformers {compat.VERSION} does not know")
+        if not settings.trust_remote_code:
+            raise SetupError(f"{subject}, which runs code of its own; set trust_remote_code to allow that")
+    if not base.sha and not base.weight_files and "transformers_weights" not in saved:
+        raise SetupError(f"{base.location!r} has no weights: neither model.safetensors nor pytorch_model.bin")
+    config = transformers.AutoConfig.from_pretrained(
+        base.location, trust_remote_code=settings.trust_remote_code, **base.options
+    )
+    compat.adopt_newer_config(config)
+    return config
+
+
+def _auto_class(config: Any, base: Source, settings: Settings) -> Any:
+    remote = getattr(config, "auto_map", None) or {}
+    choices = [
+        (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+        (transformers.AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING)
+        if getattr(config, "is_encoder_decoder", False)
+        else (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+    ]
+    for auto_class, known in choices:
+        if type(config) in known or (settings.trust_remote_code and auto_class.__name__ in remote):
+            return auto_class
+    raise SetupError(f"{base.location!r} is of type {config.model_type!r}, which does not generate text")
+
+
+def _end_tokens(tokenizer: Any, config: Any, generation: list[dict[str, Any]]) -> frozenset[int]:
+    stated = [each.get("eos_token_id") for each in generation]
+    if stated[-1] is None:
+        stated += [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
+    found = set()
+    for entry in (tokenizer.eos_token_id, closing_token(tokenizer), *stated):
+        found.update(entry if isinstance(entry, list | tuple) else [entry])
+    return frozenset(token for token in found if isinstance(token, int) and token >= 0)
+
+
+def _context_length(config: Any, tokenizer: Any) -> int:
+    text = config.get_text_config()
+    rope = compat.rope_options(text)
+    for name in _CONTEXT:
+        if isinstance(length := getattr(text, name, None), int) and length > 0:
+            if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+                return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", 0)))
+            return length
+    # A tokenizer that states no limit has a huge number here.
+    return int(tokenizer.model_max_length) if tokenizer.model_max_length < 10**8 else _UNSTATED_CONTEXT
+
+
+def _stated_sampling(generation: Mapping[str, Any]) -> Sampling:
+    sampling = Sampling()
+    for name in _SAMPLING:
+        try:
+            sampling = replace(sampling, **{name: generation.get(name)})
+        except (RequestError, TypeError):
+            log.warning("generation_config.json has %s = %r, which is unused", name, generation[name])
+    return sampling

@@ -69,14 +69,13 @@ class Vision:
         for image in images:
             pictures.append(read_image(image.source, f"{image.kind}s[{seen[image.kind]}]", self._settings))
             seen[image.kind] += 1
-        options: dict[str, Any] = {"add_special_tokens": add_opening, "return_tensors": "pt"}
-        if not self._settings.image_splitting or all(image.low_detail for image in images):
-            tiler = getattr(self._processor, "image_processor", None)
-            options |= {name: False for name in _SPLITTING_OPTIONS if hasattr(tiler, name)}
         processor = self._escaping_processor if is_escaped(text) else self._processor
+        if not self._settings.image_splitting or all(image.low_detail for image in images):
+            processor = _without_splitting(processor)
+        batch = {"text": [text], "images": [[_unambiguous(picture) for picture in pictures]]}
         try:
             with self._lock:
-                return dict(processor(text=[text], images=[[_unambiguous(p) for p in pictures]], **options))
+                return dict(processor(**batch, add_special_tokens=add_opening, return_tensors="pt"))
         except Exception as error:  # Each processor has its own rules, and its own exceptions.
             raise RequestError("images", f"the model's processor refused them: {str(error)[:300]}") from None
 
@@ -88,6 +87,16 @@ class Vision:
         processor = copy.copy(self._original)
         processor.tokenizer = copy.deepcopy(tokenizer)
         return processor
+
+
+def _without_splitting(processor: Any) -> Any:
+    """Set on a copy, because some processors ignore these options in a call."""
+    processor = copy.copy(processor)
+    processor.image_processor = tiler = copy.copy(processor.image_processor)
+    for name in _SPLITTING_OPTIONS:
+        if hasattr(tiler, name):
+            setattr(tiler, name, False)
+    return processor
 
 
 def _unambiguous(picture: Any) -> Any:

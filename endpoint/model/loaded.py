@@ -17,7 +17,7 @@ class Adapters(Protocol):
 
     # What a request gets when it names no adapter.
     default: str
-    # Every name that a request may give, `BASE` included.
+    # Every name that a request may give, `BASE` included unless the adapter changed the base's weights.
     names: tuple[str, ...]
     # Whether one forward pass can serve rows with different adapters.
     mixable: bool

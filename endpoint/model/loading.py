@@ -1,18 +1,27 @@
 """Reads the weights that a plan names."""
 
+import copy
 import hashlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate import init_empty_weights
 
 from endpoint.errors import SetupError
 from endpoint.model import compat
-from endpoint.model.adapters import NoAdapters
+from endpoint.model.adapters import AdapterSet, attach_adapters, probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
-from endpoint.model.plan import LoadPlan, plan_load
-from endpoint.model.sources import explained
+from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
+from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
 from endpoint.settings import Settings
+
+log = logging.getLogger(__name__)
 
 
 def load_model(path: str, settings: Settings) -> LoadedModel:
@@ -22,25 +31,32 @@ def load_model(path: str, settings: Settings) -> LoadedModel:
 
 
 def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
-    if plan.source.is_adapter or settings.adapters:
-        raise SetupError("adapters are not supported")
-    model = _load_base(plan, settings)
-    vocab_size = model.get_output_embeddings().weight.shape[0]
-    digest = hashlib.sha256((plan.base.weights_digest() + tokenizer_digest(plan.tokenizer)).encode())
+    facts = plan.facts()
+    log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
+    model, adapters = _load_base(plan, settings), AdapterSet()
+    device = _input_device(model)
+    spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
+    if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
+        log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
+    if plan.adapters:
+        default = OWN_ADAPTER if plan.source.is_adapter else BASE
+        model, adapters = attach_adapters(model, plan.adapters, default, plan.processor is not None)
+    # Configs and output layers do not always say how wide the logits are.
+    vocab_size = probe_logits(model).shape[-1]
     return LoadedModel(
         model=model,
         tokenizer=plan.tokenizer,
         processor=plan.processor,
-        adapters=NoAdapters(),
+        adapters=adapters,
         name=plan.name,
         end_tokens=frozenset(token for token in plan.end_tokens if token < vocab_size),
         vocab_size=vocab_size,
         context_length=plan.context_length,
         default_sampling=plan.default_sampling,
-        device=model.device,
+        device=device,
         dtype=plan.precision.dtype,
-        fingerprints={BASE: digest.hexdigest()},
-        facts=plan.facts(),
+        fingerprints=_fingerprints(plan),
+        facts=facts | {"device": str(device), "devices": spread if len(spread) > 1 else [str(device)]},
     )
 
 
@@ -49,14 +65,54 @@ def _load_base(plan: LoadPlan, settings: Settings) -> Any:
     parameters = 0
     if plan.precision.device == "auto":
         with init_empty_weights():
-            parameters = plan.auto_class.from_config(plan.config, **trust).num_parameters()
-    model = plan.auto_class.from_pretrained(
-        plan.base.location,
-        config=plan.config,
-        device_map=plan.precision.device_map(parameters),
-        **trust,
-        **plan.base.options,
-        **plan.precision.quantization_options(),
-        **compat.dtype_option(plan.precision.dtype),
-    )
+            parameters = plan.auto_class.from_config(copy.deepcopy(plan.config), **trust).num_parameters()
+    with _without_adapter(plan.base) as location:
+        model, report = plan.auto_class.from_pretrained(
+            location,
+            config=plan.config,
+            device_map=plan.precision.device_map(parameters),
+            output_loading_info=True,
+            **trust,
+            **plan.base.options,
+            **plan.precision.quantization_options(),
+            **compat.dtype_option(plan.precision.dtype),
+        )
+    # transformers fills these with random numbers and carries on.
+    if missing := sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys()):
+        raise SetupError(
+            f"{plan.base.location!r} lacks {len(missing)} weights of {type(model).__name__}, such as "
+            f"{missing[0]}; it is incomplete, or not a model that generates text"
+        )
     return model.eval().requires_grad_(False)
+
+
+@contextmanager
+def _without_adapter(base: Source) -> Iterator[str]:
+    """transformers applies an adapter that lies beside the weights, and ours would come on top."""
+    if not base.is_adapter:
+        yield base.location
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name in base.files:
+            if "/" not in name and not name.startswith("adapter_"):
+                Path(folder, name).symlink_to(base.path(name))
+        yield folder
+
+
+def _input_device(model: Any) -> torch.device:
+    embedding = model.get_input_embeddings()
+    device: torch.device = embedding.weight.device
+    return torch.device(embedding._hf_hook.execution_device) if device.type == "meta" else device
+
+
+def _fingerprints(plan: LoadPlan) -> dict[str, str]:
+    shared = (
+        plan.base.weights_digest(),
+        plan.precision.quantization,
+        plan.precision.dtype_name,
+        tokenizer_digest(plan.tokenizer),
+    )
+    digests = {BASE: ""} | {name: adapter.digest() for name, adapter in plan.adapters.items()}
+    return {
+        name: hashlib.sha256(" ".join((*shared, own)).encode()).hexdigest() for name, own in digests.items()
+    }

@@ -10,7 +10,9 @@ import transformers
 
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
+from endpoint.model.companions import read_companions
 from endpoint.model.precision import Precision, choose_precision
+from endpoint.model.saved_adapter import SavedAdapter, read_adapter
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source
 from endpoint.model.tokenizer import (
     choose_template,
@@ -24,6 +26,8 @@ from endpoint.settings import DEFAULT_MODEL, Settings
 
 log = logging.getLogger(__name__)
 
+# The name by which requests know the adapter that the deployment points at.
+OWN_ADAPTER = "default"
 _SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
@@ -35,6 +39,7 @@ class LoadPlan:
     # What the deployment points at: a model, or an adapter over `base`.
     source: Source
     base: Source
+    adapters: Mapping[str, SavedAdapter]
     config: Any
     # The transformers auto class that builds it.
     auto_class: Any
@@ -51,6 +56,7 @@ class LoadPlan:
             "model": self.source.location,
             "model_sha": self.source.sha,
             "base_model": self.base.location,
+            "adapter_sources": {name: each.source.location for name, each in self.adapters.items()},
             "model_type": self.config.model_type,
             "tokenizer": self.tokenizer_source.location,
             "has_chat_template": bool(self.tokenizer.chat_template),
@@ -68,7 +74,10 @@ def plan_load(path: str, settings: Settings) -> LoadPlan:
 
 def _plan(path: str, settings: Settings) -> LoadPlan:
     name, source = _choose_source(path, settings)
-    base = _find_base(source, settings) if source.is_adapter else source
+    own = {OWN_ADAPTER: read_adapter(source)} if source.is_adapter else {}
+    base = _find_base(source, settings) if own else source
+    if settings.base_model not in (None, name) and not own:
+        log.warning("base_model is unused, because %r is a full model", name)
     # An adapter's own files win over its base's.
     sources = [source, base] if source.is_adapter else [source]
     config = _load_config(base, settings)
@@ -90,6 +99,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         name=settings.served_name or name,
         source=source,
         base=base,
+        adapters=own | read_companions(base, config, tokenizer, settings, taken=own),
         config=config,
         auto_class=auto_class,
         tokenizer=tokenizer,

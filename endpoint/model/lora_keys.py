@@ -1,0 +1,207 @@
+"""Matches each tensor of a plain LoRA to its place in the base model."""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import check_target_module_exists
+from peft.utils.other import get_pattern_key
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from endpoint.model.saved_adapter import SavedAdapter
+
+log = logging.getLogger(__name__)
+
+_FACTOR = re.compile(r"(.+)\.lora_(?:([AB])(?:\.\w+)?\.weight|embedding_([AB])(?:\.\w+)?)")
+_PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save(\.default)?)(?=\.)")
+# Levels that trainers add around a model, or that transformers has moved between versions.
+_LEVELS = {
+    *("base_model", "model", "module", "language_model", "vision_model"),
+    *("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"),
+}
+
+
+@dataclass
+class Lora:
+    # By module: `down` is [rank, inputs] and `up` is [rank, outputs], with the scale multiplied in.
+    factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # By module, then by parameter: tensors that take the place of the base's.
+    replacements: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+
+
+def match_lora(adapter: SavedAdapter, tensors: dict[str, Tensor], model: Any) -> Lora | None:
+    """Accounts for every tensor, or gives None for an adapter that only peft may be able to place."""
+    if not adapter.is_plain_lora:
+        return None
+    modules = dict(model.named_modules(remove_duplicate=False))
+    places = _places({_module_of(key) for key in tensors}, modules)
+    if places is None:
+        return None
+    config = adapter.config()
+    halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    whole = {}
+    for key, tensor in tensors.items():
+        module = modules[places[_module_of(key)]]
+        if factor := _FACTOR.fullmatch(key):
+            if not (_is_linear(module) if factor[2] else type(module) is nn.Embedding):
+                return None
+            if halves[factor[1]].setdefault(factor[2] or factor[3], tensor) is not tensor:
+                raise adapter.fault(f"holds more than one adapter's tensors for {factor[1]}; save only one")
+        else:
+            present = getattr(module, key.rpartition(".")[2], None)
+            if not isinstance(present, Tensor) or present.is_meta or not present.is_floating_point():
+                return None
+            whole[key] = tensor
+
+    lora = Lora(replacements=_replacements(whole, places, modules, config))
+    for saved, pair in halves.items():
+        if len(pair) < 2:
+            raise adapter.fault(f"has only lora_{next(iter(pair))} for {saved}; save it again")
+        names = (places[saved], saved.removeprefix("base_model.model."))
+        rank = _by_pattern(config.rank_pattern, names, config.r)
+        if pair["A"].ndim != 2 or (len(pair["A"]), pair["B"].shape[-1]) != (rank, rank):
+            raise adapter.fault(f"has rank {rank} in its config, but {len(pair['A'])} in {saved}")
+        alpha = _by_pattern(config.alpha_pattern, names, config.lora_alpha)
+        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+        lora.factors[places[saved]] = (pair["A"].float(), pair["B"].float().T * scale)
+    _check_complete(adapter, config, lora, modules)
+    _check_shapes(adapter, lora, model)
+    _drop_unchanged(lora, modules)
+    return lora
+
+
+def widths(module: Any) -> tuple[int, int]:
+    """The sizes of a layer's input and output. Quantized weights do not have them as their shape."""
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings, module.embedding_dim
+    if isinstance(module, Conv1D):
+        return module.weight.shape[0], module.nf
+    return module.in_features, module.out_features
+
+
+def _is_linear(module: nn.Module) -> bool:
+    # Subclasses from elsewhere, such as the routers of mixtures of experts, may return anything.
+    return type(module) in (nn.Linear, Conv1D) or (
+        isinstance(module, nn.Linear)
+        and (type(module).__module__.startswith("bitsandbytes") or type(module).__name__ == "FalconLinear")
+    )
+
+
+def _module_of(key: str) -> str:
+    factor = _FACTOR.fullmatch(key)
+    return factor[1] if factor else _PEFT_WRAPPER.sub("", key).rpartition(".")[0]
+
+
+def _places(saved: set[str], modules: dict[str, nn.Module]) -> dict[str, str] | None:
+    """The module that each saved name means, if each means exactly one."""
+    exact = {name: name.removeprefix("base_model.model.") for name in saved}
+    if all(name and name in modules for name in exact.values()):
+        return exact if len(set(exact.values())) == len(saved) else None
+
+    def essence(parts: list[str]) -> tuple[str, ...]:
+        return tuple(part for part in parts if part not in _LEVELS)
+
+    candidates = defaultdict(list)
+    for name in modules:
+        candidates[essence(name.split("."))].append(name)
+    paths = {name: name.split(".") for name in saved}
+    for cut in range(min(map(len, paths.values()))):
+        if len({tuple(parts[:cut]) for parts in paths.values()}) > 1:
+            break
+        # An unknown prefix is dropped only from before a model's top, never from inside one.
+        if cut and not any(parts[cut] in _LEVELS for parts in paths.values()):
+            continue
+        found = {name: candidates[essence(parts[cut:])] for name, parts in paths.items()}
+        places = {name: matches[0] for name, matches in found.items() if len(matches) == 1}
+        if len(set(places.values())) == len(saved):
+            log.warning("adapter keys are renamed to fit the model, such as %s to %s", *min(places.items()))
+            return places
+    return None
+
+
+def _by_pattern(patterns: dict[str, Any] | None, names: tuple[str, ...], default: Any) -> Any:
+    patterns = patterns or {}
+    keys = (get_pattern_key(list(patterns), name) for name in names)
+    return next((patterns[key] for key in keys if key in patterns), default)
+
+
+def _is_saved_whole(name: str, config: Any) -> bool:
+    return any(f".{each}." in f".{name}." for each in config.modules_to_save or ())
+
+
+def _replacements(
+    whole: dict[str, Tensor], places: dict[str, str], modules: dict[str, nn.Module], config: Any
+) -> dict[str, dict[str, Tensor]]:
+    """A module in `modules_to_save` is a copy. Any other tensor is the base's own, so its ties hold."""
+    holders = defaultdict(list)
+    for name, module in modules.items():
+        for attribute, parameter in module.named_parameters(recurse=False):
+            holders[id(parameter)].append((name, attribute))
+    tied, direct, copied = {}, {}, {}
+    for key, tensor in whole.items():
+        name, attribute = places[_module_of(key)], key.rpartition(".")[2]
+        if _is_saved_whole(name, config) and ".original_module." not in key:
+            copied[name, attribute] = tensor
+        else:
+            direct[name, attribute] = tensor
+            tied |= dict.fromkeys(holders[id(getattr(modules[name], attribute))], tensor)
+    replacements: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for (name, attribute), tensor in (tied | direct | copied).items():
+        replacements[name][attribute] = tensor
+    return dict(replacements)
+
+
+def _check_complete(adapter: SavedAdapter, config: Any, lora: Lora, modules: dict[str, nn.Module]) -> None:
+    def stack(name: str) -> str:
+        return re.split(r"\.\d+\.", name)[0]
+
+    # A whole stack may be absent: an image model's text half is often trained as a model of its own.
+    stacks = {stack(name) for name in lora.factors}
+    for name, module in modules.items():
+        if _is_saved_whole(name, config):
+            absent = name not in lora.replacements and any(True for _ in module.parameters(recurse=False))
+            absent = absent and name not in lora.factors and (stack(name) == name or stack(name) in stacks)
+        else:
+            absent = name not in lora.factors and _is_linear(module) and stack(name) in stacks
+            absent = absent and bool(config.target_modules and check_target_module_exists(config, name))
+        if absent:
+            raise adapter.fault(
+                f"has no tensors for {name}, which its config names; it is incomplete, or base_model is wrong"
+            )
+
+
+def _check_shapes(adapter: SavedAdapter, lora: Lora, model: Any) -> None:
+    """Only the number of tokens may differ from the base's."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+
+    def require(name: str, saved: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+        if saved != wanted:
+            raise adapter.fault(
+                f"does not fit its base: {name} is {list(saved)} in the adapter and {list(wanted)} in the "
+                "model; set base_model to the model that it was trained on"
+            )
+
+    for name, tensors in lora.replacements.items():
+        module = model.get_submodule(name)
+        skip = module is head or getattr(module, "weight", None) is embedding.weight
+        for attribute, tensor in tensors.items():
+            require(name, tuple(tensor.shape[skip:]), tuple(getattr(module, attribute).shape[skip:]))
+    for name, (down, up) in lora.factors.items():
+        module = model.get_submodule(name)
+        inputs, outputs = widths(module)
+        if (weight := lora.replacements.get(name, {}).get("weight")) is not None:
+            inputs = len(weight) if isinstance(module, nn.Embedding) else inputs
+            outputs = len(weight) if module is head else outputs
+        require(name, (down.shape[1], up.shape[1]), (inputs, outputs))
+
+
+def _drop_unchanged(lora: Lora, modules: dict[str, nn.Module]) -> None:
+    for name, tensors in list(lora.replacements.items()):
+        present = {attribute: getattr(modules[name], attribute) for attribute in tensors}
+        if all(torch.equal(tensors[attribute].to(each), each) for attribute, each in present.items()):
+            del lora.replacements[name]

@@ -1,0 +1,121 @@
+"""An adapter's files, and what its config asks for."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+
+from endpoint.errors import SetupError
+from endpoint.model.sources import ADAPTER_CONFIG, Source
+
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# These say where the adapter came from or how it was trained, and change nothing that it computes.
+_INERT = {
+    *(
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+        "peft_version",
+        "inference_mode",
+        "runtime_config",
+    ),
+    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config"),
+}
+_PLAIN_OPTIONS = {
+    *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    "fan_in_fan_out",
+}
+_STARTS_FROM_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
+# These subtract part of the base's weights, in a way that peft repeats when it loads.
+_REPEATABLE_STARTS = ("pissa", "olora", "loftq")
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    source: Source
+    # From adapter_config.json, less what is inert or unknown and unset.
+    options: dict[str, Any]
+
+    @property
+    def is_plain_lora(self) -> bool:
+        used = {name for name, value in self.options.items() if _is_set(value)}
+        return self.options["peft_type"] == "LORA" and used <= _PLAIN_OPTIONS
+
+    @property
+    def rebuilds_base(self) -> bool:
+        return bool(self.options.get("init_lora_weights") or self.options.get("layer_replication"))
+
+    def config(self) -> Any:
+        config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[self.options["peft_type"]]
+        return config_class(**self.options, inference_mode=True)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        file = self.source.path(self._weight_file)
+        try:
+            if file.suffix == ".safetensors":
+                tensors = safetensors.torch.load_file(file)
+            else:
+                tensors = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise self.fault(
+                f"has an unreadable {self._weight_file} ({type(error).__name__}); if it is a Git LFS "
+                "pointer or was cut short, download it again"
+            ) from None
+        if not tensors:
+            raise self.fault("holds no tensors; save it again")
+        for key, tensor in tensors.items():
+            if not tensor.numel() or not tensor.isfinite().all():
+                raise self.fault(f"has an empty or non-finite tensor, {key}; use another checkpoint")
+        return tensors
+
+    def digest(self) -> str:
+        with self.source.path(self._weight_file).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        digest.update(json.dumps(self.options, sort_keys=True).encode())
+        return digest.hexdigest()
+
+    def fault(self, reason: str) -> SetupError:
+        return SetupError(f"the adapter {self.source.location!r} {reason}")
+
+    @property
+    def _weight_file(self) -> str:
+        return next(name for name in _WEIGHT_FILES if name in self.source.files)
+
+
+def read_adapter(source: Source) -> SavedAdapter:
+    """Reads the config alone. peft would drop an option that it does not know, so that is refused here."""
+    subject = f"the adapter {source.location!r}"
+    if not source.is_adapter:
+        raise SetupError(f"{subject} has no {ADAPTER_CONFIG}; give the folder that peft saved")
+    if source.files.isdisjoint(_WEIGHT_FILES):
+        raise SetupError(f"{subject} has no weights: neither {' nor '.join(_WEIGHT_FILES)}")
+    saved = source.json(ADAPTER_CONFIG)
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(saved.get("peft_type"))
+    upgrade = f"which peft {peft.__version__} does not know; install a newer peft, or merge the adapter"
+    if config_class is None:
+        raise SetupError(f"{subject} is of type {saved.get('peft_type')!r}, {upgrade}")
+    if saved.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise SetupError(f"{subject} was trained for {saved['task_type']}, not for generating text")
+
+    options = {name: value for name, value in saved.items() if name not in _INERT and "unsloth" not in name}
+    start = options.pop("init_lora_weights", True)
+    if start not in _STARTS_FROM_BASE:
+        if not str(start).lower().startswith(_REPEATABLE_STARTS):
+            raise SetupError(
+                f"{subject} has init_lora_weights = {start!r}, whose change to the base cannot be "
+                "repeated; save it with path_initial_model_for_weight_conversion, or merge it"
+            )
+        options["init_lora_weights"] = start
+    for name in sorted(options.keys() - {field.name for field in fields(config_class) if field.init}):
+        if _is_set(value := options.pop(name)):
+            raise SetupError(f"{subject} has {name} = {value!r}, {upgrade}")
+    return SavedAdapter(source, options)
+
+
+def _is_set(value: object) -> bool:
+    return not (value is None or value is False or value in ([], {}, ""))

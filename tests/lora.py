@@ -1,0 +1,57 @@
+"""Adapters that are not zero, saved by peft itself."""
+
+import json
+from pathlib import Path
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from endpoint.model import compat
+
+
+def load_base(base, quantization="none", device="cpu", dtype=torch.float32, auto_class=AutoModelForCausalLM):
+    options = {"device_map": {"": device}, **compat.dtype_option(dtype)}
+    if quantization == "4bit":
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+    elif quantization == "8bit":
+        options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
+    return auto_class.from_pretrained(base, **options).eval()
+
+
+def train(model, seed=0, strength=0.1, config=None, **options):
+    """Wraps `model` in an adapter and moves everything trainable, as training would."""
+    defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    torch.manual_seed(seed)
+    wrapped = peft.get_peft_model(model, config or peft.LoraConfig(**defaults | options))
+    with torch.no_grad():
+        for parameter in wrapped.parameters():
+            if parameter.requires_grad:
+                parameter += strength * torch.randn_like(parameter)
+    return wrapped.eval()
+
+
+def save(folder, base, seed=0, **options):
+    """An adapter-only folder for `base`, a model folder or a Hub id. Options go to `train`."""
+    train(load_base(base), seed, **options).save_pretrained(str(folder))
+    return str(folder)
+
+
+def reference(base, adapter, **options):
+    """The adapter as plain peft runs it."""
+    return peft.PeftModel.from_pretrained(load_base(base, **options), adapter).eval()
+
+
+def edit_json(folder, name="adapter_config.json", **changes):
+    file = Path(folder, name)
+    saved = json.loads(file.read_text()) if file.exists() else {}
+    file.write_text(json.dumps(saved | changes))
+
+
+def edit_tensors(folder, change, name="adapter_model.safetensors"):
+    file = Path(folder, name)
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    save_file(change(tensors), file, metadata={"format": "pt"})

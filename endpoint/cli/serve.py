@@ -1,0 +1,82 @@
+"""Serve the model over HTTP."""
+
+import argparse
+import logging
+import signal
+import socket
+import threading
+from dataclasses import replace
+
+from endpoint.cli.options import add_settings_flags, settings_from
+from endpoint.errors import SetupError
+from endpoint.settings import Settings
+
+log = logging.getLogger("endpoint.server")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    parser.add_argument("--port", type=int, default=8080, help="0 picks a free one (default: %(default)s)")
+    add_settings_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    path, settings = settings_from(args)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s")
+    logging.getLogger("endpoint").setLevel(logging.INFO)
+    with _listen(args.host, args.port) as listener:
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        if settings.controller_url and not settings.worker_url and host not in ("0.0.0.0", "::"):
+            settings = replace(settings, worker_url=url)
+        log.info("listening on %s", url)
+        return _serve(path, settings, listener)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        if not 0 <= port < 65536:
+            raise OSError("a port is 0 to 65535")
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot listen on {host} port {port}: {error}; change --host or --port") from None
+    # asyncio turns off Nagle's delay only for a socket that names its protocol.
+    return socket.socket(family, kind, protocol, listener.detach())
+
+
+def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
+    # Imported here so that the other commands run where no web framework is installed.
+    try:
+        import uvicorn
+
+        from endpoint.server import create_app
+    except ModuleNotFoundError as error:
+        raise SetupError(f"the server needs {error.name}; install grammar-endpoint's dependencies") from None
+
+    app = create_app(path, settings)
+    config = uvicorn.Config(
+        app,
+        # Ours says more, and leaves out the URL.
+        access_log=False,
+        log_config=None,
+        # Longer than clients keep an idle connection, or a request can meet a closing one.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=settings.drain_time,  # type: ignore[arg-type]
+    )
+    server = uvicorn.Server(config)
+    failed = threading.Event()
+
+    def stop_if_loading_fails() -> None:
+        try:
+            app.state.backend.wait()
+        except Exception:
+            failed.set()
+            server.should_exit = True
+
+    threading.Thread(target=stop_if_loading_fails, daemon=True).start()
+    # After draining, uvicorn raises the signal again. Handling it makes a clean stop exit with 0.
+    for name in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(name, server.handle_exit)
+    server.run([listener])
+    return 1 if failed.is_set() or not server.started else 0

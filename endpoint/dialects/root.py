@@ -1,0 +1,18 @@
+"""POST /: the handler's payload and reply, or TGI's events when it asks to stream."""
+
+from functools import partial
+
+from endpoint.dialects import inference, tgi
+from endpoint.dialects.exchange import Deployment, Exchange
+from endpoint.errors import RequestError
+
+
+def parse(payload: object, deployment: Deployment) -> Exchange:
+    call = inference.parse(payload, deployment.settings)
+    if not call.stream:
+        return Exchange(call.requests, partial(inference.render, call))
+    if any(request.prompt_logprobs for request in call.requests):
+        raise RequestError("decoder_input_details", "cannot be streamed; remove it or do not stream")
+    echoes = [str(request.prompt) if call.return_full_text else "" for request in call.requests]
+    special_names = deployment.settings.stream_special_tokens
+    return Exchange(call.requests, streamer=tgi.Stream(call.requests, echoes, special_names))

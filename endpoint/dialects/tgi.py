@@ -1,0 +1,209 @@
+"""Text Generation Inference's /generate, /generate_stream and error shape."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import get_args
+
+from endpoint.constraint import parse_constraint
+from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire, best_first
+from endpoint.dialects.fields import Fields, read_sampling, read_shared, verdict
+from endpoint.errors import RequestError
+from endpoint.events import Ended, Event, Finished, Reply, Sample, Scored, Started, Text, Token, ToolCall
+from endpoint.request import Request, Template
+from endpoint.settings import Settings
+from endpoint.values import as_bool, as_choice, as_text
+
+_STATUSES = {"validation": 422, "generation": 424}
+_TYPES = {"too_large": "validation", "unavailable": "healthcheck"}
+
+
+def _error(fault: Fault) -> tuple[int, Json]:
+    body = {"error": fault.message, "error_type": _TYPES.get(fault.kind, fault.kind)}
+    return _STATUSES.get(fault.kind, fault.status), body
+
+
+WIRE = Wire(_error)
+
+
+def info(facts: Json, settings: Settings, workers: int) -> Json:
+    """The service's own facts, with the fields that TGI's clients also look for."""
+    return {
+        "model_sha": None,
+        "model_pipeline_tag": "image-text-to-text" if facts.get("takes_images") else "text-generation",
+        "max_concurrent_requests": settings.max_batch_size + settings.max_queue,
+        "max_best_of": settings.max_n,
+        "max_stop_sequences": settings.max_stop_strings,
+        "max_client_batch_size": settings.max_inputs,
+        "validation_workers": workers,
+        "router": "grammar-endpoint",
+        "sha": None,
+        "docker_label": None,
+    } | facts
+
+
+def parse(payload: object, deployment: Deployment, stream: bool = False) -> Exchange:
+    body = Fields(payload)
+    prompt = as_text("inputs", body.raw("inputs"))
+    fields = Fields(body.raw("parameters", {}), "parameters")
+    fields.refuse({"watermark": (False,), "n": (1,), "num_return_sequences": (1,), "distinct": (False,)})
+    # InferenceClient posts to whatever URL it was given, whether it streams or not.
+    stream = stream or body.flag("stream")
+    best_of = fields.count("best_of") or 1
+    with_prefill = fields.flag("decoder_input_details")
+    with_details = fields.flag("details") or with_prefill
+    if stream and (best_of > 1 or with_prefill):
+        name = "best_of" if best_of > 1 else "decoder_input_details"
+        raise RequestError(name, "cannot be streamed; remove it or do not stream")
+
+    shared = read_shared(fields, deployment.settings)
+    constraint = parse_constraint(fields.raw("grammar"))
+    sampling = read_sampling(fields, 1.0)
+    shaped = sampling.temperature != 1 or any(
+        name in fields for name in ("top_k", "top_p", "typical_p", "min_p")
+    )
+    do_sample = fields.read(as_bool, "do_sample")
+    if do_sample is None:
+        gbnf = constraint is not None and constraint.kind == "ebnf"
+        alignment = shared["alignment"] or (constraint and deployment.settings.alignment)
+        do_sample = "parameters" not in body or gbnf or alignment not in (None, "mask")
+    sampling = read_sampling(fields, 1.0, do_sample or shaped)
+    if best_of > 1 and not sampling.do_sample:
+        raise RequestError("best_of", "needs sampling; set do_sample to true")
+
+    top = fields.count("top_n_tokens", low=0, high=20)
+    budget = fields.count("max_new_tokens")
+    request = Request(
+        prompt,
+        template=as_choice("template", fields.raw("template", "raw"), get_args(Template)),
+        truncate=fields.count("truncate"),
+        adapter=fields.read(as_text, "adapter_id"),
+        sampling=sampling,
+        n=best_of,
+        constraint=constraint,
+        max_new_tokens=budget,
+        fill_context=budget is None,
+        logprobs=(top or 0) if stream or with_details or best_of > 1 else None,
+        prompt_logprobs=with_prefill,
+        **shared,
+    )
+    echo = prompt if fields.flag("return_full_text") else ""
+    if stream:
+        streamer = Stream([request], [echo], deployment.settings.stream_special_tokens)
+        return Exchange([request], streamer=streamer, field_names={"n": "best_of"})
+    return Exchange([request], partial(_render, echo, with_details), field_names={"n": "best_of"})
+
+
+def _token(token: Scored) -> Json:
+    text = token.piece.decode(errors="replace")
+    return {"id": token.id, "text": text, "logprob": token.logprob, "special": token.special}
+
+
+def _details(sample: Sample, started: Started) -> Json:
+    details: Json = {
+        "finish_reason": sample.finished.finish_reason,
+        "generated_tokens": sample.finished.generated_tokens,
+        "seed": started.seed,
+        "prefill": [{k: v for k, v in _token(token).items() if k != "special"} for token in started.prefill],
+        "tokens": [_token(event.token) for event in sample.tokens],
+    }
+    if any(event.top for event in sample.tokens):
+        details["top_tokens"] = [[_token(token) for token in event.top] for event in sample.tokens]
+    return details
+
+
+def _render(echo: str, with_details: bool, replies: list[Reply]) -> Json:
+    (reply,) = replies
+    best, *others = best_first(reply.samples)
+    body: Json = {"generated_text": echo + best.finished.generated_text} | verdict(best.finished)
+    if warnings := reply.started.warnings + reply.ended.warnings:
+        body["warnings"] = list(warnings)
+    if with_details:
+        body["details"] = _details(best, reply.started)
+    if with_details and others:
+        body["details"]["best_of_sequences"] = [
+            {"generated_text": echo + other.finished.generated_text} | _details(other, reply.started)
+            for other in others
+        ]
+    return body
+
+
+class Stream:
+    """TGI's events. A sample's last token carries its result, so each token waits for what follows it."""
+
+    def __init__(self, requests: Sequence[Request], echoes: Sequence[str], special_names: bool) -> None:
+        self._requests = requests
+        self._echoes = echoes
+        self._special_names = special_names
+        self._several = len(requests) > 1 or any(request.n > 1 for request in requests)
+        self._started: dict[int, Started] = {}
+        self._held: dict[tuple[int, int], Json] = {}
+        self._last: dict[int, Json] = {}
+
+    def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
+        for event in events:
+            match event:
+                case Started():
+                    self._started[event.item] = event
+                case Token():
+                    previous = self._held.get((event.item, event.index))
+                    frame = self._frame(event, previous["index"] + 1 if previous else 1)
+                    self._held[event.item, event.index] = frame
+                    if previous:
+                        yield previous
+                case Text():
+                    self._open(event)["token"]["text"] += event.text
+                case Finished():
+                    yield from self._finish(event)
+                case Ended() if event.item in self._last:
+                    last = self._last.pop(event.item)
+                    if self._requests[event.item].distinct:
+                        last["exhausted"] = event.exhausted
+                    if "alignment" in last:
+                        last["alignment"]["exhausted"] = event.exhausted
+                    if warnings := self._started[event.item].warnings + event.warnings:
+                        last["warnings"] = list(warnings)
+                    yield last
+                case ToolCall():
+                    pass  # TGI's events have no place for the pieces; the last event has the whole calls.
+
+    def _frame(self, event: Token, position: int) -> Json:
+        token = _token(event.token)
+        token["text"] = event.text + (token["text"] if token["special"] and self._special_names else "")
+        frame: Json = {"index": position, "token": token, "generated_text": None, "details": None}
+        if event.top:
+            frame["top_tokens"] = [_token(token) for token in event.top]
+        return frame | ({"item": event.item, "sample": event.index} if self._several else {})
+
+    def _open(self, event: Text | Finished) -> Json:
+        """The sample's latest frame, or an empty one if time ran out before its first token."""
+        blank = Token(item=event.item, index=event.index, token=Scored(-1, b"", None, True), text="")
+        return self._held.setdefault((event.item, event.index), self._frame(blank, 1))
+
+    def _finish(self, event: Finished) -> Iterator[Json]:
+        started = self._started[event.item]
+        frame = self._open(event) | verdict(event)
+        del self._held[event.item, event.index]
+        frame["generated_text"] = self._echoes[event.item] + event.generated_text
+        frame["details"] = {
+            "finish_reason": event.finish_reason,
+            "generated_tokens": event.generated_tokens,
+            "seed": started.seed,
+            "input_length": started.prompt_tokens,
+        }
+        if event.tool_calls:
+            frame["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in event.tool_calls
+            ]
+        # The request's own last frame also says how the request ended.
+        request = self._requests[event.item]
+        if request.n == 1 or request.distinct:
+            if event.item in self._last:
+                yield self._last[event.item]
+            self._last[event.item] = frame
+        else:
+            yield frame | ({"warnings": list(started.warnings)} if started.warnings else {})

@@ -1,0 +1,71 @@
+"""What happens around every route: the key, a request id and one line of log."""
+
+import hmac
+import logging
+import re
+import time
+import uuid
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from endpoint.dialects.exchange import Fault
+from endpoint.server.faults import fault_response, wire_for
+
+log = logging.getLogger("endpoint.server")
+
+_NO_KEY = Fault("unauthorized", 401, "the API key is missing or wrong; send `Authorization: Bearer <key>`")
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"]).removeprefix(scope.get("root_path", "").rstrip("/"))
+
+
+class Access:
+    """ASGI middleware. A route may leave figures for the log in `scope["state"]["figures"]`."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._key = api_key.strip().encode() if api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began = time.perf_counter()
+        headers = Headers(scope=scope)
+        given = headers.get("x-request-id", "")
+        request_id = given if re.fullmatch(r"[\w.-]{1,64}", given, re.ASCII) else uuid.uuid4().hex[:16]
+        figures: dict[str, object] = {}
+        scope["state"] = {**scope.get("state", {}), "request_id": request_id, "figures": figures}
+        status = 499
+
+        async def tagged(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            allowed = self._allows(scope, headers)
+            app = self._app if allowed else fault_response(wire_for(route_path(scope)), _NO_KEY)
+            await app(scope, receive, tagged)
+        finally:
+            # The route's pattern, since a URL can hold anything that the client typed.
+            route = getattr(scope.get("route"), "path", "-")
+            seconds = time.perf_counter() - began
+            line = f"id={request_id} {scope['method']} {route} status={status} seconds={seconds:.3f}"
+            line += "".join(f" {name}={value}" for name, value in figures.items())
+            # Probes come every second.
+            log.log(logging.DEBUG if scope["method"] in ("GET", "HEAD") else logging.INFO, "%s", line)
+
+    def _allows(self, scope: Scope, headers: Headers) -> bool:
+        # Probes, Llama Stack and LLaVA's controller ask about the server without credentials.
+        if (
+            self._key is None
+            or scope["method"] in ("GET", "HEAD")
+            or route_path(scope) == "/worker_get_status"
+        ):
+            return True
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key)

@@ -1,0 +1,81 @@
+"""The ASGI application."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from endpoint import __version__
+from endpoint.dialects.exchange import Fault
+from endpoint.errors import GenerationError, RequestError
+from endpoint.server.access import Access, route_path
+from endpoint.server.backend import Backend
+from endpoint.server.controller import Heartbeat
+from endpoint.server.faults import Refusal, describe, fault_response, wire_for
+from endpoint.server.metrics import Metrics
+from endpoint.server.routes import router
+from endpoint.settings import Settings
+
+
+def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
+    """The model starts loading when the app starts, and is closed when it stops.
+
+    Routes answer 503 meanwhile. With `wait`, startup itself lasts until the model is loaded and fails if it
+    cannot be, which suits a host that takes a started app for a ready one. `app.state.backend.ready()`
+    raises unless the engine is running.
+    """
+    backend = Backend(path, settings)
+    heartbeat = Heartbeat(backend) if settings.controller_url else None
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        backend.open()
+        if heartbeat is not None:
+            heartbeat.start()
+        try:
+            if wait:
+                await asyncio.to_thread(backend.wait)
+            yield
+        finally:
+            if heartbeat is not None:
+                heartbeat.stop()
+            await asyncio.to_thread(backend.close)
+
+    summary = "One model behind the handler's, TGI's, OpenAI's, Copilot's and LLaVA's protocols."
+    app = FastAPI(title="grammar-endpoint", summary=summary, version=__version__, lifespan=lifespan)
+    app.state.backend = backend
+    app.state.metrics = Metrics(backend.stats)
+    app.include_router(router)
+    app.add_middleware(Access, api_key=settings.api_key)
+    for kind in (HTTPException, ClientDisconnect, Refusal, RequestError, GenerationError):
+        app.add_exception_handler(kind, _refuse)
+    if settings.api_key:
+        _offer_key_in_docs(app)
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    wire = wire_for(route_path(request.scope))
+    if isinstance(error, ClientDisconnect):
+        return Response(status_code=499)
+    if isinstance(error, HTTPException):
+        response = fault_response(
+            wire, Fault("route", error.status_code, f"{error.detail}; /docs lists the routes")
+        )
+        response.headers.update(error.headers or {})
+        return response
+    return fault_response(wire, describe(error, {}, request.state.request_id))
+
+
+def _offer_key_in_docs(app: FastAPI) -> None:
+    plain = app.openapi
+
+    def secured() -> dict[str, object]:
+        schema = plain()
+        schema.setdefault("components", {})["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        return schema | {"security": [{"key": []}]}
+
+    app.openapi = secured  # type: ignore[method-assign]

@@ -1,0 +1,114 @@
+"""The service behind the routes. It loads in the background, so that /health can answer meanwhile."""
+
+import copy
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from endpoint.dialects.exchange import Deployment, Fault
+from endpoint.errors import OverloadedError, SetupError
+from endpoint.server.faults import Refusal
+from endpoint.settings import Settings
+
+if TYPE_CHECKING:
+    from endpoint.service import Service
+
+log = logging.getLogger("endpoint.server")
+
+PREPARERS = 8
+
+
+@dataclass(frozen=True)
+class Ready:
+    service: "Service"
+    deployment: Deployment
+    # The routes' own copy: a fast tokenizer cannot be reconfigured while another thread encodes with it.
+    tokenizer: Any
+    created: int
+
+
+class Backend:
+    def __init__(self, path: str, settings: Settings) -> None:
+        self.settings = settings
+        self._path = path
+        self._ready: Ready | None = None
+        self._error: Exception | None = None
+        self._settled = threading.Event()
+        self._closed = False
+        self._lock = threading.Lock()
+        self._preparers = ThreadPoolExecutor(PREPARERS, "endpoint-prepare")
+        self._places = threading.Semaphore(PREPARERS + settings.max_queue)
+
+    def open(self) -> None:
+        threading.Thread(target=self._load, name="endpoint-load", daemon=True).start()
+
+    def wait(self) -> None:
+        """Blocks until loading is over, and raises its error if it failed."""
+        self._settled.wait()
+        if self._error is not None:
+            raise self._error
+
+    def ready(self) -> Ready:
+        if self._ready is not None and self._ready.service.healthy:
+            return self._ready
+        if self._ready is not None:
+            message = "the engine has stopped; restart the server"
+        elif self._error is not None:
+            message = "the model failed to load; see the server's log"
+        else:
+            message = "the model is loading; try again shortly"
+        raise Refusal(Fault("unavailable", 503, message))
+
+    def stats(self) -> dict[str, int]:
+        return self._ready.service.stats() if self._ready is not None else {}
+
+    def prepare(self, job: Callable[[], None]) -> None:
+        """Runs `job` off the event loop. Requests wait here before the engine's own queue counts them."""
+        if not self._places.acquire(blocking=False):
+            raise OverloadedError("too many requests are waiting; try again shortly")
+        self._preparers.submit(job).add_done_callback(lambda _: self._places.release())
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._preparers.shutdown(wait=False, cancel_futures=True)
+        if self._ready is not None:
+            self._ready.service.close()
+
+    def _load(self) -> None:
+        try:
+            ready = self._build()
+            with self._lock:
+                self._ready, closed = ready, self._closed
+            if closed:
+                ready.service.close()
+            else:
+                log.info("serving %s", ready.deployment.name)
+        except Exception as error:
+            self._error = error
+            log.error("the model failed to load: %s", error, exc_info=not isinstance(error, SetupError))
+        finally:
+            self._settled.set()
+
+    def _build(self) -> Ready:
+        # Imported here so that the port opens without waiting for torch.
+        from endpoint.model.infill import Infiller
+        from endpoint.service import Service
+
+        service = Service(self._path, self.settings)
+        try:
+            loaded, settings = service.loaded, service.settings
+            tokenizer = copy.deepcopy(loaded.tokenizer)
+            infiller = Infiller(
+                tokenizer, service.vocabulary, service.context_length, settings.max_prompt_chars
+            )
+            name = settings.served_name or loaded.name
+            deployment = Deployment(name, loaded.adapters.names, loaded.end_tokens, settings, infiller)
+        except Exception:
+            service.close()
+            raise
+        return Ready(service, deployment, tokenizer, int(time.time()))

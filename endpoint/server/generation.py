@@ -1,0 +1,176 @@
+"""One generating request, from its body to its last byte, for any protocol."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from endpoint.dialects.exchange import Deployment, Exchange, Json, Streamer, Wire
+from endpoint.events import Ended, Event, Failed, Started, collect
+from endpoint.server.backend import Backend, Ready
+from endpoint.server.body import parse_body, read_body
+from endpoint.server.cutoff import Cutoff
+from endpoint.server.faults import describe, encode, fault_response
+from endpoint.server.metrics import Metrics, Tally
+from endpoint.server.relay import ClientLeft, Relay
+
+Parse = Callable[[object, Deployment], Exchange]
+
+# Seconds that a stream may stay silent.
+_PATIENCE = 5.0
+# A reply with more events than this is rendered off the event loop, so that other streams keep flowing.
+_MANY_EVENTS = 1000
+
+
+class Generation(Response):
+    """A response that does the work itself, because only then can it see the client leave at any point."""
+
+    def __init__(self, backend: Backend, metrics: Metrics, wire: Wire, parse: Parse) -> None:
+        super().__init__()
+        self._backend = backend
+        self._metrics = metrics
+        self._wire = wire
+        self._parse = parse
+        self._relay = Relay()
+        self._tally = Tally()
+        self._exchange = Exchange(())
+        self._ended = 0
+        self._failure: Exception | None = None
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._metrics.requests.inc()
+        outcome, watcher = "cancelled", None
+        try:
+            ready = self._backend.ready()
+            body = await read_body(Request(scope, receive), self._backend.settings.max_body_bytes)
+            watcher = asyncio.create_task(self._watch(receive))
+            self._backend.prepare(lambda: self._start(ready, body))
+            events = await self._opening()
+            if self._exchange.streamer is not None:
+                await self._stream(self._exchange.streamer, events, send)
+            else:
+                await (await self._whole(events))(scope, receive, send)
+            outcome = "ok"
+        except (ClientLeft, ClientDisconnect):
+            # Nobody reads this, but a server complains of a request that was never answered.
+            if not self._streaming:
+                await Response(status_code=499)(scope, receive, send)
+        except Exception as error:
+            self._relay.close()
+            fault = describe(error, self._exchange.field_names, scope["state"]["request_id"])
+            outcome = fault.kind
+            if self._streaming:
+                await _write(send, self._frames([self._wire.error(fault)[1]]), more=False)
+            else:
+                await fault_response(self._wire, fault)(scope, receive, send)
+        finally:
+            self._relay.close()
+            if watcher is not None:
+                watcher.cancel()
+            self._record(scope, outcome)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._relay.close()
+
+    def _start(self, ready: Ready, body: bytes) -> None:
+        """On a worker thread."""
+        relay, tally = self._relay, self._tally
+
+        def deliver(event: Event) -> None:
+            tally.note(event)
+            relay.deliver(event)
+
+        if relay.closed:
+            return
+        try:
+            payload = parse_body(body, self._backend.settings.max_json_depth)
+            exchange = self._exchange = self._parse(payload, ready.deployment)
+            relay.eager = exchange.streamer is not None
+            extra_ends = exchange.end_tokens - ready.deployment.end_tokens
+            sink = Cutoff(exchange.requests, extra_ends, deliver) if extra_ends else deliver
+            relay.attach(ready.service.start(exchange.requests, sink))
+            tally.submitted = time.perf_counter()
+        except Exception as error:
+            relay.deliver(Failed(error=error))
+
+    async def _next(self, patience: float | None) -> list[Event]:
+        """The events that came before any failure; the failure itself is raised by the next call."""
+        if self._failure is not None:
+            raise self._failure
+        events = await self._relay.take(patience)
+        for place, event in enumerate(events):
+            if isinstance(event, Failed):
+                self._failure = event.error
+                return events[:place]
+            self._ended += isinstance(event, Ended)
+        return events
+
+    @property
+    def _running(self) -> bool:
+        return self._failure is not None or self._ended < len(self._exchange.requests)
+
+    async def _opening(self) -> list[Event]:
+        """Waits for output, so that what fails early still gets a status of its own."""
+        events: list[Event] = []
+        while self._failure is not None or all(isinstance(event, Started) for event in events):
+            more = await self._next(_PATIENCE)
+            events += more
+            accepted = bool(events) if self._wire.holds_status else self._tally.submitted is not None
+            if not more and accepted and self._failure is None:
+                break
+        return events
+
+    async def _whole(self, events: list[Event]) -> Response:
+        while self._running:
+            events += await self._next(None)
+        render = self._exchange.render
+        assert render is not None
+
+        def body() -> bytes:
+            return encode(render(collect(events)))
+
+        content = await asyncio.to_thread(body) if len(events) > _MANY_EVENTS else body()
+        return Response(content, headers=self._tally.headers(), media_type="application/json")
+
+    async def _stream(self, streamer: Streamer, events: list[Event], send: Send) -> None:
+        headers = {
+            "content-type": self._wire.media_type,
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        self._streaming = True
+        while self._running:
+            if data := self._frames(streamer(events)) or (b"" if events else self._wire.idle):
+                await _write(send, data, more=True)
+            events = await self._next(_PATIENCE)
+        await _write(send, self._frames(streamer(events)) + self._wire.last, more=False)
+
+    def _frames(self, frames: Iterable[Json]) -> bytes:
+        return b"".join(self._wire.before + encode(frame) + self._wire.after for frame in frames)
+
+    def _record(self, scope: Scope, outcome: str) -> None:
+        tally = self._tally
+        self._metrics.record(tally, outcome)
+        figures = scope["state"]["figures"]
+        figures.update(
+            outcome=outcome, prompt_tokens=tally.prompt_tokens, generated_tokens=tally.generated_tokens
+        )
+        if tally.first_token is not None:
+            figures["first_token_seconds"] = f"{tally.first_token - tally.began:.3f}"
+
+
+async def _write(send: Send, data: bytes, more: bool) -> None:
+    try:
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+    except OSError:
+        # How newer ASGI servers say that the connection is gone.
+        if more:
+            raise ClientLeft from None

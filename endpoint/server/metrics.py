@@ -1,0 +1,115 @@
+"""Prometheus metrics, under TGI's names where it has one, so that its dashboards keep working."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from endpoint.events import Event, Finished, Started, Token
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
+_TOKENS = tuple(2**power for power in range(18))
+_GAUGES = {
+    "tgi_queue_size": ("queued", "Sequences waiting to run"),
+    "tgi_batch_current_size": ("running", "Sequences running"),
+    "endpoint_cache_slots_used": ("slots_used", "Tokens in the key/value cache"),
+    "endpoint_cache_slots_total": ("slots_total", "Tokens that the key/value cache can hold"),
+}
+
+
+class Tally:
+    """One request's counts and times."""
+
+    def __init__(self) -> None:
+        self.began = time.perf_counter()
+        self.submitted: float | None = None
+        self.first_token: float | None = None
+        self.prompt_tokens = self.generated_tokens = 0
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, Token):
+            self.first_token = self.first_token or time.perf_counter()
+        elif isinstance(event, Started):
+            self.prompt_tokens += event.prompt_tokens
+        elif isinstance(event, Finished):
+            self.generated_tokens += event.generated_tokens
+
+    def seconds(self) -> dict[str, float]:
+        """The wait for the first token, its prefill included, counts as queueing."""
+        now = time.perf_counter()
+        submitted = self.submitted or now
+        first_token = self.first_token or now
+        return {
+            "total": now - self.began,
+            "validation": submitted - self.began,
+            "queue": max(first_token - submitted, 0.0),
+            "inference": now - first_token,
+            "per_token": (now - first_token) / max(self.generated_tokens - 1, 1),
+        }
+
+    def headers(self) -> dict[str, str]:
+        names = {"per_token": "x-time-per-token"}
+        times = {
+            names.get(name, f"x-{name}-time"): round(value * 1000) for name, value in self.seconds().items()
+        }
+        counts = {"x-prompt-tokens": self.prompt_tokens, "x-generated-tokens": self.generated_tokens}
+        return {name: str(value) for name, value in (counts | times).items()}
+
+
+class _EngineCollector(Collector):
+    def __init__(self, stats: Callable[[], Mapping[str, int]]) -> None:
+        self._stats = stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        for name, (key, meaning) in _GAUGES.items():
+            yield GaugeMetricFamily(name, meaning, stats.get(key, 0))
+        yield CounterMetricFamily(
+            "endpoint_forward_passes", "Steps of the model", stats.get("forward_passes", 0)
+        )
+
+
+class Metrics:
+    def __init__(self, stats: Callable[[], Mapping[str, int]]) -> None:
+        registry = self._registry = CollectorRegistry()
+        registry.register(_EngineCollector(stats))
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
+            return Histogram(f"tgi_request_{name}", meaning, buckets=buckets, registry=registry)
+
+        self.requests = Counter("tgi_request_count", "Requests to generate", registry=registry)
+        self._successes = Counter("tgi_request_success", "Requests answered in full", registry=registry)
+        self._failures = Counter(
+            "tgi_request_failure", "Other requests, by cause", ["err"], registry=registry
+        )
+        self._input = histogram("input_length", "Prompt tokens of a request", _TOKENS)
+        self._output = histogram("generated_tokens", "Generated tokens of a request", _TOKENS)
+        self._times = {
+            "total": histogram("duration", "Seconds from arrival to the last token"),
+            "validation": histogram("validation_duration", "Seconds spent reading and checking"),
+            "queue": histogram("queue_duration", "Seconds from checking to the first token"),
+            "inference": histogram("inference_duration", "Seconds from the first token to the last"),
+            "per_token": histogram("mean_time_per_token_duration", "Mean seconds between tokens"),
+        }
+
+    def record(self, tally: Tally, outcome: str) -> None:
+        if outcome != "ok":
+            self._failures.labels(outcome).inc()
+            return
+        self._successes.inc()
+        self._input.observe(tally.prompt_tokens)
+        self._output.observe(tally.generated_tokens)
+        for name, value in tally.seconds().items():
+            self._times[name].observe(value)
+
+    def render(self) -> bytes:
+        # TGI's counters lack the suffix that the library insists on.
+        lines = generate_latest(self._registry).splitlines(keepends=True)
+        bare = [
+            line.replace(b"_total", b"", 1)
+            for line in lines
+            if line.startswith(b"tgi_") and b"_total" in line
+        ]
+        return b"".join(lines + bare)

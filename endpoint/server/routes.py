@@ -1,0 +1,154 @@
+"""Every route. Each one's docstring is its description in /docs."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from endpoint.dialects import fauxpilot, llava, openai, openai_chat, openai_completions, root, tgi
+from endpoint.dialects.exchange import Fault, Wire
+from endpoint.server import schemas, tokens
+from endpoint.server.backend import PREPARERS, Backend, Ready
+from endpoint.server.body import parse_body, read_body
+from endpoint.server.controller import worker_status
+from endpoint.server.faults import Refusal, encode
+from endpoint.server.generation import Generation, Parse
+from endpoint.values import shown
+
+router = APIRouter()
+
+
+def _backend(request: Request) -> Backend:
+    return request.app.state.backend
+
+
+def _json(value: object) -> Response:
+    return Response(encode(value), media_type="application/json")
+
+
+def _generation(request: Request, wire: Wire, parse: Parse) -> Response:
+    return Generation(_backend(request), request.app.state.metrics, wire, parse)
+
+
+async def _computed(request: Request, compute: Callable[[object, Ready], object]) -> Response:
+    ready, settings = _backend(request).ready(), _backend(request).settings
+    body = await read_body(request, settings.max_body_bytes)
+    return await asyncio.to_thread(lambda: _json(compute(parse_body(body, settings.max_json_depth), ready)))
+
+
+@router.post("/", tags=["Handler"], openapi_extra=schemas.HANDLER)
+@router.post("/predict", include_in_schema=False)
+@router.post("/invocations", include_in_schema=False)
+@router.post("/v1", include_in_schema=False)  # Where InferenceClient sends text if its URL ends in /v1.
+async def handle(request: Request) -> Response:
+    """The handler's payload and reply, or TGI's events if `stream` is true."""
+    return _generation(request, tgi.WIRE, root.parse)
+
+
+@router.post("/generate", tags=["TGI"], openapi_extra=schemas.GENERATE)
+async def generate(request: Request) -> Response:
+    """Continues a prompt as it is, with no chat template."""
+    return _generation(request, tgi.WIRE, tgi.parse)
+
+
+@router.post("/generate_stream", tags=["TGI"], openapi_extra=schemas.GENERATE)
+async def generate_stream(request: Request) -> Response:
+    """One server-sent event for each token; the last has the whole text."""
+    return _generation(request, tgi.WIRE, partial(tgi.parse, stream=True))
+
+
+@router.post("/tokenize", tags=["TGI"], openapi_extra=schemas.TOKENIZE)
+async def tokenize(request: Request) -> Response:
+    """A prompt's tokens, with the characters that each covers."""
+    return await _computed(request, tokens.tokenize)
+
+
+@router.post("/chat_tokenize", tags=["TGI"], openapi_extra=schemas.CHAT_TOKENIZE)
+async def chat_tokenize(request: Request) -> Response:
+    """A chat as the model would see it."""
+    return await _computed(request, tokens.tokenize_chat)
+
+
+@router.post("/v1/chat/completions", tags=["OpenAI"], openapi_extra=schemas.CHAT)
+async def chat_completions(request: Request) -> Response:
+    """Answers a chat, with tools, images, grammars and aligned sampling."""
+    return _generation(request, openai.WIRE, openai_chat.parse)
+
+
+@router.post("/v1/completions", tags=["OpenAI"], openapi_extra=schemas.COMPLETION)
+async def completions(request: Request) -> Response:
+    """Continues prompts, given as text or as token ids."""
+    return _generation(request, openai.WIRE, openai_completions.parse)
+
+
+@router.get("/v1/models", tags=["OpenAI"])
+async def models(request: Request) -> Response:
+    """The served model and its named adapters."""
+    ready = _backend(request).ready()
+    return _json({"object": "list", "data": openai.models(ready.deployment, ready.created)})
+
+
+@router.get("/v1/models/{name:path}", tags=["OpenAI"])
+async def model(request: Request, name: str) -> Response:
+    """One entry of that list."""
+    ready = _backend(request).ready()
+    for card in openai.models(ready.deployment, ready.created):
+        if card["id"] == name:
+            return _json(card)
+    raise Refusal(Fault("route", 404, f"model: {shown(name)} is not served; see /v1/models", "model"))
+
+
+@router.post("/v1/engines/{engine}/completions", tags=["Editors"], openapi_extra=schemas.COMPLETION)
+async def editor_completions(request: Request, engine: str) -> Response:
+    """Completes at a cursor: finishes a partly typed word, fills in the middle and cuts the prompt to fit."""
+    return _generation(request, openai.WIRE, partial(fauxpilot.parse, engine=engine))
+
+
+@router.get("/copilot_internal/v2/token", tags=["Editors"])
+async def editor_token() -> Response:
+    """The dummy token that Copilot asks for first."""
+    return _json(fauxpilot.TOKEN)
+
+
+@router.post("/worker_generate_stream", tags=["LLaVA"], openapi_extra=schemas.WORKER)
+async def worker_generate_stream(request: Request) -> Response:
+    """JSON objects, each followed by a NUL byte, whose `text` is the prompt and all output so far."""
+    return _generation(request, llava.WIRE, llava.parse)
+
+
+@router.post("/worker_get_status", tags=["LLaVA"])
+async def worker_get_status(request: Request) -> Response:
+    """The model names and the queue's length, for a controller."""
+    return _json(worker_status(_backend(request)))
+
+
+@router.get("/health", tags=["Operation"])
+@router.get("/ping", include_in_schema=False)
+@router.get("/", include_in_schema=False)
+@router.head("/health", include_in_schema=False)
+async def health(request: Request) -> Response:
+    """200 once the model is loaded; 503 before that, and again if the engine stops."""
+    _backend(request).ready()
+    return Response()
+
+
+@router.get("/info", tags=["Operation"])
+async def info(request: Request) -> Response:
+    """What was loaded, how it runs, and the limits."""
+    service = _backend(request).ready().service
+    return _json(tgi.info(service.info(), service.settings, PREPARERS))
+
+
+@router.get("/metrics", tags=["Operation"])
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    return Response(request.app.state.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.post("/alignment/reset", tags=["Operation"])
+async def reset_alignment(request: Request) -> Response:
+    """Forgets what aligned sampling has learned, for every prompt and grammar."""
+    await asyncio.to_thread(_backend(request).ready().service.reset_alignment)
+    return _json({"reset": True})

@@ -1,0 +1,40 @@
+"""TGI's /tokenize and /chat_tokenize: the very tokens that generation would be given."""
+
+from endpoint.dialects.exchange import Json
+from endpoint.dialects.fields import Fields
+from endpoint.messages import parse_messages
+from endpoint.request import Request
+from endpoint.server.backend import Ready
+from endpoint.tooling import parse_tools
+from endpoint.values import as_text
+
+
+def tokenize(payload: object, ready: Ready) -> list[Json]:
+    body = Fields(payload)
+    truncate = Fields(body.raw("parameters", {}), "parameters").count("truncate")
+    return _tokens(Request(as_text("inputs", body.raw("inputs")), template="raw", truncate=truncate), ready)[
+        0
+    ]
+
+
+def tokenize_chat(payload: object, ready: Ready) -> Json:
+    body = Fields(payload)
+    tools = parse_tools(body.raw("tools"), body.raw("tool_choice"))
+    tokens, text = _tokens(Request(parse_messages(body.raw("messages")), template="chat", tools=tools), ready)
+    return {"tokenize_response": tokens, "templated_text": text}
+
+
+def _tokens(request: Request, ready: Ready) -> tuple[list[Json], str]:
+    prompt = ready.service.prompter.build(request)
+    encoding = ready.tokenizer(
+        prompt.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+    )
+    known = list(zip(encoding["input_ids"], encoding["offset_mapping"], strict=True))
+    tokens = []
+    # From the end, which truncation keeps. A token that the text does not spell gets an empty span.
+    position = len(prompt.text)
+    for token in reversed(prompt.ids):
+        start, stop = known.pop()[1] if known and known[-1][0] == token else (position, position)
+        tokens.append({"id": token, "text": prompt.text[start:stop], "start": start, "stop": stop})
+        position = start
+    return tokens[::-1], prompt.text

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple, NoReturn
 
+from endpoint.decoding.compiling import Budget
 from endpoint.decoding.rules import (
     ANY_CHARACTER,
     LAST_CHARACTER,
@@ -36,15 +37,16 @@ class ParsedGrammar(NamedTuple):
     warnings: tuple[str, ...]
 
 
-def parse_gbnf(text: str, settings: Settings) -> ParsedGrammar:
+def parse_gbnf(text: str, settings: Settings, budget: Budget) -> ParsedGrammar:
     """The rules come back pruned, and the language of `root` is not empty."""
-    return _Parser(text.removeprefix("\ufeff"), settings).parse()
+    return _Parser(text.removeprefix("\ufeff"), settings, budget).parse()
 
 
 class _Parser:
-    def __init__(self, text: str, settings: Settings) -> None:
+    def __init__(self, text: str, settings: Settings, budget: Budget) -> None:
         self._text = text
         self._settings = settings
+        self._budget = budget
         self._at = 0
         self._rules: list[Rule] = []
         self._numbers: dict[str, int] = {}
@@ -95,6 +97,7 @@ class _Parser:
         rule: Rule = [[]]
         enclosing: list[tuple[Rule, int]] = []
         while True:
+            self._budget.check()
             self._skip_blanks()
             place = self._at
             if place == len(self._text) or self._rule_head() is not None:

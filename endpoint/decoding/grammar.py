@@ -4,20 +4,23 @@ import json
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher
 
 from endpoint.constraint import Constraint
+from endpoint.decoding.compiling import NAMED_TOKEN, Budget, check_size, compile_lark
 from endpoint.decoding.gbnf import parse_gbnf
 from endpoint.decoding.lark import choices_to_lark, rules_to_lark
 from endpoint.decoding.matcher import Matcher, TokenTable, check_engine
-from endpoint.decoding.schema import schema_expression
+from endpoint.decoding.schema import Schema
+from endpoint.decoding.terminals import regex_to_lark
 from endpoint.decoding.vocabulary import Vocabulary
-from endpoint.errors import RequestError
 from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]
+
+_BYTES_PER_ENGINE = 200_000
+_BYTES_PER_LETTER = 200
 
 
 class Grammar:
@@ -29,14 +32,14 @@ class Grammar:
         table: TokenTable,
         settings: Settings,
         warnings: tuple[str, ...] = (),
-        validate: Callable[[str], bool] | None = None,
+        schema: Schema | None = None,
         named_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.warnings = warnings
         self._start = start
         self._table = table
         self._settings = settings
-        self._validate = validate
+        self._schema = schema
         pieces = table.vocabulary.pieces
         self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
 
@@ -53,7 +56,7 @@ class Grammar:
                 continue
             if engine.try_consume_tokens(self._table.byte_tokens(part)) < len(part):
                 return False
-        return engine.is_accepting() and (self._validate is None or self._validate(text))
+        return engine.is_accepting() and (self._schema is None or self._schema.accepts(text))
 
     def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
         """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
@@ -97,26 +100,34 @@ class GrammarCache:
         return grammar
 
     def _compile(self, constraint: Constraint) -> tuple[Grammar, int]:
+        """The grammar, and an estimate of the memory it holds."""
         settings, source = self._settings, constraint.source
+        budget = Budget(settings)
+        # Lark is built from parts that were each checked before they grew.
+        if constraint.kind != "lark":
+            check_size(source, settings)
         warnings: tuple[str, ...] = ()
         named: frozenset[int] = frozenset()
+        schema = None
         match constraint.kind:
             case "ebnf":
-                rules, root, warnings = parse_gbnf(source, settings)
+                rules, root, warnings = parse_gbnf(source, settings, budget)
                 lark = rules_to_lark(rules, root, settings)
             case "json":
-                lark = f"start: {schema_expression(json.loads(source), settings)}"
+                schema = Schema(source, settings, budget)
+                lark, warnings = schema.lark, schema.warnings
             case "regex":
-                lark = f"start: /{regex_to_lark(source, 'dw')}/"
+                lark = regex_to_lark(source, budget)
             case "choice":
                 lark = choices_to_lark(json.loads(source))
             case "lark":
                 lark = source
-                tokens = map(int, re.findall(r"<\[([0-9]{1,9})\]>", source))
+                tokens = map(int, NAMED_TOKEN.findall(source))
                 named = frozenset(token for token in tokens if token < self._table.vocabulary.size)
-        limits = LLParserLimits(step_max_items=2_000_000, max_items_in_row=50_000, verbose_errors=False)
-        lark = '%llguidance {"no_forcing": true}\n' + lark
-        start = LLMatcher(self._table.tokenizer, lark, log_level=0, limits=limits)
-        if start.is_error():
-            raise RequestError("grammar", f"cannot be compiled: {start.get_error()[:300]}")
-        return Grammar(start, self._table, settings, warnings, None, named), 200_000 + 200 * len(lark)
+        start = compile_lark(lark, self._table.tokenizer, budget)
+        # The first mask is often the dearest. Here it is paid once, and not on the model's thread.
+        start.compute_bitmask()
+        check_engine(start)
+        engines = 1 + (schema.pattern_count if schema else 0)
+        size = _BYTES_PER_ENGINE * engines + _BYTES_PER_LETTER * (len(lark) + len(source))
+        return Grammar(start, self._table, settings, warnings, schema, named), size

@@ -14,7 +14,7 @@ from endpoint.settings import Settings
 
 def rules_to_lark(rules: list[Rule], start: int, settings: Settings) -> str:
     """`rules` must be pruned."""
-    order, depth, recursive = survey(rules, start)
+    order, depth, _, recursive = survey(rules, start)
     if depth > settings.max_grammar_depth:
         reason = f"rules nest {depth} deep, above max_grammar_depth ({settings.max_grammar_depth})"
         raise RequestError("grammar", f"{reason}; replace chains of rules with repetition")

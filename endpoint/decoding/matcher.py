@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from endpoint.decoding.compiling import cause_of_error
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
 
@@ -91,5 +92,4 @@ class Matcher:
 def check_engine(engine: LLMatcher) -> None:
     """llguidance raises nothing: a matcher that fails stays in an error state."""
     if engine.is_error():
-        cause = engine.get_error().strip().partition("\n")[0][:200]
-        raise RequestError("grammar", f"is too complex to follow ({cause}); {_TOO_COMPLEX}")
+        raise RequestError("grammar", f"is too complex to follow ({cause_of_error(engine)}); {_TOO_COMPLEX}")

@@ -88,14 +88,15 @@ def prune(rules: list[Rule]) -> list[Rule]:
 
 class Survey(NamedTuple):
     order: list[int]  # The rules in use, each after those it refers to as far as cycles permit.
-    depth: int
+    depth: int  # The longest chain of references that closes no cycle.
+    stack: int  # The longest chain that a depth-first walk has to hold, which may be far shorter.
     recursive: set[int]  # The rules that are part of a cycle or lead to one.
 
 
 def survey(rules: list[Rule], start: int) -> Survey:
     depths: dict[int, int] = {}
     recursive = set()
-    seen = {start}
+    seen, stack = {start}, 1
     path = [(start, iter(references(rules[start])))]
     while path:
         number, children = path[-1]
@@ -103,10 +104,11 @@ def survey(rules: list[Rule], start: int) -> Survey:
         if child is not None:
             seen.add(child)
             path.append((child, iter(references(rules[child]))))
+            stack = max(stack, len(path))
             continue
         path.pop()
         used = references(rules[number])
         if any(child not in depths or child in recursive for child in used):
             recursive.add(number)
         depths[number] = 1 + max((depths.get(child, 0) for child in used), default=0)
-    return Survey(list(depths), depths[start], recursive)
+    return Survey(list(depths), depths[start], stack, recursive)

@@ -1,14 +1,97 @@
-"""JSON Schemas as Lark."""
+"""JSON Schemas as Lark. Every keyword is enforced or refused by name.
+
+llguidance's own schema compiler is not used, except for `multipleOf`. It refuses `not`, `if`, dependencies
+and most of `oneOf`, rounds large integers, and lets a key such as "\\u0061" escape the schema of "a".
+"""
 
 import json
 from typing import Any
 
+from endpoint.decoding.compiling import Budget, byte_tokenizer, check_size, compile_lark
+from endpoint.decoding.lark import quantifier
+from endpoint.decoding.rules import Item, prune, survey
+from endpoint.decoding.schemas.arrays import array_rule
+from endpoint.decoding.schemas.objects import object_rule
+from endpoint.decoding.schemas.reading import Reader
+from endpoint.decoding.schemas.shapes import Condition, Unenforceable, term_of
+from endpoint.decoding.schemas.validation import Validator
+from endpoint.decoding.schemas.writing import Writer
+from endpoint.errors import RequestError
 from endpoint.settings import Settings
+from endpoint.values import as_text, parse_json
+
+_RULES = {"object": object_rule, "array": array_rule, "string": Writer.string, "number": Writer.number}
+
+
+class Schema:
+    """A schema's grammar, and a check of finished text that does not rest on that grammar."""
+
+    def __init__(self, source: str, settings: Settings, budget: Budget) -> None:
+        self._validator = Validator()
+        writer = Writer(self._validator, budget, settings.json_whitespace)
+        try:
+            reader = Reader(parse_json("grammar", source), settings, budget)
+            for pattern in reader.patterns():
+                self._validator.prepare(pattern, budget)
+            self._root = reader.root
+            self.lark = _write(writer, Condition(reader.root), settings)
+        except RecursionError:
+            raise RequestError("grammar", "the schema is nested too deeply to compile; flatten it") from None
+        self.warnings = (*reader.warnings, *writer.warnings)
+        self.pattern_count = self._validator.pattern_count
+
+    def accepts(self, text: str) -> bool:
+        try:
+            return self._validator.accepts(self._root, json.loads(text))
+        except (ValueError, RecursionError):
+            return False
 
 
 def schema_expression(schema: Any, settings: Settings, field: str = "grammar") -> str:
-    """A Lark expression for the JSON texts that `schema` accepts. Refusals name `field`."""
-    options: dict[str, object] = {"whitespace_flexible": False}
-    if settings.json_whitespace:
-        options["whitespace_pattern"] = rf"[\x20\x0A\x0D\x09]{{1,{settings.json_whitespace}}}"
-    return "%json " + json.dumps(({} if schema is True else schema) | {"x-guidance": options})
+    """A Lark expression for the JSON texts that `schema` accepts. Refusals name `field`.
+
+    It spans several lines, shares no names with the grammar around it, and is known to compile.
+    """
+    try:
+        source = as_text(field, json.dumps(schema, ensure_ascii=False, allow_nan=False))
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(field, f"must hold only JSON values: {error}") from None
+    try:
+        check_size(source, settings)
+        budget = Budget(settings)
+        lark = Schema(source, settings, budget).lark
+        compile_lark(lark, byte_tokenizer(), budget)
+    except RequestError as error:
+        raise RequestError(field, error.reason) from None
+    return f"%lark {{\n{lark}\n}}"
+
+
+def _write(writer: Writer, root: Condition, settings: Settings) -> str:
+    writer.value(term_of([root]))
+    for term, number in writer.unwritten:
+        for shape in writer.solver.solve(term):
+            for fact in shape.all(Unenforceable):
+                raise fact.origin.refusal(fact.keyword, fact.reason)
+            writer.rules[number] += (
+                writer.constants(shape.values) if shape.values else _RULES[shape.kind](writer, shape)
+            )
+    rules = prune(writer.rules)
+    if not rules[0]:
+        raise RequestError(
+            "grammar", "no value meets this schema; look for keywords that contradict each other"
+        )
+    found = survey(rules, 0)
+    if found.stack > settings.max_grammar_depth:
+        reason = f"the schema's rules nest {found.stack} deep, above max_grammar_depth ({settings.max_grammar_depth})"
+        raise RequestError("grammar", f"{reason}; shorten its chains of $ref and its counted lists")
+
+    def atom(item: Item) -> str:
+        return (f"r{item.symbol}" if isinstance(item.symbol, int) else str(item.symbol)) + quantifier(item)
+
+    lines = ["start: r0", *writer.raw_rules]
+    for number in found.order:
+        alternatives = (" ".join(map(atom, items)) or '""' for items in rules[number])
+        lines.append(f"r{number}: {' | '.join(dict.fromkeys(alternatives))}")
+    return "\n".join([*lines, *writer.terminals.definitions("\n".join(lines))])

@@ -1,0 +1,195 @@
+"""Regular languages as Lark terminals, which llguidance can also intersect and complement."""
+
+import json
+import re
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from endpoint.decoding.compiling import Budget, byte_tokenizer, compile_lark
+from endpoint.decoding.lark import character_class, literal, quantifier
+from endpoint.decoding.matcher import check_engine
+from endpoint.decoding.regex_syntax import Expression, Group, Lookahead, Repeat, has_assertion, parse_regex
+from endpoint.decoding.rules import ANY_CHARACTER, Characters, Item, characters
+from endpoint.errors import RequestError
+from endpoint.values import shown
+
+_NAME = re.compile(r"\bT([0-9]{1,9})\b")
+_ESCAPED_IN_JSON: Characters = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
+_MAX_ASSERTIONS = 100
+
+
+class _Language(NamedTuple):
+    lark: str
+    has_empty: bool
+
+
+# What the rest of the text must be, at the very start and at any later place. None is the empty language.
+_Rest = tuple[_Language | None, _Language | None]
+_EMPTY_TEXT = _Language('""', True)
+
+
+class Terminals:
+    """A growing set of definitions.
+
+    With `in_json`, each character has the one spelling that `json.dumps` gives it. Only then do the
+    complement and the intersection of spellings agree with those of the strings they stand for.
+    """
+
+    def __init__(self, budget: Budget, in_json: bool = False) -> None:
+        self._budget = budget
+        self._in_json = in_json
+        self._names: dict[str, str] = {}
+        self._bodies: list[str] = []
+        self._sets: dict[Characters, str] = {}
+        self._regexes: dict[tuple[str, bool], str | None] = {}
+        self._inhabited: dict[str, bool] = {}
+        self._assertions = 0
+        self.character = self._set(ANY_CHARACTER)
+        self.anything = self.define(f"{self.character}*")
+
+    def define(self, body: str) -> str:
+        if body not in self._names:
+            self._names[body] = f"T{len(self._bodies)}"
+            self._bodies.append(body)
+        return self._names[body]
+
+    def definitions(self, used_by: str) -> list[str]:
+        """The Lark lines for the terminals that `used_by` needs."""
+        needed: dict[int, str] = {}
+        pending = [used_by]
+        while pending:
+            for number in map(int, _NAME.findall(pending.pop())):
+                if number < len(self._bodies) and number not in needed:
+                    needed[number] = self._bodies[number]
+                    pending.append(needed[number])
+        return [f"T{number}: {body}" for number, body in needed.items()]
+
+    def grammar(self, name: str) -> str:
+        return "\n".join([f"start: {name}", *self.definitions(name)])
+
+    def compiled(self, name: str) -> LLMatcher:
+        """A matcher whose tokens are bytes."""
+        return compile_lark(self.grammar(name), byte_tokenizer(), self._budget)
+
+    def is_inhabited(self, name: str) -> bool:
+        if name not in self._inhabited:
+            # The second alternative keeps llguidance from calling an empty language an error.
+            engine = self.compiled(self.define(f'"a" {name} | "b"'))
+            self._inhabited[name] = bool(engine.compute_logit_bias()[ord("a")])
+            check_engine(engine)
+        return self._inhabited[name]
+
+    def regex(self, source: str, search: bool) -> str | None:
+        """The texts that match as a whole or, with `search`, anywhere. None if there are plainly none."""
+        if (source, search) not in self._regexes:
+            expression = parse_regex(source, self._budget, in_schema=search)
+            around = _Language(self.anything, True) if search else _EMPTY_TEXT
+            self._assertions = 0
+            first, later = self._before(expression, (around, around))
+            if search and later:
+                skipped = self._join(around if first == later else self._filled(around), later)
+                first = skipped if first == later else self._either([first, skipped])
+            self._regexes[source, search] = first and self.define(first.lark)
+        return self._regexes[source, search]
+
+    def _before(self, expression: Expression, rest: _Rest) -> _Rest:
+        """`expression` followed by `rest`. Working backwards turns an assertion into an intersection."""
+        self._budget.check()
+        first, later = rest
+        if not has_assertion(expression):
+            plain = self._plain(expression)
+            joined = self._join(plain, later)
+            if first == later or not plain or not plain.has_empty:
+                return joined, joined
+            return self._either([first, self._join(self._filled(plain), later)]), joined
+        if isinstance(expression, Group):
+            results = [self._sequence(parts, rest) for parts in expression.alternatives]
+            return self._either([one for one, _ in results]), self._either([one for _, one in results])
+        if isinstance(expression, Repeat):
+            options: list[list[Expression]] = [[expression.body]] if expression.high else []
+            return self._before(Group(options if expression.low else [*options, []]), rest)
+        if isinstance(expression, Lookahead):
+            self._assertions += 1
+            if self._assertions > _MAX_ASSERTIONS:
+                raise RequestError("grammar", f"a regex has over {_MAX_ASSERTIONS} lookaheads; use fewer")
+            anything = _Language(self.anything, True)
+            seen = self._before(expression.body, (anything, anything))
+            return self._both(first, seen[0], expression.wanted), self._both(
+                later, seen[1], expression.wanted
+            )
+        if expression == "start":
+            return first, None
+        first, later = (_EMPTY_TEXT if one and one.has_empty else None for one in rest)
+        return first, later
+
+    def _sequence(self, parts: list[Expression], rest: _Rest) -> _Rest:
+        run: list[Expression] = []
+        for part in reversed(parts):
+            if has_assertion(part):
+                rest, run = self._before(part, self._before(Group([run[::-1]]), rest)), []
+            else:
+                run.append(part)
+        return self._before(Group([run[::-1]]), rest)
+
+    def _plain(self, expression: Expression) -> _Language | None:
+        self._budget.check()
+        if isinstance(expression, Group):
+            return self._either([self._join(*map(self._plain, parts)) for parts in expression.alternatives])
+        if isinstance(expression, Repeat):
+            body = self._plain(expression.body)
+            if body is None or body == _EMPTY_TEXT or expression.high == 0:
+                return _EMPTY_TEXT if body or not expression.low else None
+            counts = quantifier(Item("", expression.low, expression.high))
+            return _Language(self.define(body.lark + counts), body.has_empty or not expression.low)
+        assert isinstance(expression, tuple)
+        return _Language(self._set(expression), False) if expression else None
+
+    def _set(self, ranges: Characters) -> str:
+        if ranges not in self._sets:
+            plain, escapes = ranges, []
+            if self._in_json:
+                plain = characters([*characters(ranges, negated=True), *_ESCAPED_IN_JSON], negated=True)
+                points = (p for low, high in ranges if low <= 0x5C for p in range(low, min(high, 0x5C) + 1))
+                escapes = [json.dumps(chr(p))[1:-1] for p in points if p < 0x20 or chr(p) in '"\\']
+            options = [*map(re.escape, escapes), *([character_class(plain)] if plain else [])]
+            single = len(ranges) == 1 and ranges[0][0] == ranges[0][1] and not escapes
+            self._sets[ranges] = (
+                literal(chr(ranges[0][0])) if single else self.define(f"/{'|'.join(options)}/")
+            )
+        return self._sets[ranges]
+
+    def _join(self, *parts: _Language | None) -> _Language | None:
+        kept = [part for part in parts if part and part != _EMPTY_TEXT]
+        if None in parts:
+            return None
+        if len(kept) < 2:
+            return kept[0] if kept else _EMPTY_TEXT
+        return _Language(self.define(" ".join(p.lark for p in kept)), all(p.has_empty for p in kept))
+
+    def _either(self, options: list[_Language | None]) -> _Language | None:
+        kept = list(dict.fromkeys(filter(None, options)))
+        if len(kept) < 2:
+            return kept[0] if kept else None
+        return _Language(self.define(" | ".join(o.lark for o in kept)), any(o.has_empty for o in kept))
+
+    def _both(self, one: _Language | None, other: _Language | None, wanted: bool) -> _Language | None:
+        if one is None or other is None:
+            return None if wanted else one
+        body = f"{one.lark} & {'' if wanted else '~'}{other.lark}"
+        return _Language(self.define(body), one.has_empty and other.has_empty == wanted)
+
+    def _filled(self, language: _Language) -> _Language | None:
+        """The language without the empty text."""
+        if language == _EMPTY_TEXT:
+            return None
+        something = _Language(self.define(f"{self.character}+"), False)
+        return something if language.lark == self.anything else self._both(language, something, True)
+
+
+def regex_to_lark(source: str, budget: Budget) -> str:
+    terminals = Terminals(budget)
+    name = terminals.regex(source, search=False)
+    if name is None or not terminals.is_inhabited(name):
+        raise RequestError("grammar", f"regex {shown(source)} matches no text; check its anchors and classes")
+    return terminals.grammar(name)

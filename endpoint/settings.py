@@ -103,7 +103,7 @@ def load_settings(path: str = "", /, **arguments: object) -> Settings:
 
 
 def _from_environment() -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for variable, value in os.environ.items():
         name = variable.lower().removeprefix("endpoint_")
         if name == variable.lower() or not value.strip():

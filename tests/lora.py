@@ -12,7 +12,9 @@ from endpoint.model import compat
 
 
 def load_base(base, quantization="none", device="cpu", dtype=torch.float32, auto_class=AutoModelForCausalLM):
-    options = {"device_map": {"": device}, **compat.dtype_option(dtype)}
+    options = compat.dtype_option(dtype)
+    if (device, quantization) != ("cpu", "none"):
+        options["device_map"] = {"": device}
     if quantization == "4bit":
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype

@@ -9,7 +9,7 @@ OLD_STACK = int(VERSION.split(".")[0]) < 5
 QUANTIZES_ON_CPU = not OLD_STACK
 
 
-class CacheBase(transformers.Cache):
+class CacheBase(transformers.Cache):  # type: ignore[misc]
     """A cache that keeps no layer objects, which 5.x wants listed and 4.51 does not know."""
 
     def __init__(self) -> None:

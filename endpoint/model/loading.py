@@ -41,8 +41,12 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     if plan.adapters:
         default = OWN_ADAPTER if plan.source.is_adapter else BASE
         model, adapters = attach_adapters(model, plan.adapters, default, plan.processor is not None)
-    # Configs and output layers do not always say how wide the logits are.
-    vocab_size = probe_logits(model).shape[-1]
+    if plan.processor is None:
+        # Some models drop the padding of their output layer.
+        vocab_size = probe_logits(model).shape[-1]
+    else:
+        # Some of these do not run without an image.
+        vocab_size = model.get_output_embeddings().out_features
     return LoadedModel(
         model=model,
         tokenizer=plan.tokenizer,
@@ -83,6 +87,9 @@ def _load_base(plan: LoadPlan, settings: Settings) -> Any:
             f"{plan.base.location!r} lacks {len(missing)} weights of {type(model).__name__}, such as "
             f"{missing[0]}; it is incomplete, or not a model that generates text"
         )
+    # peft 0.15 takes any device map to mean that there is a GPU.
+    if {str(place) for place in getattr(model, "hf_device_map", {}).values()} == {"cpu"}:
+        del model.hf_device_map
     return model.eval().requires_grad_(False)
 
 

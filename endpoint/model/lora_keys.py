@@ -56,6 +56,8 @@ def match_lora(adapter: SavedAdapter, tensors: dict[str, Tensor], model: Any) ->
             present = getattr(module, key.rpartition(".")[2], None)
             if not isinstance(present, Tensor) or present.is_meta or not present.is_floating_point():
                 return None
+            if any(True for _ in module.children()):
+                return None
             whole[key] = tensor
 
     lora = Lora(replacements=_replacements(whole, places, modules, config))
@@ -142,7 +144,8 @@ def _replacements(
     for name, module in modules.items():
         for attribute, parameter in module.named_parameters(recurse=False):
             holders[id(parameter)].append((name, attribute))
-    tied, direct, copied = {}, {}, {}
+    tied: dict[tuple[str, str], Tensor] = {}
+    direct, copied = {}, {}
     for key, tensor in whole.items():
         name, attribute = places[_module_of(key)], key.rpartition(".")[2]
         if _is_saved_whole(name, config) and ".original_module." not in key:

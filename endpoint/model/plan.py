@@ -13,7 +13,7 @@ from endpoint.model import compat
 from endpoint.model.companions import read_companions
 from endpoint.model.precision import Precision, choose_precision
 from endpoint.model.saved_adapter import SavedAdapter, read_adapter
-from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source
+from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source, is_hub_id
 from endpoint.model.tokenizer import (
     choose_template,
     closing_token,
@@ -114,6 +114,9 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
 
 def _choose_source(path: str, settings: Settings) -> tuple[str, Source]:
     name = path or settings.model or settings.base_model or DEFAULT_MODEL
+    if path and settings.model and not (os.path.exists(os.path.expanduser(path)) or is_hub_id(path)):
+        log.warning("there is no folder %r, so the model setting decides", path)
+        name = settings.model
     source = find_source(name, settings.revision)
     if path and settings.model and not source.holds_model:
         name, source = settings.model, find_source(settings.model, settings.revision)
@@ -131,8 +134,10 @@ def _find_base(adapter: Source, settings: Settings) -> Source:
     remedy = "set base_model (ENDPOINT_BASE_MODEL) to the model that the adapter was trained on"
     if not name or not isinstance(name, str):
         raise SetupError(f"the adapter {adapter.location!r} records no base model; {remedy}")
+    # Early versions of unsloth wrote their own name as the revision.
+    revision = None if settings.base_model or saved.get("revision") == "unsloth" else saved.get("revision")
     try:
-        base = find_source(name, None if settings.base_model else saved.get("revision"))
+        base = find_source(name, revision)
     except SetupError as error:
         raise SetupError(
             f"the base of the adapter {adapter.location!r} is missing: {error}; {remedy}"
@@ -177,7 +182,7 @@ def _end_tokens(tokenizer: Any, config: Any, generation: list[dict[str, Any]]) -
     stated = [each.get("eos_token_id") for each in generation]
     if stated[-1] is None:
         stated += [getattr(each, "eos_token_id", None) for each in (config, config.get_text_config())]
-    found = set()
+    found: set[object] = set()
     for entry in (tokenizer.eos_token_id, closing_token(tokenizer), *stated):
         found.update(entry if isinstance(entry, list | tuple) else [entry])
     return frozenset(token for token in found if isinstance(token, int) and token >= 0)
@@ -197,9 +202,9 @@ def _context_length(config: Any, tokenizer: Any) -> int:
 
 def _stated_sampling(generation: Mapping[str, Any]) -> Sampling:
     sampling = Sampling()
-    for name in _SAMPLING:
+    for name in filter(generation.__contains__, _SAMPLING):
         try:
-            sampling = replace(sampling, **{name: generation.get(name)})
+            sampling = replace(sampling, **{name: generation[name]})
         except (RequestError, TypeError):
             log.warning("generation_config.json has %s = %r, which is unused", name, generation[name])
     return sampling

@@ -40,9 +40,8 @@ class _Selection:
 class Router:
     """What the routed layers of one model share: the adapter of each row."""
 
-    selection: _Selection
-
     def __init__(self) -> None:
+        self.selection = _Selection((), [], [])
         self._layouts: dict[_Layout, int] = {}
         self._selection_for = lru_cache(maxsize=256)(self._build)
 
@@ -78,7 +77,10 @@ class Wrapper(nn.Module):
         except AttributeError:
             if name == "base_layer" or name.startswith("_"):
                 raise
-            return getattr(self.base_layer, name)
+            return getattr(self._stands_for(), name)
+
+    def _stands_for(self) -> nn.Module:
+        return self.base_layer
 
 
 class RoutedLayer(Wrapper):
@@ -169,6 +171,12 @@ class RoutedCopies(RoutedLayer):
         self._owners = tuple(copies)
         self._device = device
         self._layout = router.register(self._owners, device)
+
+    def _stands_for(self) -> nn.Module:
+        rows = self._router.selection.rows
+        if len(rows) == 1 and rows[0] in self._owners:
+            return self.copies[self._owners.index(rows[0])]
+        return self.base_layer
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         selection = self._router.selection

@@ -1,6 +1,7 @@
 """A folder or a Hub repository, seen as a list of files."""
 
 import hashlib
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from huggingface_hub import errors as hub_errors
 from endpoint import values
 from endpoint.errors import RequestError, SetupError
 from endpoint.files import read_text
+
+log = logging.getLogger(__name__)
 
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -34,6 +37,8 @@ class Source:
     revision: str | None = None
     # The Hub commit; None for a folder.
     sha: str | None = None
+    # The Hub did not answer, so only what was downloaded before can be used.
+    cached_only: bool = False
 
     @property
     def is_adapter(self) -> bool:
@@ -50,7 +55,9 @@ class Source:
     @property
     def options(self) -> dict[str, Any]:
         """For `from_pretrained`."""
-        return {"revision": self.revision, "token": _token()} if self.sha else {}
+        if self.sha is None:
+            return {}
+        return {"revision": self.revision, "token": _token(), "local_files_only": self.cached_only}
 
     def path(self, name: str) -> Path:
         """Downloads the file if it has to."""
@@ -90,13 +97,17 @@ def find_source(name: str, revision: str | None = None) -> Source:
         return Source(os.path.abspath(folder), _files_in(folder))
     if os.path.exists(folder):
         raise SetupError(f"{name!r} is a file; give the folder that holds it")
-    if not _HUB_ID.fullmatch(name):
+    if not is_hub_id(name):
         raise SetupError(f"{name!r} is neither a folder on this machine nor a Hub id")
     try:
         info = huggingface_hub.model_info(name, revision=revision, token=_token(), timeout=_HUB_TIMEOUT)
     except Exception as error:
         return _from_cache(name, revision, error)
     return Source(name, frozenset(file.rfilename for file in info.siblings or ()), revision, info.sha)
+
+
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None
 
 
 def explained(subject: str, action: Callable[[], _T]) -> _T:
@@ -116,7 +127,8 @@ def _from_cache(name: str, revision: str | None, error: Exception) -> Source:
     for file in (ADAPTER_CONFIG, MODEL_CONFIG):
         if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str):
             snapshot = Path(cached).parent
-            return Source(name, _files_in(snapshot), revision, snapshot.name)
+            log.warning("the Hub did not give %s (%s); using the download cache", name, type(error).__name__)
+            return Source(name, _files_in(snapshot), revision, snapshot.name, cached_only=True)
     if isinstance(error, hub_errors.RevisionNotFoundError):
         raise SetupError(f"{name!r} has no revision {revision!r}; check the revision setting")
     if isinstance(error, hub_errors.RepositoryNotFoundError):

@@ -1,0 +1,112 @@
+"""Adapters as requests see them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import peft
+import pytest
+import torch
+
+from endpoint import EndpointHandler, RequestError
+from endpoint.errors import GenerationError
+from tests import lora, tiny
+from tests.conftest import REAL_MODEL
+from tests.test_adapters import needs_cpu_quantization
+
+PROMPT = "the quick brown fox jumps over the lazy dog " * 3
+TOKENS = 24
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """In half precision, as real checkpoints are, so that its layers get packed on a CPU."""
+    return tiny.save(tmp_path_factory.mktemp("base"), tiny.make_model().to(torch.bfloat16))
+
+
+def ask(handler, name, prompt=PROMPT):
+    parameters = {"template": "raw", "temperature": 0, "max_new_tokens": TOKENS, "details": True}
+    (reply,) = handler({"inputs": prompt, "parameters": parameters | {"adapter_id": name}})
+    return [token["id"] for token in reply["details"]["tokens"]]
+
+
+def greedy(model, tokenizer, prompt=PROMPT):
+    inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
+    output = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)
+    return output[0, inputs.input_ids.shape[1] :].tolist()
+
+
+def expected_tokens(base, adapters, **options):
+    models = {name: lora.reference(base, path, **options) for name, path in adapters.items()}
+    models["base"] = lora.load_base(base, **options)
+    expected = {name: greedy(model, tiny.make_tokenizer()) for name, model in models.items()}
+    assert len(set(map(tuple, expected.values()))) == len(models)
+    return expected
+
+
+def ask_together(handler, names):
+    with ThreadPoolExecutor(len(names)) as threads:
+        return list(threads.map(lambda name: ask(handler, name), names))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "device"),
+    [
+        ("none", "cpu"),
+        pytest.param("4bit", "cpu", marks=needs_cpu_quantization),
+        pytest.param("4bit", "cuda:0", marks=pytest.mark.gpu),
+    ],
+)
+def test_adapters_share_batches_and_give_pefts_tokens(base, tmp_path, monkeypatch, quantization, device):
+    adapters = {
+        "a": lora.save(tmp_path / "a", base, 1),
+        "b": lora.save(tmp_path / "b", base, 2, r=2, modules_to_save=["lm_head"]),
+    }
+    options = {"quantization": quantization, "device": device}
+    expected = expected_tokens(base, adapters, **options)
+    names = ["a", "base", "b"] * 3
+    with EndpointHandler(base, adapters=adapters, dtype="float32", compile="off", **options) as handler:
+        loaded, batches = handler.service.loaded, []
+        applied = loaded.adapters.applied
+        monkeypatch.setattr(
+            loaded.adapters, "applied", lambda rows: batches.append(set(rows)) or applied(rows)
+        )
+        assert ask_together(handler, names) == [expected[name] for name in names]
+        assert {"a", "b", "base"} in batches
+
+        def fail(*_):
+            raise RuntimeError("a failed step")
+
+        hook = loaded.model.model.layers[1].register_forward_hook(fail)
+        with pytest.raises(GenerationError):
+            ask_together(handler, names)
+        hook.remove()
+        assert ask(handler, None) == expected["base"]
+        assert ask_together(handler, names) == [expected[name] for name in names]
+
+        with pytest.raises(RequestError, match=r"adapter_id.*a, b, base"):
+            ask(handler, adapters["a"])
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(use_dora=True, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft.IA3Config(task_type="CAUSAL_LM"),
+        peft.PromptTuningConfig(num_virtual_tokens=4, task_type="CAUSAL_LM"),
+    ],
+    ids=lambda config: type(config).__name__,
+)
+def test_adapters_that_cannot_mix_take_turns(base, tmp_path, config):
+    expected = expected_tokens(base, {"default": lora.save(tmp_path, base, strength=0.3, config=config)})
+    names = ["default", "base"] * 2
+    with EndpointHandler(tmp_path, device="cpu", compile="off") as handler:
+        assert ask_together(handler, names) == [expected[name] for name in names]
+
+
+@pytest.mark.real_model
+def test_a_real_model_answers_with_its_adapter(tmp_path):
+    trained = lora.train(lora.load_base(REAL_MODEL), strength=0.15)
+    trained.save_pretrained(str(tmp_path))
+    with EndpointHandler(tmp_path, device="cpu", compile="off") as handler:
+        expected = greedy(trained, handler.service.loaded.tokenizer, "Once upon a time")
+        assert ask(handler, None, "Once upon a time") == expected != ask(handler, "base", "Once upon a time")
+        assert handler.info()["base_model"] == REAL_MODEL

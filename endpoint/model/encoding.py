@@ -54,19 +54,15 @@ class Encoder:
         self._control = re.compile(_any_of(names))
         # Matches only the first character, so that overlapping tokens are all broken.
         self._inside_control = re.compile(f"(?=(?:{self._control.pattern}))(?s:.)")
-        self._normalizes_controls = getattr(self._backend, "normalizer", None) is not None and any(
-            token.normalized and token.content in self._controls for token in added
-        )
+        self._normalizer = getattr(self._backend, "normalizer", None)
         self._lock = threading.Lock()
         self.opening, self.closing = self._added_around_text()
 
     def escape(self, text: str) -> str:
         escaped = self._inside_control.sub(rf"\g<0>{_MARK}", text)
         # Normalizing can turn a look-alike into a control token. The twin does not match those.
-        if self._normalizes_controls and self._backend is not None:
-            normalized = self._backend.normalizer.normalize_str(escaped)
-            if self._control.search(normalized):
-                return escaped[:1] + _MARK + escaped[1:]
+        if self._normalizer is not None and self._control.search(self._normalizer.normalize_str(escaped)):
+            return escaped[:1] + _MARK + escaped[1:]
         return escaped
 
     def escape_all(self, value: Any) -> Any:

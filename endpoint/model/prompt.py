@@ -60,7 +60,7 @@ class Prompter:
         """The request's chat, or None if its prompt is raw text or token ids."""
         prompt = request.prompt
         if not isinstance(prompt, str):
-            return cast(tuple[Message, ...], prompt) if prompt and isinstance(prompt[0], Mapping) else None
+            return prompt if prompt and isinstance(prompt[0], Mapping) else None
         template = request.template or self._settings.template
         if template is None and self._chat and (opening := self._chat.opening_of(prompt)):
             raise RequestError(
@@ -71,6 +71,10 @@ class Prompter:
         if template == "raw" or (template is None and self._chat is None):
             return None
         return ({"role": "user", "content": prompt},)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
+        """What the chat template makes of `messages`, whatever the limits; empty if there is no template."""
+        return unescape(self._chat.render(messages, tools)) if self._chat else ""
 
     def probe(self) -> Prompt | None:
         """A smallest prompt with one drawn image, or None for a model that is given no images."""

@@ -122,14 +122,8 @@ class Client:
             async with aclosing(outputs):
                 async for output in outputs:
                     text = output.token.text
-                    if output.token.special:
-                        # A last token's text may start with what was held back as a possible stop string.
-                        text, name = _split_special(text)
-                        pieces = [text, name if name == _PYTHON_TAG or name in _ENDINGS else ""]
-                    else:
-                        pieces = [text]
-                    for piece in pieces:
-                        for event in reply.delta(piece, ()):
+                    if not output.token.special or text == _PYTHON_TAG or text in _ENDINGS:
+                        for event in reply.delta(text, ()):
                             yield event
                     finish_reason = output.details.finish_reason if output.details else finish_reason
         for event in reply.finish(finish_reason):
@@ -138,11 +132,6 @@ class Client:
     def _connect(self, route: str = "") -> AsyncInferenceClient:
         url = self._url + route
         return AsyncInferenceClient(url, provider="hf-inference", token=self._token, timeout=self._timeout)
-
-
-def _split_special(text: str) -> tuple[str, str]:
-    name = re.search(r"(<[^<>]+>|\[/?[A-Z_]+\])$", text)
-    return (text[: name.start()], name[0]) if name else (text, "")
 
 
 @dataclass

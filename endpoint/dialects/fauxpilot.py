@@ -24,5 +24,4 @@ def parse(payload: object, deployment: Deployment, engine: str) -> Exchange:
         text = as_text("prompt", prompt)
         ids, typed = deployment.infill.near_cursor(text, suffix, options["max_new_tokens"], heal)
         requests.append(Request(ids, forced_prefix=typed, **options))
-    filling = bool(suffix) and deployment.infill.fills_middle
-    return openai_completions.exchange(fields, deployment, requests, names, "codegen", filling)
+    return openai_completions.exchange(fields, deployment, requests, names, "codegen", at_cursor=True)

@@ -95,9 +95,11 @@ def _as_biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
 
 def read_shared(fields: Fields, settings: Settings) -> dict[str, Any]:
     """The arguments of `Request` that every protocol spells alike. No protocol sets a time limit."""
+    seed = fields.read(as_int, "seed")
     stop = fields.read(as_texts, "stop", "stop_sequences") or ()
     return {
-        "seed": fields.read(as_int, "seed"),
+        # llama.cpp's and vLLM's clients send -1 for "any".
+        "seed": None if seed == -1 else seed,
         "stop": tuple(filter(None, stop)),
         "alignment": fields.read(
             lambda name, value: as_choice(name, value, get_args(Alignment)), "alignment"
@@ -113,3 +115,10 @@ def verdict(finished: Finished) -> dict[str, Any]:
     alignment = asdict(finished.alignment) if finished.alignment else None
     extras = {"valid": finished.valid, "logprob": finished.logprob, "alignment": alignment}
     return {name: value for name, value in extras.items() if value is not None}
+
+
+def tool_calls(finished: Finished) -> list[dict[str, Any]]:
+    return [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in finished.tool_calls
+    ]

@@ -50,12 +50,10 @@ class _Stream:
         self._frame: Json = {"text": prompt, "error_code": 0}
 
     def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
-        before = self._frame
         for event in events:
             if isinstance(event, Token | Text):
                 self._frame = self._frame | {"text": self._frame["text"] + event.text}
             elif isinstance(event, Finished):
                 self._frame = self._frame | {"finish_reason": event.finish_reason} | verdict(event)
-        # With no events we were idle, and repeat ourselves: the web UI gives up after ten silent seconds.
-        if self._frame != before or not events:
-            yield self._frame
+        # Even with nothing new: the web UI gives up after ten silent seconds.
+        yield self._frame

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from endpoint.dialects import openai
 from endpoint.dialects.exchange import Deployment, Exchange, Json
-from endpoint.dialects.fields import Fields, verdict
+from endpoint.dialects.fields import Fields, tool_calls, verdict
 from endpoint.dialects.openai_options import read_options, wants_usage
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Scored, Text, Token, ToolCall
@@ -72,14 +72,7 @@ class _Chat:
         message: Json = {"role": "assistant", "content": text}
         if finished.tool_calls:
             message["content"] = text or None
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in finished.tool_calls
-            ]
+            message["tool_calls"] = tool_calls(finished)
         choice = {"index": place, "message": message, "logprobs": self._logprobs(sample.tokens)}
         return choice | {"finish_reason": openai.finish_reason(finished)} | verdict(finished)
 

@@ -31,7 +31,7 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
         prompts = [deployment.infill.whole(as_text("prompt", prompt), suffix) for prompt in prompts]
     requests = [Request(prompt, template="raw", **options) for prompt in prompts]
     model = options["adapter"] or deployment.name
-    return exchange(fields, deployment, requests, names, model, filling=bool(suffix))
+    return exchange(fields, deployment, requests, names, model, at_cursor=bool(suffix))
 
 
 def read_prompts(fields: Fields, deployment: Deployment) -> list[str | tuple[int, ...]]:
@@ -56,7 +56,7 @@ def exchange(
     requests: Sequence[Request],
     names: Mapping[str, str],
     model: str,
-    filling: bool,
+    at_cursor: bool,
 ) -> Exchange:
     """Adds the options that shape a completion's reply to requests whose prompts are settled."""
     fields.refuse({"tools": ([],)})
@@ -66,7 +66,7 @@ def exchange(
     best_of = fields.count("best_of", low=n) or n
     if stream and best_of > n:
         raise RequestError("best_of", "cannot be streamed; remove it or do not stream")
-    if echo and filling:
+    if echo and at_cursor:
         raise RequestError("echo", "cannot be used with suffix; remove one")
     requests = [
         replace(
@@ -77,7 +77,10 @@ def exchange(
         )
         for request in requests
     ]
-    end_tokens = deployment.infill.end_tokens if filling else frozenset()
+    # A grammar decides for itself where the text ends.
+    end_tokens = deployment.infill.end_tokens if at_cursor and not requests[0].constraint else frozenset()
+    if distinct and end_tokens:
+        raise RequestError("distinct", "needs a grammar when completing at a cursor; send one or remove it")
     head = openai.envelope("cmpl", "text_completion", model)
     completion = _Completion(head, requests, n, echo, top is not None, deployment.end_tokens | end_tokens)
     names = {**names, "inputs": "prompt"}

@@ -1,20 +1,24 @@
 """Text Generation Inference's /generate, /generate_stream and error shape."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
 
 from endpoint.constraint import parse_constraint
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire, best_first
-from endpoint.dialects.fields import Fields, read_sampling, read_shared, verdict
+from endpoint.dialects.fields import Fields, read_sampling, read_shared, tool_calls, verdict
 from endpoint.errors import RequestError
-from endpoint.events import Ended, Event, Finished, Reply, Sample, Scored, Started, Text, Token, ToolCall
+from endpoint.events import Ended, Event, Finished, Reply, Sample, Scored, Started, Text, Token
 from endpoint.request import Request, Template
 from endpoint.settings import Settings
 from endpoint.values import as_bool, as_choice, as_text
 
 _STATUSES = {"validation": 422, "generation": 424}
 _TYPES = {"too_large": "validation", "unavailable": "healthcheck"}
+# Stands in where an event is due and no token is, as when time runs out before the first.
+_NO_TOKEN = Scored(-1, b"", None, False)
 
 
 def _error(fault: Fault) -> tuple[int, Json]:
@@ -127,6 +131,13 @@ def _render(echo: str, with_details: bool, replies: list[Reply]) -> Json:
     return body
 
 
+@dataclass
+class _Sample:
+    # The latest frame, and the one before it if the latest is a special token's.
+    held: list[Json] = field(default_factory=list)
+    count: int = 0
+
+
 class Stream:
     """TGI's events. A sample's last token carries its result, so each token waits for what follows it."""
 
@@ -136,54 +147,57 @@ class Stream:
         self._special_names = special_names
         self._several = len(requests) > 1 or any(request.n > 1 for request in requests)
         self._started: dict[int, Started] = {}
-        self._held: dict[tuple[int, int], Json] = {}
+        self._samples: dict[tuple[int, int], _Sample] = defaultdict(_Sample)
+        self._finished: Counter[int] = Counter()
+        # What may be a request's last frame, which also says how the request ended.
         self._last: dict[int, Json] = {}
 
     def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
+        # TGI's events have no place for the pieces of a tool call: the last one has the whole calls.
         for event in events:
             match event:
                 case Started():
                     self._started[event.item] = event
                 case Token():
-                    previous = self._held.get((event.item, event.index))
-                    frame = self._frame(event, previous["index"] + 1 if previous else 1)
-                    self._held[event.item, event.index] = frame
-                    if previous:
-                        yield previous
+                    yield from self._add(event)
                 case Text():
-                    self._open(event)["token"]["text"] += event.text
+                    yield from self._add_text(event)
                 case Finished():
                     yield from self._finish(event)
                 case Ended() if event.item in self._last:
-                    last = self._last.pop(event.item)
-                    if self._requests[event.item].distinct:
-                        last["exhausted"] = event.exhausted
-                    if "alignment" in last:
-                        last["alignment"]["exhausted"] = event.exhausted
-                    if warnings := self._started[event.item].warnings + event.warnings:
-                        last["warnings"] = list(warnings)
-                    yield last
-                case ToolCall():
-                    pass  # TGI's events have no place for the pieces; the last event has the whole calls.
+                    yield self._end(event)
 
-    def _frame(self, event: Token, position: int) -> Json:
-        token = _token(event.token)
-        token["text"] = event.text + (token["text"] if token["special"] and self._special_names else "")
-        frame: Json = {"index": position, "token": token, "generated_text": None, "details": None}
+    def _add(self, event: Token) -> Iterator[Json]:
+        sample, token = self._samples[event.item, event.index], _token(event.token)
+        if not event.token.special:
+            token["text"] = event.text
+        else:
+            yield from self._add_text(event)
+            token["text"] = token["text"] if self._special_names else ""
+        if not event.token.special or len(sample.held) > 1:
+            yield from sample.held
+            sample.held = []
+        sample.count += 1
+        frame: Json = {"index": sample.count, "token": token, "generated_text": None, "details": None}
         if event.top:
             frame["top_tokens"] = [_token(token) for token in event.top]
-        return frame | ({"item": event.item, "sample": event.index} if self._several else {})
+        sample.held.append(frame | ({"item": event.item, "sample": event.index} if self._several else {}))
 
-    def _open(self, event: Text | Finished) -> Json:
-        """The sample's latest frame, or an empty one if time ran out before its first token."""
-        blank = Token(item=event.item, index=event.index, token=Scored(-1, b"", None, True), text="")
-        return self._held.setdefault((event.item, event.index), self._frame(blank, 1))
+    def _add_text(self, event: Text | Token) -> Iterator[Json]:
+        """Text that was held back goes on an ordinary token, because many clients skip the special ones."""
+        held = self._samples[event.item, event.index].held
+        if ordinary := [frame["token"] for frame in held if not frame["token"]["special"]]:
+            ordinary[-1]["text"] += event.text
+        elif event.text:
+            yield from self._add(Token(item=event.item, index=event.index, token=_NO_TOKEN, text=event.text))
 
     def _finish(self, event: Finished) -> Iterator[Json]:
-        started = self._started[event.item]
-        frame = self._open(event) | verdict(event)
-        del self._held[event.item, event.index]
-        frame["generated_text"] = self._echoes[event.item] + event.generated_text
+        if not self._samples[event.item, event.index].held:
+            yield from self._add(Token(item=event.item, index=event.index, token=_NO_TOKEN, text=""))
+        *earlier, frame = self._samples.pop((event.item, event.index)).held
+        yield from earlier
+        started, request = self._started[event.item], self._requests[event.item]
+        frame |= verdict(event) | {"generated_text": self._echoes[event.item] + event.generated_text}
         frame["details"] = {
             "finish_reason": event.finish_reason,
             "generated_tokens": event.generated_tokens,
@@ -191,19 +205,21 @@ class Stream:
             "input_length": started.prompt_tokens,
         }
         if event.tool_calls:
-            frame["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in event.tool_calls
-            ]
-        # The request's own last frame also says how the request ended.
-        request = self._requests[event.item]
-        if request.n == 1 or request.distinct:
-            if event.item in self._last:
-                yield self._last[event.item]
+            frame["tool_calls"] = tool_calls(event)
+        if event.item in self._last:
+            yield self._last.pop(event.item)
+        self._finished[event.item] += 1
+        if request.distinct or self._finished[event.item] == request.n:
             self._last[event.item] = frame
         else:
-            yield frame | ({"warnings": list(started.warnings)} if started.warnings else {})
+            yield frame
+
+    def _end(self, event: Ended) -> Json:
+        last = self._last.pop(event.item)
+        if self._requests[event.item].distinct:
+            last["exhausted"] = event.exhausted
+        if "alignment" in last:
+            last["alignment"]["exhausted"] = event.exhausted
+        if warnings := self._started[event.item].warnings + event.warnings:
+            last["warnings"] = list(warnings)
+        return last

@@ -1,10 +1,12 @@
 """What happens around every route: the key, a request id and one line of log."""
 
+import asyncio
 import hmac
 import logging
 import re
 import time
 import uuid
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,11 +16,31 @@ from endpoint.server.faults import fault_response, wire_for
 
 log = logging.getLogger("endpoint.server")
 
+_DISCARD_SECONDS = 5
 _NO_KEY = Fault("unauthorized", 401, "the API key is missing or wrong; send `Authorization: Bearer <key>`")
 
 
 def route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", "").rstrip("/"))
+
+
+class _Body:
+    def __init__(self, receive: Receive, headers: Headers) -> None:
+        self._receive = receive
+        # A client that waits for leave to send has nothing on the way.
+        self._arriving = "expect" not in headers
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._arriving = message.get("more_body", False)
+        return message
+
+    async def discard(self) -> None:
+        """Most clients read nothing until they have sent it all, and would see a reset, not our reason."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while self._arriving:
+                    await self.receive()
 
 
 class Access:
@@ -38,18 +60,21 @@ class Access:
         figures: dict[str, object] = {}
         scope["state"] = {**scope.get("state", {}), "request_id": request_id, "figures": figures}
         status = 499
+        body = _Body(receive, headers)
 
         async def tagged(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
+                if status >= 400:
+                    await body.discard()
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
             await send(message)
 
         try:
             allowed = self._allows(scope, headers)
             app = self._app if allowed else fault_response(wire_for(route_path(scope)), _NO_KEY)
-            await app(scope, receive, tagged)
+            await app(scope, body.receive, tagged)
         finally:
             # The route's pattern, since a URL can hold anything that the client typed.
             route = getattr(scope.get("route"), "path", "-")

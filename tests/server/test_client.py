@@ -28,6 +28,7 @@ def test_text(client):
     expected = [Start(), TextProgress("Good"), TextProgress(" day"), Complete("end_of_turn")]
     assert events(client.chat([*HELLO, {"role": "ipython", "content": "42"}], top_k=5)) == expected
     assert events(client.complete("\n\n")) == expected
+    assert events(client.complete("\n\n", stop=[" day!"])) == expected
     assert events(client.chat(HELLO, max_tokens=1)) == [*expected[:2], Complete("out_of_tokens")]
 
 

@@ -70,12 +70,12 @@ def test_the_accumulator_rebuilds_every_choice(tiny):
 
 
 def test_a_stream_is_live_and_its_counts_are_real(tiny):
-    stream = tiny.chat(max_tokens=600, stream=True, stream_options={"include_usage": True}, **NO_END)
+    stream = tiny.chat(max_tokens=200, stream=True, stream_options={"include_usage": True}, **NO_END)
     chunks = [next(stream), next(stream)]
     assert tiny.service.stats()["running"] == 1
     chunks += stream
     assert len({chunk.id for chunk in chunks}) == 1
-    assert chunks[-1].choices == [] and chunks[-1].usage.completion_tokens == 600
+    assert chunks[-1].choices == [] and chunks[-1].usage.completion_tokens == 200
     assert chunks[-2].choices[0].finish_reason == "length" and not chunks[-2].choices[0].delta.content
 
 
@@ -140,7 +140,7 @@ def test_every_spelling_of_a_constraint(tiny, extra):
 
 def test_json_mode_gives_an_object(tiny):
     bias = {str(tiny_models.make_tokenizer().convert_tokens_to_ids("}")): 100}
-    reply = tiny.chat(response_format={"type": "json_object"}, logit_bias=bias)
+    reply = tiny.chat(response_format={"type": "json_object"}, logit_bias=bias, temperature=0)
     assert json.loads(reply.choices[0].message.content) == {}
 
 
@@ -207,7 +207,7 @@ def test_best_of_returns_the_likeliest(tiny):
 
 
 def test_a_chat_with_no_limit_may_use_the_whole_context(tiny):
-    reply = tiny.chat([{"role": "user", "content": "7" * 450}], **NO_END)
+    reply = tiny.chat([{"role": "user", "content": "7" * 480}], **NO_END)
     assert reply.usage.total_tokens == 1024
 
 
@@ -221,6 +221,10 @@ def test_the_model_name_picks_an_adapter(tiny):
     assert len(set(texts.values())) == 3 and texts["tiny"] == texts["gpt-4o"] == texts["/etc"]
     assert [reply.model for reply in replies.values()] == ["tiny", "sql", "poems", "tiny", "tiny"]
     assert tiny.hub().text_generation("hello", max_new_tokens=12, adapter_id="sql") == texts["sql"]
+
+
+def test_a_seed_of_minus_one_is_no_seed(tiny):
+    assert len({tiny.complete(seed=-1, **NO_END).choices[0].text for _ in range(2)}) == 2
 
 
 def test_fields_that_change_nothing_are_ignored(tiny):

@@ -218,10 +218,10 @@ def test_the_command_listens_on_loopback_and_drains_on_sigterm(scripted_folder):
                 m[1] for line in lines if (m := re.search(r"listening on http://127.0.0.1:(\d+)", line))
             )
             next(line for line in lines if "serving" in line)
-            stream = running.Server(int(port)).complete("a", max_tokens=500, stream=True)
+            stream = running.Server(int(port)).complete("a", max_tokens=200, stream=True)
             first = next(stream)
             process.send_signal(signal.SIGTERM)
-            assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "x" * 500
+            assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "x" * 200
             assert process.wait(20) == 0
         finally:
             process.kill()

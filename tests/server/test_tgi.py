@@ -26,6 +26,8 @@ def test_stop_strings_and_end_tokens_stay_out_of_the_text(tiny, route):
         options = {"grammar": COLOURS, "stop": [stop]}
         assert tiny.hub(route).text_generation("hello", **options) == text
         assert "".join(tiny.hub(route).text_generation("hello", stream=True, **options)) == text
+        events = tiny.hub(route).text_generation("hello", stream=True, details=True, **options)
+        assert "".join(event.token.text for event in events if not event.token.special) == text
 
 
 @pytest.mark.parametrize("route", ["", "/generate"])
@@ -68,10 +70,10 @@ def test_generate_stream_has_no_done_marker(tiny):
 
 
 def test_tokenize_gives_character_spans(tiny):
-    text = "é hello world"
+    text = "é hello the"
     tokens = tiny.call("/tokenize", {"inputs": text}).json
     assert [token["id"] for token in tokens] == tiny.service.loaded.tokenizer.encode(text)
-    assert tokens[-1] | {"id": 0} == {"id": 0, "text": " world", "start": 7, "stop": 13}
+    assert tokens[-1] | {"id": 0} == {"id": 0, "text": " the", "start": 7, "stop": 11}
 
 
 def test_info_and_health(tiny):

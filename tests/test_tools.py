@@ -166,6 +166,7 @@ def test_text_and_parallel_calls(style):
             "",
             ("code_interpreter", {"code": 'brave = "a"\nprint(brave)\n'}),
         ),
+        ('<|python_tag|>code_interpreter.call(code="1")', "", ("code_interpreter", {"code": "1"})),
         ("<|python_tag|>b", "", ("code_interpreter", {"code": "b"})),
         ('{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', None),
         ("Write " + LLAMA_CALL, "Write " + LLAMA_CALL, None),

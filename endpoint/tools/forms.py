@@ -25,8 +25,10 @@ class Form:
     opener: tuple[str, ...]
     head: tuple[str, ...]
     tail: tuple[str, ...]
-    # A JSON object of arguments; a JSON string that is the query; or code up to the end of the reply.
-    body: Literal["object", "query", "code"] = "object"
+    # A JSON object of arguments; one JSON string; or code up to the end of the reply.
+    body: Literal["object", "string", "code"] = "object"
+    # The name of that string or code.
+    argument: str = ""
 
     @property
     def marked(self) -> bool:
@@ -69,9 +71,11 @@ def _llama_forms(tool: Tool) -> list[Form]:
     for start in (("{", *_named(tool)), ("{", '"type"', ":", '"function"', ",", *_named(tool))):
         forms.append(Form(tool.name, start, parameters, ("}",)))
         forms.append(Form(tool.name, (PYTHON_TAG,), start + parameters, ("}",)))
-    match built_in_argument(tool):
-        case "query":
-            forms.append(Form(tool.name, (PYTHON_TAG,), (f"{tool.name}.call(query=",), (")",), "query"))
-        case "code":
-            forms.append(Form(tool.name, (PYTHON_TAG,), (), (), "code"))
+    argument = built_in_argument(tool)
+    if argument:
+        # The template writes earlier calls of code in this form too, so the model may copy it.
+        head = (f"{tool.name}.call({argument}=",)
+        forms.append(Form(tool.name, (PYTHON_TAG,), head, (")",), "string", argument))
+    if argument == "code":
+        forms.append(Form(tool.name, (PYTHON_TAG,), (), (), "code", argument))
     return forms

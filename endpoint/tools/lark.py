@@ -13,7 +13,7 @@ SOME: /(?s:.+)/
 BLANK: /[ \t\r\n]*/
 INDENT: /[ \t\r\n]{0,8}/
 GAP: /[ \n]{1,2}/
-query: %json {"type": "string"}
+string: %json {"type": "string"}
 """
 
 
@@ -38,7 +38,7 @@ def call_grammar(
         return f"({literal(text)} | <[{tokens[text]}]>)" if text in tokens else literal(text)
 
     def rest_of(form: Form) -> str:
-        body = {"object": f"arguments_{numbers[form.tool]}", "query": "query", "code": "CODE"}[form.body]
+        body = {"object": f"arguments_{numbers[form.tool]}", "string": "string", "code": "CODE"}[form.body]
         return " GAP? ".join([*map(spelled, form.head), body, *map(spelled, form.tail)])
 
     by_opener: dict[tuple[str, ...], list[Form]] = {}
@@ -60,7 +60,7 @@ def call_grammar(
             after_prose.append(f"PROSE <[{tokens[opener[0]]}]> {rest}")
     rules.append(f"call: {' | '.join(calls)}")
     # Code is whatever follows the tag and is not one of the other forms.
-    taken = sorted({"{", *(form.head[0] for form in forms if form.body == "query")})
+    taken = sorted({"{", *(form.head[0] for form in forms if form.body == "string")})
     rules.append(rf"CODE: (/[^ \t\r\n]/ ANY) & ~(({' | '.join(map(literal, taken))}) ANY)")
 
     more = " (GAP? call)* GAP?" if parallel else ""

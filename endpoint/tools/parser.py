@@ -143,11 +143,12 @@ class CallParser:
             call.written.append(self._take(_skip_blank(self._held, 0)))
             if not self._held:
                 return False
-            if not self._held.startswith({"object": "{", "query": '"', "code": ""}[kind]):
+            if not self._held.startswith({"object": "{", "string": '"', "code": ""}[kind]):
                 self._give_back(call)
                 return True
             call.started = True
-            self._send(call, {"object": "", "query": '{"query": ', "code": '{"code": "'}[kind])
+            key = "{" + json.dumps(call.form.argument) + ": "
+            self._send(call, {"object": "", "string": key, "code": key + '"'}[kind])
         end = None if kind == "code" else call.value_end(self._held)
         text = self._take(end or len(self._held))
         call.written.append(text)
@@ -161,7 +162,7 @@ class CallParser:
             self._give_back(call)
         elif end >= 0:
             call.written.append(self._take(end))
-            self._send(call, "}" if call.form.body == "query" else "")
+            self._send(call, "}" if call.form.body == "string" else "")
             self._close(call)
         return end != _NOT_YET
 

@@ -1,0 +1,103 @@
+"""Choosing between batching and `generate`, and sizing the pool."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from endpoint.engine import checks
+from endpoint.engine.batching import Batching
+from endpoint.engine.compiled import CompiledStep
+from endpoint.engine.fallback import Fallback
+from endpoint.engine.prefixes import PrefixTree, Sequence
+from endpoint.engine.runner import Runner, unwrapped
+from endpoint.errors import SetupError
+from endpoint.model.loaded import LoadedModel
+from endpoint.model.prompt import Prompt
+from endpoint.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Backend = Batching | Fallback
+
+# Of the free memory. The rest is for activations, and on a CPU for everything else on the machine.
+_POOL_SHARE = {"cuda": 0.7, "cpu": 0.25}
+# What one layer's copy of a batch's history may take.
+_HISTORY_SHARE = 0.1
+_CGROUPS = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
+
+
+def build_backend(loaded: LoadedModel, settings: Settings, pictured: Prompt | None) -> Backend:
+    """Call on the model thread. `pictured` is a prompt with an image, for a model that takes them."""
+    trial, context = Runner(loaded, checks.trial_slots(pictured)), checks.independent_length(loaded)
+    if settings.engine == "generate":
+        reason: str | None = "the `engine` setting asks for it"
+    elif context < min(settings.max_total_tokens or 0, loaded.context_length):
+        reason = f"past {context} tokens its rows affect one another, and max_total_tokens is higher"
+    else:
+        reason = checks.obstacle(loaded, trial, pictured)
+    if reason is None:
+        return _batching(loaded, settings, trial, min(context, settings.max_total_tokens or context))
+    if settings.engine == "batching":
+        raise SetupError(f"engine: this model cannot be batched, because {reason}; set engine to auto")
+    log.warning("Requests run one at a time through `generate`, uncompiled: %s", reason)
+    return Fallback(loaded, reason)
+
+
+def _batching(loaded: LoadedModel, settings: Settings, trial: Runner, context: int) -> Batching:
+    sizes = trial.pool.bytes_per_slot()
+    fitting = {device: _free_bytes(device) // size for device, size in sizes.items()}
+    share = min(int(slots * _POOL_SHARE.get(device.type, 0.25)) for device, slots in fitting.items())
+    capacity = settings.cache_tokens or min(share, settings.max_batch_size * context)
+    if not 2 <= capacity <= min(fitting.values()):
+        raise SetupError(
+            f"cache_tokens: the free memory holds keys and values for {min(fitting.values())} tokens, not "
+            f"{max(capacity, 2)}; lower it, set quantization to 4bit, or use a larger device"
+        )
+    if capacity < context:
+        log.warning("The key/value pool limits the context to %d of the model's %d tokens", capacity, context)
+        context = capacity
+    runner = Runner(loaded, capacity)
+    # The first pass allocates the pool, so that a lack of memory shows now.
+    first = Sequence(None, [0])
+    PrefixTree(capacity).allocate(first)
+    runner.run([(first, 1)], [loaded.adapters.default])
+    # Attention may repeat the copy for each query head that shares a key head, usually up to eight.
+    max_history = int(min(fitting.values()) * _HISTORY_SHARE * len(trial.pool.layers) / len(sizes) / 8)
+    return Batching(
+        loaded,
+        runner,
+        CompiledStep(loaded, runner, context) if _compiles(loaded, settings, len(sizes)) else None,
+        context_length=context,
+        width=settings.max_batch_size,
+        chunk=settings.prefill_chunk or (256 if loaded.device.type == "cpu" else 2048),
+        max_history=max_history,
+    )
+
+
+def _compiles(loaded: LoadedModel, settings: Settings, devices: int) -> bool:
+    if settings.compile != "auto":
+        return settings.compile == "on"
+    # On a CPU it costs minutes for little, and bitsandbytes breaks the graph in some versions.
+    quantized = getattr(unwrapped(loaded.model), "is_quantized", False)
+    return loaded.device.type == "cuda" and devices == 1 and not quantized
+
+
+def _free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free = psutil.virtual_memory().available
+    # In a container, psutil reports the host's memory.
+    for limit, usage in _CGROUPS:
+        with suppress(OSError, ValueError):
+            ceiling = int(Path("/sys/fs/cgroup", limit).read_text())
+            # The group's usage counts file cache that can be dropped; this process's own memory cannot.
+            used = min(int(Path("/sys/fs/cgroup", usage).read_text()), psutil.Process().memory_info().rss)
+            free = min(free, ceiling - used)
+    return free

@@ -1,0 +1,90 @@
+"""Continuous batching: a step is schedule, forward, hand out the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from endpoint.engine.compiled import CompiledStep
+from endpoint.engine.job import Job
+from endpoint.engine.prefixes import PrefixTree
+from endpoint.engine.runner import Runner
+from endpoint.engine.scheduler import Row, Scheduler
+from endpoint.model.loaded import LoadedModel
+
+
+class Batching:
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        runner: Runner,
+        compiled: CompiledStep | None,
+        *,
+        context_length: int,
+        width: int,
+        chunk: int,
+        max_history: int,
+    ) -> None:
+        self._loaded, self._runner, self._compiled = loaded, runner, compiled
+        self.context_length, self.width = context_length, width
+        self._tree = PrefixTree(runner.pool.capacity)
+        self._scheduler = Scheduler(self._tree, width, chunk, max_history, loaded.adapters.mixable)
+        self._passes = self._tokens = 0
+
+    def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
+        for rows in self._scheduler.plan(jobs):
+            self._run([row for row in rows if not row.job.done])
+
+    def release(self, job: Job) -> None:
+        self._scheduler.release(job)
+
+    def info(self) -> dict[str, Any]:
+        compiled = self._compiled
+        status = "off" if compiled is None else f"failed: {compiled.failure}" if compiled.failure else "on"
+        return {"engine": "batching", "compile": status, "cache_tokens": self._tree.capacity}
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "slots_total": self._tree.capacity,
+            "slots_used": self._tree.capacity - self._tree.available,
+            "slots_cached": self._tree.idle,
+            "forward_passes": self._passes,
+            "computed_tokens": self._tokens,
+            "reused_tokens": self._scheduler.reused_tokens,
+            "compiled_graphs": self._compiled.graphs if self._compiled else 0,
+            "compiled_steps": self._compiled.steps if self._compiled else 0,
+        }
+
+    def _run(self, rows: list[Row]) -> None:
+        if not rows:
+            return
+        try:
+            logits = self._forward(rows).cpu().numpy()
+        except Exception as error:
+            if len(rows) == 1:
+                rows[0].job.fail(error)
+                return
+        else:
+            for row, scores in zip(rows, logits, strict=True):
+                # A NaN must not be cached for others. `answer` fails the job that met it.
+                if sound := np.isfinite(scores.max()):
+                    self._tree.commit(row.sequence, row.count)
+                if not sound or row.sequence.cached == len(row.sequence.tokens):
+                    row.job.answer(row.path, scores)
+            return
+        # Halves need less memory and single out the row at fault. By now the failed pass is freed.
+        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
+            self._run([row for row in half if not row.job.done])
+
+    def _forward(self, rows: list[Row]) -> Tensor:
+        work, adapters = [(row.sequence, row.count) for row in rows], [row.job.adapter for row in rows]
+        self._passes += 1
+        self._tokens += sum(row.count for row in rows)
+        if rows[0].has_images:
+            return self._runner.run(work, adapters, rows[0].job.prompt.media)
+        if self._compiled and rows[0].count == 1 and set(adapters) == {self._loaded.adapters.default}:
+            logits = self._compiled.run(work)
+            if logits is not None:
+                return logits
+        return self._runner.run(work, adapters)

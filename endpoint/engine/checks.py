@@ -1,0 +1,98 @@
+"""Whether the pool can serve a model. It is tried on the model itself, not looked up by name."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from endpoint.engine.prefixes import PrefixTree, Sequence
+from endpoint.engine.runner import Runner, on_device, unwrapped
+from endpoint.model import compat
+from endpoint.model.loaded import LoadedModel
+from endpoint.model.prompt import Prompt
+
+
+def independent_length(loaded: LoadedModel) -> int:
+    """The longest context in which the rows of a batch cannot affect one another."""
+    config = unwrapped(loaded.model).config.get_text_config()
+    rope = compat.rope_options(config)
+    limits: list[int | None] = [loaded.context_length]
+    kind = rope.get("rope_type") or rope.get("type")
+    # These choose their frequencies by the largest position in the batch.
+    if kind in ("longrope", "su"):
+        limits += [rope.get("original_max_position_embeddings")]
+        limits += [getattr(config, "original_max_position_embeddings", None)]
+    if kind == "dynamic":
+        limits.append(config.max_position_embeddings)
+    # Chunks are counted from the start of the padded batch.
+    limits.append(getattr(config, "attention_chunk_size", None))
+    return min(limit for limit in limits if limit)
+
+
+def obstacle(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> str | None:
+    """Why the pool cannot serve this model, or None. `runner` needs `trial_slots` slots."""
+    config = unwrapped(loaded.model).config
+    if config.is_encoder_decoder:
+        return "it is an encoder-decoder"
+    if loaded.adapters.adds_tokens:
+        return "its adapter adds virtual tokens"
+    if compat.trims_sliding_masks(config.get_text_config()):
+        return "its sliding layers need their own cache under transformers 4"
+    try:
+        error = max(_trial(loaded, runner, prompt) for prompt in (None, *([pictured] if pictured else [])))
+    except Exception as failure:
+        return f"it raised {type(failure).__name__} on the pool: {str(failure).partition(chr(10))[0][:200]}"
+    precise = loaded.dtype == torch.float32 and not getattr(unwrapped(loaded.model), "is_quantized", False)
+    if not runner.pool.layers or not error <= (5e-4 if precise else 0.1):
+        return f"its logits on the pool differ from a plain forward pass by {error:.2%}"
+    return None
+
+
+def trial_slots(pictured: Prompt | None) -> int:
+    return 64 + (len(pictured.ids) if pictured else 0)
+
+
+def _trial(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> float:
+    """Rows of unequal length that append unequal numbers of tokens, against plain forward passes."""
+    rng, special = random.Random(0), set(loaded.tokenizer.all_special_ids)
+    ids = [
+        token for token in range(min(loaded.vocab_size, len(loaded.tokenizer), 2000)) if token not in special
+    ]
+    media = pictured.media if pictured else {}
+    first = Sequence("first", [*pictured.ids] if pictured else rng.choices(ids, k=3))
+    second, tree = Sequence("second", rng.choices(ids, k=11)), PrefixTree(runner.pool.capacity)
+    adapter, errors = loaded.adapters.default, []
+
+    def run(sequences: list[Sequence], images: dict[str, Tensor]) -> Tensor:
+        for sequence in sequences:
+            tree.allocate(sequence)
+        work = [(sequence, len(sequence.tokens) - sequence.cached) for sequence in sequences]
+        logits = runner.run(work, [adapter] * len(work), images)
+        for sequence, count in work:
+            tree.commit(sequence, count)
+        return logits
+
+    run([first], dict(media))
+    run([second], {})
+    for counts in ((3, 1), (1, 1)):
+        first.tokens += rng.choices(ids, k=counts[0])
+        second.tokens += rng.choices(ids, k=counts[1])
+        pooled = run([first, second], {})
+    for logits, sequence, images in ((pooled[0], first, media), (pooled[1], second, {})):
+        plain = plain_logits(loaded, sequence.tokens, adapter, dict(images))[-1].float()
+        known = plain.isfinite()
+        errors.append(
+            (logits - plain)[known].norm() / (plain[known] - plain[known].mean()).norm().clamp(min=1e-9)
+        )
+    return float(torch.stack(errors).max().nan_to_num(nan=torch.inf))
+
+
+def plain_logits(loaded: LoadedModel, tokens: list[int], adapter: str, media: dict[str, Tensor]) -> Tensor:
+    """The logits after each token, from one forward pass with no cache."""
+    ids, inputs = torch.tensor([tokens], device=loaded.device), on_device(loaded, media)
+    for name, tensor in inputs.items():
+        if name.endswith("type_ids"):
+            inputs[name] = torch.nn.functional.pad(tensor, (0, len(tokens) - tensor.shape[1]))
+    with loaded.adapters.applied([adapter]):
+        output = loaded.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs)
+    return output.logits[0, -len(tokens) :]

@@ -1,0 +1,76 @@
+"""A request inside the engine. Only the model thread changes one, apart from `cancelled`."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from endpoint.decoding.sampling import Floats
+from endpoint.decoding.steps import Path, Steps, TimeUp
+from endpoint.errors import GenerationError, RequestError
+from endpoint.model.prompt import Prompt
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Job:
+    decoder: Steps
+    prompt: Prompt
+    adapter: str
+    deadline: float
+    # Called if the decoder does not get to end by itself.
+    on_failure: Callable[[Exception], None]
+    cancelled: bool = False
+    done: bool = False
+    # The paths that the decoder waits for, and the logits found so far.
+    wanted: list[Path] = field(default_factory=list)
+    _found: dict[Path, Floats] | None = None
+
+    @property
+    def pending(self) -> list[Path]:
+        return [] if self.done or self._found is None else [p for p in self.wanted if p not in self._found]
+
+    def answer(self, path: Path, logits: Floats) -> None:
+        assert self._found is not None
+        if np.isfinite(logits.max()):
+            self._found[path] = logits
+        else:
+            self.fail(GenerationError("the model gave NaN or infinite logits; try dtype=bfloat16 or float32"))
+
+    def advance(self) -> None:
+        """Lets the decoder go on, if it has all it asked for."""
+        if self.done or self.pending:
+            return
+        started, found = self._found is not None, self._found or {}
+        self._resume(lambda: self.decoder.send(found) if started else next(self.decoder))
+        # A path that is wanted again keeps its logits, since its sequence has no token left to run.
+        self._found = {path: found[path] for path in self.wanted if path in found}
+        if () in found:
+            # Every sample starts from the prompt's own logits. A copy lets go of the rest of their batch.
+            self._found[()] = found[()] if found[()].base is None else found[()].copy()
+
+    def expire(self) -> None:
+        if self._found is None:
+            self.advance()
+        if not self.done:
+            self._resume(lambda: self.decoder.throw(TimeUp()))
+
+    def fail(self, error: Exception) -> None:
+        if self.done:
+            return
+        self.done = True
+        self.decoder.close()
+        if not isinstance(error, RequestError | GenerationError):
+            log.error("a request failed", exc_info=error)
+            error = GenerationError(f"{type(error).__name__}: {error}")
+        self.on_failure(error)
+
+    def _resume(self, step: Callable[[], object]) -> None:
+        try:
+            self.wanted = list(step())  # type: ignore[call-overload]
+        except StopIteration:
+            self.done = True
+        except Exception as error:
+            self.fail(error)

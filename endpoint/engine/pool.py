@@ -1,0 +1,78 @@
+"""The key/value pool, and the `Cache` through which an unmodified model uses it."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from endpoint.engine.prefixes import RESERVED_SLOTS, ZERO_SLOT
+from endpoint.model.compat import CacheBase
+
+
+class Pool:
+    """For each layer, keys and values as [slot, head, dimension], shaped by the first states it sees."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def layer(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if index not in self.layers:
+            self.layers[index] = self._allocate(keys), self._allocate(values)
+        return self.layers[index]
+
+    def bytes_per_slot(self) -> Counter[torch.device]:
+        sizes: Counter[torch.device] = Counter()
+        for layer in self.layers.values():
+            for store in layer:
+                sizes[store.device] += store[0].nbytes
+        return sizes
+
+    def _allocate(self, states: Tensor) -> Tensor:
+        # Left unfilled, so that on a CPU only the slots in use take memory.
+        store = states.new_empty((self.capacity + RESERVED_SLOTS, states.shape[1], states.shape[3]))
+        store[ZERO_SLOT] = 0
+        return store
+
+
+class PooledCache(CacheBase):
+    """One forward pass's view of the pool.
+
+    Each row's history is aligned right, as if it were left-padded. Distances between tokens survive, so
+    the model builds its own causal, sliding or ALiBi mask and runs its own attention.
+    """
+
+    is_compileable = False
+
+    def __init__(self, pool: Pool, reads: Tensor, writes: Tensor) -> None:
+        super().__init__()
+        self._pool, self._reads, self._writes = pool, reads.flatten(), writes.flatten()
+        self._rows, self._length = reads.shape
+        self._past = reads.shape[1] - writes.shape[1]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = self._pool.layer(layer_idx, key_states, value_states)
+        return self._exchange(keys, key_states), self._exchange(values, value_states)
+
+    def get_seq_length(self, layer_idx: int | None = 0) -> int:
+        return self._past
+
+    def get_mask_sizes(self, query: Any, layer_idx: int) -> tuple[int, int]:
+        return self._length, 0
+
+    def get_max_cache_shape(self, layer_idx: int = 0) -> None:
+        return None
+
+    def _exchange(self, store: Tensor, states: Tensor) -> Tensor:
+        reads, writes = self._reads, self._writes
+        if reads.device != store.device:
+            reads, writes = reads.to(store.device), writes.to(store.device)
+        store.index_copy_(0, writes, states.transpose(1, 2).flatten(0, 1).to(store.dtype))
+        history = store.index_select(0, reads).view(self._rows, self._length, *store.shape[1:])
+        return history.transpose(1, 2).to(states.dtype)

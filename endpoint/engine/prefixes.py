@@ -1,0 +1,102 @@
+"""Who owns each slot of the key/value pool. No tensors here.
+
+A slot holds one token's keys and values. Computed slots form a tree by prefix, so sequences that start
+alike share them, and they outlive their sequence until the room is needed.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+# Padding reads a slot that stays zero and writes to one that nothing reads, so it cannot spread a NaN.
+ZERO_SLOT, JUNK_SLOT, RESERVED_SLOTS = 0, 1, 2
+
+
+@dataclass(eq=False)
+class Sequence:
+    # Sequences share slots only within a namespace: the same adapter and the same images.
+    namespace: Hashable
+    tokens: list[int]
+    # The first `cached` slots are computed and in the tree; the rest are this sequence's own.
+    slots: "array[int]" = field(default_factory=lambda: array("q"))
+    cached: int = 0
+
+    def link(self) -> tuple[Hashable, int]:
+        """The tree's key for the first token that is not computed yet."""
+        return self.slots[self.cached - 1] if self.cached else (self.namespace,), self.tokens[self.cached]
+
+
+class PrefixTree:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._untouched = RESERVED_SLOTS
+        self._free: list[int] = []
+        self._slot_at: dict[tuple[Hashable, int], int] = {}
+        self._link_of: dict[int, tuple[Hashable, int]] = {}
+        self._locks: dict[int, int] = {}
+        # Oldest first. A child is always released before its parent, so it is also evicted first.
+        self._idle: OrderedDict[int, None] = OrderedDict()
+
+    @property
+    def available(self) -> int:
+        return self.capacity + RESERVED_SLOTS - self._untouched + len(self._free) + len(self._idle)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    def reuse(self, sequence: Sequence) -> int:
+        """Takes over computed slots, short of the last token, whose logits are wanted. Returns how many."""
+        before = sequence.cached
+        while sequence.cached < len(sequence.tokens) - 1 and sequence.link() in self._slot_at:
+            self._join(sequence)
+        return sequence.cached - before
+
+    def allocate(self, sequence: Sequence, spare: int = 0) -> bool:
+        """Gives every token a slot, if that leaves `spare` more."""
+        needed = len(sequence.tokens) - len(sequence.slots)
+        if needed and needed + spare > self.available:
+            return False
+        sequence.slots.extend(self._take() for _ in range(needed))
+        return True
+
+    def commit(self, sequence: Sequence, count: int) -> None:
+        """The next `count` slots are now computed."""
+        for _ in range(count):
+            if (link := sequence.link()) in self._slot_at:
+                self._join(sequence)
+            else:
+                slot = sequence.slots[sequence.cached]
+                self._slot_at[link], self._link_of[slot], self._locks[slot] = slot, link, 1
+                sequence.cached += 1
+
+    def release(self, sequence: Sequence) -> None:
+        self._free.extend(sequence.slots[sequence.cached :])
+        for slot in reversed(sequence.slots[: sequence.cached]):
+            self._locks[slot] -= 1
+            if not self._locks[slot]:
+                del self._locks[slot]
+                self._idle[slot] = None
+        sequence.slots, sequence.cached = array("q"), 0
+
+    def _join(self, sequence: Sequence) -> None:
+        slot = self._slot_at[sequence.link()]
+        self._locks[slot] = self._locks.get(slot, 0) + 1
+        self._idle.pop(slot, None)
+        if sequence.cached < len(sequence.slots):
+            self._free.append(sequence.slots[sequence.cached])
+            sequence.slots[sequence.cached] = slot
+        else:
+            sequence.slots.append(slot)
+        sequence.cached += 1
+
+    def _take(self) -> int:
+        if self._free:
+            return self._free.pop()
+        if self._untouched < self.capacity + RESERVED_SLOTS:
+            self._untouched += 1
+            return self._untouched - 1
+        slot, _ = self._idle.popitem(last=False)
+        del self._slot_at[self._link_of.pop(slot)]
+        return slot

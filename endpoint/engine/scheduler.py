@@ -1,0 +1,142 @@
+"""Which tokens run in a step, and in which forward passes. No tensors here."""
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from endpoint.decoding.steps import Path
+from endpoint.engine.job import Job
+from endpoint.engine.prefixes import PrefixTree, Sequence
+
+# Rows that would compute this many of the same tokens wait for the first of them instead.
+_WORTH_SHARING = 16
+# A forward pass costs about as much as this many tokens, so less padding than that is worth one batch.
+_PASS_IN_TOKENS = 24
+# The same for history, which each layer copies, padded to the longest row.
+_PASS_IN_HISTORY = 2048
+
+
+@dataclass(frozen=True)
+class Row:
+    job: Job
+    path: Path
+    sequence: Sequence
+    count: int
+
+    @property
+    def length(self) -> int:
+        return self.sequence.cached + self.count
+
+    @property
+    def has_images(self) -> bool:
+        return self.sequence.cached < self.job.prompt.media_end
+
+
+class Scheduler:
+    """Slots are taken as tokens come. A sequence that finds none gives up its own and waits its turn."""
+
+    def __init__(self, tree: PrefixTree, max_rows: int, chunk: int, max_history: int, mixable: bool) -> None:
+        self._tree, self._max_rows, self._chunk = tree, max_rows, chunk
+        self._max_history, self._mixable = max_history, mixable
+        self._sequences: dict[Job, dict[Path, Sequence]] = {}
+        self.reused_tokens = 0
+
+    def release(self, job: Job) -> None:
+        for sequence in self._sequences.pop(job, {}).values():
+            self._tree.release(sequence)
+
+    def plan(self, jobs: list[Job]) -> list[list[Row]]:
+        """The forward passes of one step, for jobs in order of arrival."""
+        for job in jobs:
+            self._follow(job)
+        rows: list[Row] = []
+        budget, admitting = self._chunk, True
+        starts: set[Hashable] = set()
+        for job, path in _in_turn(jobs):
+            if len(rows) == self._max_rows:
+                break
+            sequence = self._sequences[job][path]
+            if not sequence.slots and not admitting:
+                continue
+            reused = self._tree.reuse(sequence)
+            if sequence.cached < job.prompt.media_end:
+                self._tree.release(sequence)
+                reused = 0
+            todo = len(sequence.tokens) - sequence.cached
+            if todo > _WORTH_SHARING:
+                start = sequence.link(), *sequence.tokens[sequence.cached : sequence.cached + _WORTH_SHARING]
+                if budget <= 0 or start in starts:
+                    self.reused_tokens += reused
+                    continue
+                starts.add(start)
+            # A newcomer leaves the running rows room to grow, or they would push each other out in turn.
+            spare = 8 * len(rows) if reused or not sequence.slots else 0
+            if not self._tree.allocate(sequence, spare):
+                if rows:
+                    self._tree.release(sequence)
+                    admitting = False
+                    continue
+                self._make_room(sequence)
+            self.reused_tokens += reused
+            if sequence.cached < job.prompt.media_end:
+                todo = len(job.prompt.ids)  # Images go through the model with their whole prompt.
+            elif todo > _WORTH_SHARING:
+                todo = min(todo, budget)
+            budget -= todo - 1
+            rows.append(Row(job, path, sequence, todo))
+        return self._group(rows)
+
+    def _follow(self, job: Job) -> None:
+        """Matches the job's sequences to the paths it now wants."""
+        old = self._sequences.get(job, {})
+        new = {path: old.pop(path) for path in job.wanted if path in old}
+        for path in job.pending:
+            if path in new:
+                continue
+            if path and path[:-1] in old:
+                new[path] = old.pop(path[:-1])
+                new[path].tokens.append(path[-1])
+            else:
+                new[path] = Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
+        for sequence in old.values():
+            self._tree.release(sequence)
+        self._sequences[job] = new
+
+    def _make_room(self, first: Sequence) -> None:
+        """The oldest sequence always runs: the pool holds any one sequence, so the others can make way."""
+        for sequences in reversed(self._sequences.values()):
+            for sequence in reversed(sequences.values()):
+                if sequence is not first:
+                    self._tree.release(sequence)
+                    if self._tree.allocate(first):
+                        return
+        raise AssertionError("a sequence is longer than the pool")
+
+    def _group(self, rows: list[Row]) -> list[list[Row]]:
+        groups: list[list[Row]] = []
+        for row in sorted(rows, key=lambda row: (-row.count, -row.length)):
+            for group in reversed(groups):
+                if self._fits(group, row):
+                    group.append(row)
+                    break
+            else:
+                groups.append([row])
+        return groups
+
+    def _fits(self, group: list[Row], row: Row) -> bool:
+        first = group[0]
+        if first.has_images or row.has_images or not (self._mixable or first.job.adapter == row.job.adapter):
+            return False
+        rows = [*group, row]
+        tokens, history = first.count * len(rows), max(row.length for row in rows) * len(rows)
+        return (
+            tokens <= 1.25 * sum(row.count for row in rows) + _PASS_IN_TOKENS
+            and history <= 1.5 * sum(row.length for row in rows) + _PASS_IN_HISTORY
+            and history <= self._max_history
+        )
+
+
+def _in_turn(jobs: list[Job]) -> Iterator[tuple[Job, Path]]:
+    """One path from each job, then a second from each, so that a large `n` cannot crowd others out."""
+    turns = itertools.zip_longest(*([(job, path) for path in job.pending] for job in jobs))
+    return (entry for turn in turns for entry in turn if entry is not None)

@@ -1,0 +1,123 @@
+"""The pool against an uncached forward pass, and the engine against `generate`, on tiny random models."""
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from endpoint import EndpointHandler, SetupError
+from endpoint.engine.prefixes import PrefixTree, Sequence
+from endpoint.engine.runner import Runner
+from endpoint.model.compat import OLD_STACK
+from tests import tiny
+from tests.calls import greedy_ids, plain_greedy
+
+SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+WINDOWED = tiny.SHAPE | {"sliding_window": 4, "head_dim": 16}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 24,
+}
+POOLED = {
+    "llama": tiny.SHAPE,
+    "qwen2": tiny.SHAPE,
+    "qwen3": tiny.SHAPE | {"head_dim": 16},
+    "mistral": WINDOWED,
+    "mixtral": tiny.SHAPE | EXPERTS,
+    "gemma": tiny.SHAPE | {"head_dim": 16},
+    "phi": tiny.SHAPE,
+    "phi3": tiny.SHAPE,
+    "starcoder2": tiny.SHAPE | {"sliding_window": 4},
+    "gpt_neox": SMALL | {"intermediate_size": 128},
+    "codegen": SMALL | {"rotary_dim": 8},
+    "opt": SMALL | {"ffn_dim": 128, "word_embed_proj_dim": 64, "init_std": 0.2},
+    "bloom": SMALL,
+    "falcon": SMALL,
+    "deepseek_v3": tiny.SHAPE | LATENT | {"num_key_value_heads": 4},
+}
+# Under transformers 4 these keep tuples, or need a cache of their own.
+POOLED_ON_NEW_STACK = {"gpt2": SMALL, "gpt_bigcode": SMALL, "gemma2": WINDOWED, "gemma3_text": WINDOWED}
+UNPOOLED = {"mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}}
+(UNPOOLED if OLD_STACK else POOLED).update(POOLED_ON_NEW_STACK)
+if "gpt_oss" in CONFIG_MAPPING:
+    POOLED["gpt_oss"] = WINDOWED | EXPERTS
+if "lfm2" in CONFIG_MAPPING:
+    UNPOOLED["lfm2"] = tiny.SHAPE | {"layer_types": ["conv", "full_attention"]}
+
+PROMPTS = ["hello", "the quick brown fox jumps over the lazy dog 0 1 0 1", "red green blue"]
+
+
+@pytest.mark.parametrize("model_type", POOLED)
+def test_pooled_logits_equal_an_uncached_forward(model_type, tmp_path):
+    model = tiny.make_model(model_type, shape=POOLED[model_type])
+    with (
+        EndpointHandler(tiny.save(tmp_path, model), device="cpu", prefill_chunk=8) as handler,
+        torch.no_grad(),
+    ):
+        assert handler.info()["engine"] == "batching", handler.info()
+        runner, tree = Runner(handler.service.loaded, 200), PrefixTree(200)
+        rows = [Sequence("", list(range(10, 13))), Sequence("", list(range(40, 57)))]
+        for step, counts in enumerate([(0, 0), (1, 4), (3, 1), (1, 1, 1), (2, 1, 4), (1, 1, 1)]):
+            if step == 3:
+                rows.append(Sequence("", rows[1].tokens[:9]))
+            for row, count in zip(rows, counts, strict=True):
+                row.tokens += [100 + 7 * step + len(row.tokens) + extra for extra in range(count)]
+                tree.reuse(row)
+                tree.allocate(row)
+            work = [(row, len(row.tokens) - row.cached) for row in rows]
+            for (row, count), logits in zip(work, runner.run(work, ["base"] * len(rows)), strict=True):
+                tree.commit(row, count)
+                plain = model(torch.tensor([row.tokens]), use_cache=False).logits[0, -1]
+                torch.testing.assert_close(logits, plain, atol=2e-4, rtol=1e-4)
+        assert rows[2].slots[:9] == rows[1].slots[:9]
+        # For some model types transformers picks a tokenizer class with its own splitting rules.
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+        assert greedy_ids(handler, PROMPTS) == [plain_greedy(model, p, tokenizer=tokenizer) for p in PROMPTS]
+
+
+@pytest.mark.parametrize("model_type", UNPOOLED)
+def test_other_models_fall_back_to_generate(model_type, tmp_path):
+    model = tiny.make_model(model_type, shape=UNPOOLED[model_type])
+    folder = tiny.save(tmp_path, model)
+    with EndpointHandler(folder, device="cpu") as handler:
+        assert handler.info()["engine"] == "generate"
+        assert handler.info()["engine_reason"]
+        assert greedy_ids(handler, PROMPTS) == [plain_greedy(model, prompt) for prompt in PROMPTS]
+        replies = handler({"inputs": "hi", "grammar": 'root ::= "car" | "bus"', "alignment": "exact", "n": 2})
+        assert all(reply["valid"] and reply["alignment"]["exact"] for reply in replies)
+    with pytest.raises(SetupError, match="cannot be batched"):
+        EndpointHandler(folder, device="cpu", engine="batching")
+
+
+def test_an_encoder_decoder_falls_back(tmp_path):
+    shape = {
+        "d_model": 32,
+        "d_ff": 64,
+        "num_layers": 2,
+        "num_heads": 2,
+        "d_kv": 16,
+        "initializer_factor": 3.0,
+    }
+    config = AutoConfig.for_model(
+        "t5", vocab_size=384, eos_token_id=2, pad_token_id=0, decoder_start_token_id=0, **shape
+    )
+    torch.manual_seed(0)
+    model = AutoModelForSeq2SeqLM.from_config(config).eval()
+    ids = tiny.make_tokenizer()("hello world", return_tensors="pt").input_ids
+    with EndpointHandler(tiny.save(tmp_path, model), device="cpu") as handler:
+        assert greedy_ids(handler, ["hello world"]) == [
+            model.generate(ids, max_new_tokens=12)[0, 1:].tolist()
+        ]
+
+
+def test_long_rope_is_batched_only_within_its_original_length(tmp_path):
+    rope = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = tiny.make_model("phi3", rope_scaling=rope, original_max_position_embeddings=64)
+    folder = tiny.save(tmp_path, model)
+    with EndpointHandler(folder) as handler:
+        assert (handler.info()["engine"], handler.info()["max_total_tokens"]) == ("batching", 64)
+    with EndpointHandler(folder, max_total_tokens=512) as handler:
+        assert (handler.info()["engine"], handler.info()["max_total_tokens"]) == ("generate", 512)

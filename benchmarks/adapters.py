@@ -72,9 +72,7 @@ def main() -> None:
     for count, measured in rates.items():
         print(f"adapters in the batch: {count}, {statistics.median(measured):.0f} tokens/s")
     ratios = [four / one for one, four in zip(*rates.values(), strict=True)]
-    print(
-        f"four against one: median {statistics.median(ratios):.0%}, from {min(ratios):.0%} to {max(ratios):.0%}"
-    )
+    print(f"four against one: {statistics.median(ratios):.0%}, from {min(ratios):.0%} to {max(ratios):.0%}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""What `endpoint check` finds out about a grammar and a model."""

@@ -1,0 +1,34 @@
+"""The `endpoint` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import endpoint
+from endpoint.cli import check, generate, pack, serve
+from endpoint.errors import GenerationError, RequestError, SetupError
+
+_COMMANDS = {"generate": generate, "serve": serve, "check": check, "pack": pack}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="endpoint", description=endpoint.__doc__)
+    parser.add_argument("--version", action="version", version=endpoint.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").partition("\n")[0]
+        # Abbreviated flags would stop working as soon as a later release adds a similar one.
+        module.configure(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    args = parser.parse_args(argv)
+    try:
+        return int(_COMMANDS[args.command].run(args))
+    except (RequestError, SetupError, GenerationError) as error:
+        print(f"endpoint {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,1 @@
+"""Making a folder into a repository that Inference Endpoints runs."""

@@ -1,0 +1,158 @@
+import hashlib
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+from huggingface_hub import ModelCard
+
+from endpoint.cli import main
+from endpoint.settings import load_settings
+from tests import lora
+
+ROOT = Path(__file__).parents[1]
+LEDGER = ".endpoint-pack.json"
+
+
+def pack(folder, *flags):
+    return main(["pack", str(folder), *map(str, flags)])
+
+
+def contents(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def as_earlier_release(folder, name, data):
+    (folder / name).write_bytes(data)
+    ledger = json.loads((folder / LEDGER).read_text())
+    ledger["files"][name] = hashlib.sha256(data).hexdigest()
+    (folder / LEDGER).write_text(json.dumps(ledger))
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_folder):
+    return lora.save(tmp_path_factory.mktemp("trained"), tiny_folder)
+
+
+@pytest.fixture
+def adapter(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "my adapter")
+
+
+@pytest.mark.parametrize("name", ["handler.py", "requirements.txt", "model_card.md"])
+def test_the_wheels_templates_match_the_repository(name):
+    template = ROOT / "endpoint/packing/templates" / name.replace(".py", ".txt")
+    assert template.read_text() == (ROOT / name).read_text(), f"copy {name} to {template}"
+
+
+def test_an_adapter_is_packed_and_nothing_of_its_own_changes(adapter, capsys):
+    before = contents(adapter)
+    assert pack(adapter, "--repo", "ada/SQL_lora") == 0
+    after, printed = contents(adapter), capsys.readouterr().out
+    assert before.items() <= after.items()
+    assert {"handler.py", "requirements.txt", "endpoint.toml", "model_card.md"} <= after.keys()
+    package = {str(file.relative_to(ROOT)) for file in (ROOT / "endpoint").rglob("*") if file.is_file()}
+    assert {name for name in package if "__pycache__" not in name} <= after.keys()
+    assert not any("__pycache__" in name for name in after)
+    assert f"hf upload ada/SQL_lora '{adapter}' ." in printed
+    assert "hf endpoints deploy sql-lora --repo ada/SQL_lora" in printed
+    assert "pack with --base-model" in printed and "the Hub refuses a card" in printed
+
+
+@pytest.mark.parametrize(("flags", "base"), [([], None), (["--base-model", "org/base"], "org/base")])
+def test_the_card_names_only_a_base_on_the_hub(adapter, flags, base):
+    (adapter / "README.md").unlink()
+    assert pack(adapter, *flags) == 0
+    data = ModelCard.load(adapter / "README.md").data
+    assert (data.base_model, data.library_name, data.pipeline_tag) == (base, "peft", "text-generation")
+    assert "endpoints-template" in data.tags
+
+
+def test_flags_become_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("ENDPOINT_MAX_N", "7")
+    folder = tmp_path / "new"
+    flags = ["--model", "org/model", "--max-time", "5", "--trust-remote-code", "--adapters", "a b=org/x"]
+    assert pack(folder, *flags, "--served-name", 'é"🦜\\', "--image-hosts", "a.test,b.test") == 0
+    assert tomllib.loads((folder / "endpoint.toml").read_text(encoding="utf-8")) == {
+        "model": "org/model",
+        "max_time": 5,
+        "trust_remote_code": True,
+        "adapters": {"a b": "org/x"},
+        "served_name": 'é"🦜\\',
+        "image_hosts": ["a.test", "b.test"],
+    }
+    assert pack(folder, "--max-time", "9") == 0
+    settings = load_settings(str(folder))
+    assert (settings.model, settings.max_time) == ("org/model", 9)
+    assert ModelCard.load(folder / "README.md").data.base_model == "org/model"
+
+
+def test_relative_paths_still_work_from_the_folder(tmp_path, trained, tiny_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny_folder, "base")
+    shutil.copytree(trained, "repo/sql")
+    assert pack("repo", "--model", "base", "--adapters", "sql=repo/sql") == 0
+    saved = tomllib.loads(Path("repo/endpoint.toml").read_text())
+    assert saved == {"model": str(tmp_path / "base"), "adapters": {"sql": "sql"}}
+    assert ModelCard.load("repo/README.md").data.base_model is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ([], "--model"),
+        (["--model", "./no/such/folder"], "neither a folder"),
+        (["--model", "org/model", "--api-key", "sesame"], "ENDPOINT_API_KEY"),
+        (["--model", "org/model", "--quantization", "5bit"], "4bit"),
+    ],
+)
+def test_a_refusal_writes_nothing(tmp_path, capsys, flags, remedy):
+    assert pack(tmp_path / "new", *flags) == 1
+    assert remedy in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unused_model_flag_is_refused(adapter, capsys):
+    assert pack(adapter, "--model", "org/model") == 1
+    assert "--base-model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["handler.py", "requirements.txt", "endpoint/service.py", "endpoint"])
+def test_a_users_file_is_replaced_only_by_force(adapter, capsys, name):
+    (adapter / name).parent.mkdir(exist_ok=True)
+    (adapter / name).write_text("mine\n")
+    before = contents(adapter)
+    assert pack(adapter) == 1
+    assert name in capsys.readouterr().err
+    assert contents(adapter) == before
+    assert pack(adapter, "--force") == 0
+    assert (adapter / f"{name}.orig").read_text() == "mine\n"
+    assert (adapter / "README.md.orig").read_bytes() == before["README.md"]
+    assert (adapter / "handler.py").read_text() == (ROOT / "handler.py").read_text()
+
+
+def test_packing_again_upgrades_and_keeps_edits(adapter):
+    assert pack(adapter) == 0
+    with (adapter / "endpoint.toml").open("a") as file:
+        file.write("max_n = 3  # mine\n")
+    with (adapter / "requirements.txt").open("a") as file:
+        file.write("sentencepiece\n")
+    (adapter / "endpoint/plugin.py").write_text("mine\n")
+    wanted = contents(adapter)
+    as_earlier_release(adapter, "endpoint/service.py", b"old\n")
+    as_earlier_release(adapter, "endpoint/removed.py", b"old\n")
+    assert pack(adapter) == 0
+    assert contents(adapter) == wanted
+    assert pack(adapter, "--max-n", "4") == 1
+
+
+def test_nothing_outside_the_folder_is_touched(adapter, tmp_path):
+    assert pack(adapter) == 0
+    as_earlier_release(adapter, "endpoint/../../outside.py", b"kept\n")
+    as_earlier_release(adapter, "handler.py", b"blob\n")
+    (adapter / "handler.py").rename(tmp_path / "blob")
+    (adapter / "handler.py").symlink_to(tmp_path / "blob")
+    assert pack(adapter) == 0
+    assert (tmp_path / "outside.py").read_text() == "kept\n"
+    assert (tmp_path / "blob").read_text() == "blob\n"

@@ -17,11 +17,20 @@ log = logging.getLogger("endpoint.server")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8080, help="0 picks a free one (default: %(default)s)")
+    ray = parser.add_argument_group("replicas", "These run the server on Ray Serve, from the ray extra.")
+    ray.add_argument("--replicas", type=int, metavar="N", help="how many copies of the model to run")
+    ray.add_argument("--max-replicas", type=int, metavar="M", help="scale between N and M with the load")
+    ray.add_argument("--gpus-per-replica", type=float, metavar="G", help="default: 1 if there are GPUs")
+    ray.add_argument("--cpus-per-replica", type=float, metavar="C", help="default: an equal share")
+    ray.add_argument("--ray-address", metavar="ADDRESS", help="an existing cluster (default: start one)")
     add_settings_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     path, settings = settings_from(args)
+    shares = (args.max_replicas, args.gpus_per_replica, args.cpus_per_replica)
+    if args.replicas is None and any(flag is not None for flag in (*shares, args.ray_address)):
+        raise SetupError("--max-replicas, --ray-address and the per-replica flags need --replicas; add it")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s")
     logging.getLogger("endpoint").setLevel(logging.INFO)
     with _listen(args.host, args.port) as listener:
@@ -30,7 +39,13 @@ def run(args: argparse.Namespace) -> int:
         if settings.controller_url and not settings.worker_url and host not in ("0.0.0.0", "::"):
             settings = replace(settings, worker_url=url)
         log.info("listening on %s", url)
-        return _serve(path, settings, listener)
+        if args.replicas is None:
+            return _serve(path, settings, listener)
+    # Ray's proxy takes over the port that was just freed.
+    from endpoint.ray_app import Scaling, serve_replicas
+
+    serve_replicas(path, settings, Scaling(args.replicas, *shares), host, port, args.ray_address)
+    return 0
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,0 +1,32 @@
+"""The /playground page: three static files, served as one document."""
+
+import base64
+import hashlib
+from pathlib import Path
+
+from fastapi import FastAPI
+from fastapi.responses import HTMLResponse
+
+_STATIC = Path(__file__).parent / "static"
+
+
+def add_playground(app: FastAPI) -> None:
+    page, style, script = (
+        (_STATIC / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "page.js")
+    )
+    page = page.replace("<style></style>", f"<style>{style}</style>")
+    page = page.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+    # The browser then runs only this script and talks only to this server, whatever a model writes.
+    policy = (
+        f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; "
+        "img-src data:; connect-src 'self'; base-uri 'none'; form-action 'none'"
+    )
+
+    @app.get("/playground", tags=["Operation"], response_class=HTMLResponse)
+    async def playground() -> HTMLResponse:
+        """A page for trying prompts and grammars."""
+        return HTMLResponse(page, headers={"content-security-policy": policy, "cache-control": "no-cache"})
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

@@ -19,8 +19,8 @@ from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]
 
-_BYTES_PER_ENGINE = 200_000
-_BYTES_PER_LETTER = 200
+_BYTES_PER_ENGINE = 50_000
+_BYTES_PER_LETTER = 100
 
 
 class Grammar:

@@ -1,13 +1,15 @@
 """Writing rules in llguidance's Lark without changing their language.
 
 Its lexer is greedy and never backs up, so `[a-z]+` followed by `"end"` would match nothing as two lexemes.
-A grammar without recursion therefore becomes one lexeme, and any other gets one lexeme per character.
+A grammar without recursion therefore becomes one lexeme, and any other gets one lexeme per character,
+except for runs that provably compete with nothing.
 """
 
 import json
 from collections.abc import Iterable
 
 from endpoint.decoding.rules import Characters, Item, Rule, survey
+from endpoint.decoding.runs import separate_runs
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
 
@@ -19,9 +21,12 @@ def rules_to_lark(rules: list[Rule], start: int, settings: Settings) -> str:
         reason = f"rules nest {depth} deep, above max_grammar_depth ({settings.max_grammar_depth})"
         raise RequestError("grammar", f"{reason}; replace chains of rules with repetition")
     prefix = "r" if recursive else "T"
+    rules, runs = separate_runs(rules, order) if recursive else (rules, set())
     lines = [f"start: {prefix}{start}"]
-    for number in order:
-        alternatives = (" ".join(_item(item, prefix) for item in items) or '""' for items in rules[number])
+    for number in survey(rules, start).order if runs else order:
+        alternatives = [" ".join(_item(item, prefix) for item in items) or '""' for items in rules[number]]
+        if number in runs:
+            alternatives[0] = alternatives[0].removesuffix("/") + "+/"
         lines.append(f"{prefix}{number}: {' | '.join(alternatives)}")
     return "\n".join(lines)
 

@@ -40,6 +40,11 @@ class Schema:
         self.warnings = (*reader.warnings, *writer.warnings)
         self.pattern_count = self._validator.pattern_count
 
+    @property
+    def expression(self) -> str:
+        """It spans several lines, and shares no names with the grammar around it."""
+        return f"%lark {{\n{self.lark}\n}}"
+
     def accepts(self, text: str) -> bool:
         try:
             return self._validator.accepts(self._root, json.loads(text))
@@ -48,10 +53,12 @@ class Schema:
 
 
 def schema_expression(schema: Any, settings: Settings, field: str = "grammar") -> str:
-    """A Lark expression for the JSON texts that `schema` accepts. Refusals name `field`.
+    """A Lark expression for the JSON texts that `schema` accepts. Refusals name `field`."""
+    return checked_schema(schema, settings, field).expression
 
-    It spans several lines, shares no names with the grammar around it, and is known to compile.
-    """
+
+def checked_schema(schema: Any, settings: Settings, field: str = "grammar") -> Schema:
+    """A schema that is known to compile, for use inside a larger grammar. Refusals name `field`."""
     try:
         source = as_text(field, json.dumps(schema, ensure_ascii=False, allow_nan=False))
     except RequestError:
@@ -61,11 +68,11 @@ def schema_expression(schema: Any, settings: Settings, field: str = "grammar") -
     try:
         check_size(source, settings)
         budget = Budget(settings)
-        lark = Schema(source, settings, budget).lark
-        compile_lark(lark, byte_tokenizer(), budget)
+        checked = Schema(source, settings, budget)
+        compile_lark(checked.lark, byte_tokenizer(), budget)
     except RequestError as error:
         raise RequestError(field, error.reason) from None
-    return f"%lark {{\n{lark}\n}}"
+    return checked
 
 
 def _write(writer: Writer, root: Condition, settings: Settings) -> str:
@@ -84,7 +91,7 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
         )
     found = survey(rules, 0)
     if found.stack > settings.max_grammar_depth:
-        reason = f"the schema's rules nest {found.stack} deep, above max_grammar_depth ({settings.max_grammar_depth})"
+        reason = f"nests {found.stack} rules deep, above max_grammar_depth ({settings.max_grammar_depth})"
         raise RequestError("grammar", f"{reason}; shorten its chains of $ref and its counted lists")
 
     def atom(item: Item) -> str:

@@ -1,5 +1,6 @@
 """Rules for arrays."""
 
+from collections.abc import Hashable
 from itertools import product
 from typing import Any
 
@@ -86,7 +87,7 @@ def _moves(fact: Contains, index: int, count: int) -> list[tuple[int, list[Condi
 
 
 def _few_values(writer: Writer, shape: Shape) -> list[Any] | None:
-    found = {}
+    found: dict[Hashable, Any] = {}
     for item in writer.solver.solve(shape.item(0)):
         if item.values is not None:
             found |= {key: writer.solver.values[key] for key in item.values}

@@ -5,12 +5,14 @@ import math
 from decimal import Decimal
 from fractions import Fraction
 
+from endpoint.decoding.schemas.keywords import NEGATED
 from endpoint.decoding.schemas.nodes import exact
 from endpoint.decoding.schemas.shapes import Bound, Except, Multiple, Shape
 from endpoint.decoding.terminals import Terminals
 
 _WHOLE = "-?(0|[1-9][0-9]*)"
 _FRACTION = r"(\.[0-9]+)?"
+_MAX_ENDINGS = 250
 _EXPONENTS = range(-99, 100)
 # llguidance holds bounds as doubles, and a step's digits in 32 bits that it multiplies by ten.
 _LARGEST_EXACT = 10**15
@@ -44,21 +46,19 @@ def number_lark(shape: Shape, terminals: Terminals) -> str | None:
     """A Lark atom for the shape, or None if no number has it."""
     step, bounds = _step(shape), [bound for bound in _bounds(shape) if bound]
     unwanted = [fact for fact in shape.all(Multiple) if not fact.wanted]
-    excluded = [
-        exact(float(v) if isinstance(v, str) else v) for fact in shape.all(Except) for v in fact.values
-    ]
+    excluded = [exact(v) for fact in shape.all(Except) for v in fact.values]
     if not (step or bounds or unwanted or excluded):
         return terminals.define(f"/{_WHOLE}{_FRACTION}([eE][+-]?[0-9]+)?/")
-    if step and _power_of_ten(step) is None:
+    if step and _multiples(step) is None:
         return _by_llguidance(shape, step, bool(unwanted or excluded))
 
     parts = [f"/{_WHOLE}{'' if step and step.denominator == 1 else _FRACTION}/", *map(_within, bounds)]
     if step and step != 1:
         parts.append(f"/{_multiples(step)}/")
     for fact in unwanted:
-        if _power_of_ten(Fraction(fact.step)) is None:
-            raise fact.origin.refusal("multipleOf", "can be negated only for a power of ten; remove it")
-        parts.append(f"~/{_multiples(Fraction(fact.step))}/")
+        if (multiples := _multiples(Fraction(fact.step))) is None:
+            raise fact.origin.refusal("multipleOf", NEGATED)
+        parts.append(f"~/{multiples}/")
     if excluded:
         signs = {-1: "-", 0: "-?", 1: ""}
         parts.append(f"~/{'|'.join(signs[(v > 0) - (v < 0)] + _equal(v) for v in excluded)}/")
@@ -93,16 +93,21 @@ def _nearest_multiple(bound: Bound, step: Fraction) -> Fraction:
     return step * (math.floor(steps) + 1 if bound.exclusive else math.ceil(steps))
 
 
-def _power_of_ten(step: Fraction) -> int | None:
-    power = len(str(step.numerator)) - len(str(step.denominator))
-    return power if step == Fraction(10) ** power else None
-
-
-def _multiples(step: Fraction) -> str:
-    power = _power_of_ten(step) or 0
-    if power < 0:
-        return rf"-?[0-9]+(\.[0-9]{{1,{-power}}}0*)?"
-    return rf"-?(0|[0-9]+{'0' * power})(\.0+)?"
+def _multiples(step: Fraction) -> str | None:
+    """A regex for the multiples, if their last digits tell them and there are not too many endings."""
+    places = len(str(step.denominator)) - 1
+    if places and step == Fraction(1, 10**places):
+        return rf"-?[0-9]+(\.[0-9]{{1,{places}}}0*)?"
+    width = next((n for n in range(len(str(step.numerator)) + 4) if 10**n % step == 0), None)
+    if width is None or 10**width / step > _MAX_ENDINGS:
+        return None
+    options = []
+    for count in range(int(10**width / step)):
+        ending = Decimal(count * step.numerator) / step.denominator
+        whole = _digits(ending)[0]
+        padding = f"([0-9]*{'0' * (width - len(whole))})?" if width else "[0-9]+"
+        options.append(padding + _equal(ending)[0 if width else 1 :])
+    return f"-?({'|'.join(options)})"
 
 
 def _digits(value: Decimal) -> tuple[str, str]:
@@ -172,7 +177,7 @@ def _two_digits(low: int, high: int) -> str:
 
 
 def _by_llguidance(shape: Shape, step: Fraction, has_exceptions: bool) -> str:
-    """Divisibility has no short regex, but llguidance's JSON compiler has an automaton for it."""
+    """Divisibility by 3, say, has no short regex, but llguidance's JSON compiler has an automaton for it."""
     origin = [fact.origin for fact in shape.all(Multiple) if fact.wanted][-1]
     if has_exceptions:
         raise origin.refusal(

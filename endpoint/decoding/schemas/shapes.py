@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from endpoint.decoding.schemas.nodes import Node
 
@@ -67,7 +67,7 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Except:
-    values: tuple[str | float, ...]
+    values: tuple[Any, ...]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from endpoint.decoding.schemas.shapes import (
 )
 from endpoint.decoding.schemas.validation import Validator
 
-_SINGLETONS = {"null": [None], "boolean": [True, False]}
+_SINGLETONS: dict[str, list[bool | None]] = {"null": [None], "boolean": [True, False]}
 _EVERYTHING = [
     Shape(kind, values=tuple(map(identity, _SINGLETONS[kind])) if kind in _SINGLETONS else None)
     for kind in KINDS

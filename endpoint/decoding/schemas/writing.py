@@ -100,7 +100,8 @@ class Writer:
         """What may stand between the quotes, each character in one spelling. None if nothing may."""
         if shape.values is not None:
             return self.texts([self.solver.values[key] for key in shape.values])
-        wanted, unwanted = [], [self.texts([*map(str, fact.values)]) for fact in shape.all(Except)]
+        wanted: list[str] = []
+        unwanted = [self.texts([*fact.values]) for fact in shape.all(Except)]
         for fact in shape.all(Pattern):
             if name := self.terminals.regex(fact.source, search=True):
                 (wanted if fact.wanted else unwanted).append(name)

@@ -84,9 +84,8 @@ def main():
     print(f"{args.model} on {device}, {torch.get_num_threads()} threads, compile {handler.info()['compile']}")
     print("| Case | Tokens/s | Against plain |\n|---|---|---|")
     for name in cases:
-        print(
-            f"| {name} | {statistics.median(rates[name]):.1f} | {ratio(name, 'plain generate, 1 stream'):.2f}x |"
-        )
+        speedup = ratio(name, "plain generate, 1 stream")
+        print(f"| {name} | {statistics.median(rates[name]):.1f} | {speedup:.2f}x |")
     for name in ("1 stream", "16 streams"):
         print(f"{name}: time per token under the grammar {ratio(name, f'{name}, JSON grammar') - 1:+.1%}")
 

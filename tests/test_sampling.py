@@ -1,3 +1,4 @@
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -81,7 +82,7 @@ def streamed(data, cuts, stop=()):
         sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)}),
         [],
     )
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in itertools.pairwise(edges):
         if not reply.stopped:
             pieces.append(reply.add(data[start:end]))
     return "".join(pieces) + reply.flush(mark_partial=True)

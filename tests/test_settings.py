@@ -6,7 +6,8 @@ from endpoint.settings import load_settings
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_arguments_beat_variables_which_beat_the_file(tmp_path, monkeypatch, encoding):
-    text = 'max-n = 1\r\nMAX_TIME = 1\r\n\r\nquantization = "4BIT"\r\ncompile = false\r\n[adapters]\r\nsql = "sql"'
+    text = 'max-n = 1\r\nMAX_TIME = 1\r\n\r\nquantization = "4BIT"\r\n'
+    text += 'compile = false\r\n[adapters]\r\nsql = "sql"'
     (tmp_path / "endpoint.toml").write_bytes(text.encode(encoding))
     (tmp_path / "sql").mkdir()
     monkeypatch.setenv("ENDPOINT_MAX_N", "2")

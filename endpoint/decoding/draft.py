@@ -72,7 +72,7 @@ def scored(task: Task, token: int, logprob: float | None) -> Scored:
 class Draft:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._matcher = task.grammar.matcher() if task.grammar else None
+        self.matcher = task.grammar.matcher() if task.grammar else None
         self._reply = ReplyText(task.stop, task.forced_prefix or (b" " if task.strip_leading_space else b""))
         self.path: Path = ()
         self.data = b""
@@ -83,14 +83,14 @@ class Draft:
 
     def fork(self) -> "Draft":
         twin = copy.copy(self)
-        twin._matcher = self._matcher.copy() if self._matcher else None
+        twin.matcher = self.matcher.copy() if self.matcher else None
         twin._reply, twin.steps = copy.copy(self._reply), list(self.steps)
         return twin
 
     def allowed(self) -> Mask | None:
         """None when anything is."""
-        if self._matcher:
-            return self._matcher.allowed()
+        if self.matcher:
+            return self.matcher.allowed()
         if missing := self._task.forced_prefix[len(self.data) :]:
             return self._agreeing_with(missing)
         return None
@@ -104,8 +104,8 @@ class Draft:
         if token in vocabulary.end_tokens:
             self.reason = "eos_token"
         else:
-            if self._matcher:
-                self._matcher.consume(token)
+            if self.matcher:
+                self.matcher.consume(token)
             piece = vocabulary.pieces[token]
             if token not in vocabulary.special:
                 self.data += piece
@@ -128,12 +128,12 @@ class Draft:
     @cached_property
     def valid(self) -> bool | None:
         """For a finished draft: whether its whole text is in the language."""
-        if self._task.grammar is None or self._matcher is None:
+        if self._task.grammar is None or self.matcher is None:
             return None
         if self._task.token_grammar:
-            return self._matcher.complete and not self._reply.stopped
+            return self.matcher.complete and not self._reply.stopped
         # Judged afresh, since a stop string or an unfinished character may have been cut off.
-        return (self._matcher.complete or self._reply.stopped) and self._task.grammar.accepts(self.text)
+        return (self.matcher.complete or self._reply.stopped) and self._task.grammar.accepts(self.text)
 
     @property
     def accepted(self) -> bool:
@@ -141,7 +141,7 @@ class Draft:
         return self.reason in ("eos_token", "stop_sequence") and bool(self.valid)
 
     def _flush(self) -> str:
-        return self._reply.flush(mark_partial=self._matcher is None)
+        return self._reply.flush(mark_partial=self.matcher is None)
 
     def _agreeing_with(self, prefix: bytes) -> Mask:
         vocabulary = self._task.vocabulary

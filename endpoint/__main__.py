@@ -1,0 +1,5 @@
+import sys
+
+from endpoint.cli import main
+
+sys.exit(main())

@@ -1,0 +1,110 @@
+"""Steering a JSON value to a valid ending before its token budget runs out."""
+
+from collections import Counter
+
+import numpy as np
+
+from endpoint.decoding.matcher import Matcher
+from endpoint.decoding.spelling import fewest_tokens, ids_by_piece
+from endpoint.decoding.steps import Path
+from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.errors import RequestError
+
+_QUOTE, _BACKSLASH = b'"\\'
+_ALPHANUMERIC = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_BETWEEN_STRINGS = b'}]:,"n0123456789[{ft-'
+# Padding with blanks adds the least. A pattern or format may want punctuation instead.
+_IN_STRINGS = (b'" ' + _ALPHANUMERIC, b'"@.-:/_Z' + _ALPHANUMERIC)
+# An ending with more bytes than this for each token left is not going to fit.
+_BYTES_PER_TOKEN = 6
+_MOST_FAILED_SEARCHES = 3
+
+
+class Closer:
+    """Follows one sample. Searching is costly, so it looks ahead less often the more room there is."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._ids = ids_by_piece(vocabulary)
+        self._bytes = np.array([byte for byte in range(256) if self._ids.get(bytes([byte]))], dtype=np.intp)
+        self._tokens = np.array(
+            [self._ids[bytes([byte])][-1] for byte in self._bytes.tolist()], dtype=np.intp
+        )
+        self._token_of = dict(zip(self._bytes.tolist(), self._tokens.tolist(), strict=True))
+        self._last: Path = ()
+        self._wait = self._failures = 0
+
+    def instead_of(self, token: int, matcher: Matcher, data: bytes, room: int) -> Path | None:
+        """The ending to write now, if after `token` none would fit in `room` tokens."""
+        self._wait -= 1
+        if self._wait > 0 or self._failures >= _MOST_FAILED_SEARCHES or token in self._vocabulary.end_tokens:
+            return None
+        after = matcher.copy()
+        after.consume(token)
+        ending = self._ending(after, data + self._vocabulary.pieces[token], room - 1)
+        if ending is not None:
+            self._last, slack = ending, room - 1 - len(ending)
+            self._wait = slack // 4 if slack > 64 else 0
+            return None
+        if (ending := self._ending(matcher, data, room)) is None:
+            self._failures, self._wait = self._failures + 1, room // 3
+        return ending
+
+    def _ending(self, matcher: Matcher, data: bytes, room: int) -> Path | None:
+        if matcher.complete:
+            return ()
+        if len(self._last) <= room and self._completes(matcher.copy(), self._last):
+            return self._last
+        for attempt in range(len(_IN_STRINGS)):
+            found = self._search(matcher.copy(), data, _BYTES_PER_TOKEN * room, attempt)
+            if (
+                found is not None
+                and (tokens := fewest_tokens(self._vocabulary, found))
+                and len(tokens) <= room
+            ):
+                return tokens
+        return None
+
+    def _completes(self, matcher: Matcher, tokens: Path) -> bool:
+        return all(_takes(matcher, token) for token in tokens) and matcher.complete
+
+    def _search(self, matcher: Matcher, data: bytes, limit: int, attempt: int) -> bytes | None:
+        """Takes the byte that closes most, again and again. Short, though not always the shortest."""
+        found, state, used = bytearray(), _string_state(data), Counter[int]()
+        while not matcher.complete:
+            if len(found) >= limit:
+                return None
+            liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
+            byte = liked[0]
+            # Inside a string a mask is dear, and the closing quote is usually allowed.
+            if not (state and byte in self._token_of and _takes(matcher, self._token_of[byte])):
+                allowed = self._bytes[matcher.allowed()[self._tokens]].tolist()
+                if not allowed:
+                    return None
+                # The second attempt varies its bytes, to get out of a loop in a pattern.
+                byte = min(allowed, key=lambda b: (used[b] * attempt * bool(state), _rank(liked, b)))
+                matcher.consume(self._token_of[byte])
+            used[byte] += 1
+            found.append(byte)
+            state = _string_state(bytes([byte]), state)
+        return bytes(found)
+
+
+def _takes(matcher: Matcher, token: int) -> bool:
+    try:
+        matcher.consume(token)
+    except RequestError:
+        return False
+    return True
+
+
+def _rank(liked: bytes, byte: int) -> int:
+    """Unlisted bytes come after the listed ones, and whitespace and escapes last of all."""
+    return liked.index(byte) if byte in liked else 1000 if byte in b" \t\r\n\\" else 256 + byte
+
+
+def _string_state(data: bytes, state: int = 0) -> int:
+    """0 between strings, 1 inside one, 2 after a backslash."""
+    for byte in data:
+        state = 1 if state == 2 else 1 - state if byte == _QUOTE else 2 if byte == _BACKSLASH else state
+    return state

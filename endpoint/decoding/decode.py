@@ -1,0 +1,47 @@
+"""The decoder of a whole request."""
+
+from collections.abc import Callable
+
+from endpoint.decoding.asap import sample_asap
+from endpoint.decoding.draft import Draft
+from endpoint.decoding.exact import ExactSampler
+from endpoint.decoding.masked import sample_masked
+from endpoint.decoding.outbox import Outbox
+from endpoint.decoding.smc import sample_smc
+from endpoint.decoding.steps import Steps, TimeUp
+from endpoint.decoding.task import Task
+from endpoint.decoding.trie import Trie
+from endpoint.events import Ended, Event
+
+
+def decode(task: Task, trie: Trie | None, emit: Callable[[Event], None]) -> Steps:
+    """Emits the samples and then `Ended`. Every alignment but `mask` needs a trie."""
+    outbox = Outbox(task, emit, trie)
+    try:
+        if trie is not None:
+            trie.runs += 1
+            yield from _aligned(task, outbox, trie)
+        yield from sample_masked(task, outbox)
+        if outbox.missing:
+            outbox.warnings.append(f"distinct: {outbox.missing} samples are missing; raise max_attempts")
+    except TimeUp:
+        unstarted = Draft(task)
+        unstarted.close("time")
+        while outbox.finish(unstarted, task.alignment):
+            pass
+        if trie is not None or outbox.missing:
+            outbox.warnings.append("max_time: the deadline cut this request short, which favours short texts")
+    emit(Ended(exhausted=outbox.exhausted, warnings=tuple(outbox.warnings)))
+
+
+def _aligned(task: Task, outbox: Outbox, trie: Trie) -> Steps:
+    if task.alignment == "asap":
+        yield from sample_asap(task, outbox, trie)
+        return
+    if task.alignment == "exact":
+        sampler = ExactSampler(task, outbox, trie)
+        yield from sampler.run()
+        if sampler.out_of_time:
+            return
+    if outbox.missing:
+        yield from sample_smc(task, outbox, trie)

@@ -1,0 +1,119 @@
+"""Plain and masked sampling: at each step, draw among the tokens that the grammar allows."""
+
+import itertools
+from collections.abc import Callable, Collection, Generator
+
+import numpy as np
+
+from endpoint.decoding.closing import Closer
+from endpoint.decoding.draft import Draft, Odds
+from endpoint.decoding.outbox import Outbox
+from endpoint.decoding.sampling import NEVER, Floats, Mask, draw, only, warp
+from endpoint.decoding.steps import Path, Steps, TimeUp, Walk, together
+from endpoint.decoding.task import Task
+
+# Appends a token to the draft, or returns False if `distinct` has left it nowhere to go.
+Advance = Generator[Path, Floats, bool]
+
+_STREAM = 0
+
+
+def sample_masked(task: Task, outbox: Outbox) -> Steps:
+    def walk(number: int) -> Walk:
+        draft, rng = Draft(task), task.rng(_STREAM, number)
+        closer = Closer(task.vocabulary) if task.close_json else None
+        yield from stream_draft(draft, lambda: _advance(task, outbox, draft, closer, rng), outbox, "mask")
+
+    return never_rejecting(task, outbox, walk)
+
+
+def never_rejecting(task: Task, outbox: Outbox, walk: Callable[[int], Walk]) -> Steps:
+    """Runs one walk for each missing sample, and more if `distinct` discards some."""
+    numbers = itertools.count()
+
+    def launch(waiting: Collection[Path]) -> Walk | None:
+        if outbox.missing <= (len(waiting) if task.distinct else 0):
+            return None
+        number = next(numbers)
+        return walk(number) if number < max(task.max_attempts, task.n) else None
+
+    return together(launch, task.width)
+
+
+def stream_draft(draft: Draft, advance: Callable[[], Advance], outbox: Outbox, method: str) -> Walk:
+    try:
+        while draft.reason is None:
+            outbox.stream(draft)
+            if not (yield from advance()):
+                outbox.attempts += 1
+                return
+    except TimeUp:
+        draft.close("time")
+    outbox.attempts += 1
+    outbox.finish(draft, method)
+
+
+def masked_token(task: Task, odds: Odds, allowed: Mask | None, rng: np.random.Generator) -> int:
+    """The mask comes before temperature and truncation, so they always leave something to draw."""
+    scores = odds.scores if allowed is None else only(odds.scores, allowed)
+    if scores.max() == NEVER and allowed is not None:
+        # The grammar outranks `min_new_tokens`, and a model that rules out every legal token.
+        scores = only(np.maximum(odds.logits, np.float32(-1e30)), allowed)
+    token = draw(warp(scores, task.sampling), rng) if task.sampling.do_sample else int(scores.argmax())
+    assert token is not None
+    return token
+
+
+def remaining(draft: Draft, outbox: Outbox, allowed: Mask | None) -> Mask | None:
+    """`allowed`, less what `distinct` rules out."""
+    return outbox.drawn.restrict(draft.data, allowed) if outbox.drawn and allowed is not None else allowed
+
+
+def _advance(
+    task: Task, outbox: Outbox, draft: Draft, closer: Closer | None, rng: np.random.Generator
+) -> Advance:
+    allowed = remaining(draft, outbox, draft.allowed())
+    if allowed is not None and not allowed.any():
+        return False
+    odds = None
+    if task.scored or (token := _forced(task, allowed)) is None:
+        odds = Odds(task, draft.path, (yield draft.path), allowed)
+        token = masked_token(task, odds, allowed, rng)
+    if closer and draft.matcher:
+        ending = closer.instead_of(token, draft.matcher, draft.data, task.max_new_tokens - len(draft.path))
+        if ending is not None:
+            yield from _end_early(task, draft, ending)
+            return True
+    _push(task, draft, token, odds)
+    if (
+        draft.reason == "length"
+        and task.grammar
+        and _forced(task, draft.allowed()) in task.vocabulary.end_tokens
+    ):
+        draft.reason = "eos_token"  # Nothing was cut off: only the end token was left.
+    return True
+
+
+def _end_early(task: Task, draft: Draft, ending: Path) -> Walk:
+    for token in ending:
+        if draft.reason is None:
+            _push(
+                task, draft, token, Odds(task, draft.path, (yield draft.path), None) if task.scored else None
+            )
+    if draft.reason is None:
+        draft.close("length")
+
+
+def _push(task: Task, draft: Draft, token: int, odds: Odds | None) -> None:
+    if odds and task.scored:
+        draft.push(token, odds.logprob(token), odds.top())
+    else:
+        draft.push(token, None)
+
+
+def _forced(task: Task, allowed: Mask | None) -> int | None:
+    """The next token, if the model has no say in it."""
+    if allowed is None:
+        return None
+    count = np.count_nonzero(allowed)
+    return int(allowed.argmax()) if count == 1 or 0 < count == allowed[task.end_ids].sum() else None

@@ -1,0 +1,104 @@
+"""From logits to one token. Everything is NumPy on the host, so a step waits on the device only once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from endpoint.request import Sampling
+
+Floats = NDArray[np.floating]
+Mask = NDArray[np.bool_]
+NEVER = -np.inf
+
+_BLOCK = 256
+
+
+def log_sum(logs: Floats) -> float:
+    peak = logs.max(initial=NEVER)
+    return NEVER if peak == NEVER else float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
+
+
+def only(scores: Floats, allowed: Mask) -> Floats:
+    return np.where(allowed, scores, np.float32(NEVER))
+
+
+def best(scores: Floats, count: int) -> NDArray[np.intp]:
+    """The ids of up to `count` highest scores that are possible at all, best first."""
+    ids = np.flatnonzero(scores > NEVER)
+    if len(ids) > count:
+        ids = ids[np.argpartition(scores[ids], -count)[-count:]]
+    return ids[np.argsort(-scores[ids], kind="stable")]
+
+
+def draw(logs: Floats, rng: np.random.Generator) -> int | None:
+    """An index in proportion to exp(logs), or None if all are impossible."""
+    peak = logs.max(initial=NEVER)
+    if peak == NEVER:
+        return None
+    weights, start = np.exp(logs - peak), 0
+    if len(weights) > _BLOCK:
+        # A running sum over a whole vocabulary is slow, so choose a block first.
+        start = _BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), rng)
+    return start + _pick(weights[start : start + _BLOCK] if len(weights) > _BLOCK else weights, rng)
+
+
+def _pick(weights: Floats, rng: np.random.Generator) -> int:
+    totals = weights.cumsum(dtype=np.float64)
+    return int(totals.searchsorted((1 - rng.random()) * totals[-1]))
+
+
+def penalize(logits: Floats, options: Sampling, prompt: NDArray[np.intp], output: Sequence[int]) -> Floats:
+    """A copy of `logits` after biases and penalties. `prompt` holds the prompt's distinct ids."""
+    scores = logits.copy()
+    for token, bias in options.logit_bias:
+        scores[token] += bias
+    if options.repetition_penalty not in (None, 1):
+        seen = np.concatenate([prompt, np.array(output, dtype=np.intp)])
+        before, penalty = scores[seen], np.float32(options.repetition_penalty)
+        scores[seen] = np.where(before < 0, before * penalty, before / penalty)
+    if output and (options.frequency_penalty or options.presence_penalty):
+        seen, counts = np.unique(output, return_counts=True)
+        scores[seen] -= counts * (options.frequency_penalty or 0) + (options.presence_penalty or 0)
+    return scores
+
+
+def warp(scores: Floats, options: Sampling) -> Floats:
+    """Temperature, then top-k, top-p, min-p and typical-p, in transformers' order. Not normalised."""
+    peak = scores.max()
+    if peak == NEVER:
+        return scores
+    scores = scores - peak
+    if options.temperature not in (None, 1):
+        scores /= np.float32(options.temperature)
+    if options.top_k and 0 < options.top_k < len(scores):
+        scores = only(scores, scores >= np.partition(scores, -options.top_k)[-options.top_k])
+    if options.top_p is not None and options.top_p < 1:
+        scores = only(scores, scores >= _nucleus_floor(scores, options.top_p))
+    if options.min_p:
+        scores = only(scores, scores >= np.log(options.min_p))
+    if options.typical_p is not None and options.typical_p < 1:
+        scores = only(scores, _typical(scores, options.typical_p))
+    return scores
+
+
+def _nucleus_floor(scores: Floats, top_p: float) -> float:
+    """The lowest score inside the nucleus. The highest score is 0."""
+    total = float(np.exp(scores).sum(dtype=np.float64))
+    # Tokens below this weigh less than 1 - top_p together, so there is no need to sort them.
+    negligible = min(0.0, float(np.log((1 - top_p) * total / len(scores))))
+    ranked = np.sort(scores[scores >= negligible])[::-1]
+    last = int(np.exp(ranked).cumsum(dtype=np.float64).searchsorted(top_p * total))
+    return float(ranked[min(last, len(ranked) - 1)])
+
+
+def _typical(scores: Floats, mass: float) -> Mask:
+    ids = np.flatnonzero(scores > NEVER)
+    logs = scores[ids] - log_sum(scores)
+    odds = np.exp(logs)
+    distance = np.abs(logs - (odds * logs).sum())
+    order = np.argsort(distance)
+    last = min(int(odds[order].cumsum(dtype=np.float64).searchsorted(mass)), len(ids) - 1)
+    kept = np.zeros(len(scores), dtype=np.bool_)
+    kept[ids[distance <= distance[order[last]]]] = True
+    return kept

@@ -1,0 +1,33 @@
+"""From bytes back to tokens."""
+
+from weakref import WeakKeyDictionary
+
+from endpoint.decoding.vocabulary import Vocabulary
+
+_tables: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
+
+
+def ids_by_piece(vocabulary: Vocabulary) -> dict[bytes, list[int]]:
+    """The tokens that spell each piece of text. Every prefix of a piece is a key too."""
+    if vocabulary not in _tables:
+        ids: dict[bytes, list[int]] = {b"": []}
+        for token, piece in enumerate(vocabulary.pieces):
+            if piece and token not in vocabulary.special:
+                for length in range(1, len(piece) + 1):
+                    ids.setdefault(piece[:length], [])
+                ids[piece].append(token)
+        _tables[vocabulary] = ids
+    return _tables[vocabulary]
+
+
+def fewest_tokens(vocabulary: Vocabulary, data: bytes) -> tuple[int, ...] | None:
+    ids = ids_by_piece(vocabulary)
+    best: dict[int, tuple[int, ...]] = {0: ()}
+    for start in range(len(data)):
+        for end in range(start + 1, len(data) + 1) if start in best else ():
+            if (tokens := ids.get(data[start:end])) is None:
+                break
+            if tokens and (end not in best or len(best[start]) + 1 < len(best[end])):
+                # The last, because byte-fallback tokens come before the ordinary ones that they double.
+                best[end] = (*best[start], tokens[-1])
+    return best.get(len(data))

@@ -1,0 +1,242 @@
+"""The one way in: check a request, give it to the engine, and pass its events on."""
+
+import logging
+import queue
+import secrets
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+import endpoint
+from endpoint import defaults
+from endpoint.decoding.decode import decode
+from endpoint.decoding.draft import scored
+from endpoint.decoding.grammar import GrammarCache
+from endpoint.decoding.spelling import ids_by_piece
+from endpoint.decoding.steps import Steps
+from endpoint.decoding.task import Task
+from endpoint.decoding.trie import Trie
+from endpoint.decoding.tries import Setup, TrieStore, describe_setup
+from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.engine.backend import build_backend
+from endpoint.engine.checks import plain_logits
+from endpoint.engine.job import Job
+from endpoint.engine.loop import Engine
+from endpoint.errors import RequestError
+from endpoint.events import Ended, Event, Failed, Scored, Started
+from endpoint.model.loading import load_model
+from endpoint.model.packed import pack_linear_layers
+from endpoint.model.prompt import Prompt, Prompter
+from endpoint.request import Request
+from endpoint.settings import Settings
+from endpoint.values import shown
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    request: Request
+    prompt: Prompt
+    adapter: str
+    task: Task
+    translate: Callable[[Event], list[Event]] = lambda event: [event]
+
+
+class Service:
+    def __init__(self, path: str, settings: Settings) -> None:
+        self.settings = settings
+        self.loaded = loaded = load_model(path, settings)
+        self._packed_layers = pack_linear_layers(loaded.model) if settings.packed_weights else 0
+        self.prompter = Prompter(loaded.tokenizer, loaded.processor, loaded.model.config, settings)
+        self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
+        self.grammars = GrammarCache(self.vocabulary, settings)
+        ids_by_piece(self.vocabulary)  # Built now, or the first request to need it would stall the others.
+        self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
+        pictured = self.prompter.probe()
+        self._engine = Engine(
+            lambda: build_backend(loaded, settings, pictured), loaded.device, settings.max_queue
+        )
+        longest = self._engine.backend.context_length
+        self.context_length = min(longest, settings.max_total_tokens or longest)
+
+    @property
+    def healthy(self) -> bool:
+        return self._engine.healthy
+
+    def start(
+        self, requests: Sequence[Request], deliver: Callable[[Event], None], trie: Trie | None = None
+    ) -> Callable[[], None]:
+        """Checks every request, starts them all, and returns a function that cancels them.
+
+        `deliver` runs on the model thread and must not block. `trie` replaces the kept or fresh one.
+        """
+        if len(requests) > self.settings.max_inputs:
+            reason = f"a batch of {len(requests)} is over the limit of {self.settings.max_inputs}"
+            raise RequestError("inputs", f"{reason}; split it or raise max_inputs")
+        prepared = [self._prepare(request) for request in requests]
+        jobs = [self._job(item, entry, deliver, trie) for item, entry in enumerate(prepared)]
+        self._engine.submit(jobs)
+
+        def cancel() -> None:
+            for job in jobs:
+                job.cancelled = True
+
+        return cancel
+
+    def stream(self, requests: Sequence[Request]) -> Generator[Event, None, None]:
+        """Refuses a bad request at once, not at the first event. Closing or dropping it cancels."""
+
+        def events() -> Generator[Any, None, None]:
+            inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
+            cancel, unfinished = self.start(requests, inbox.put), len(requests)
+            try:
+                yield None
+                while unfinished:
+                    event = inbox.get()
+                    unfinished -= isinstance(event, Ended | Failed)
+                    yield event
+            finally:
+                cancel()
+
+        next(started := events())
+        return started
+
+    def setup_of(self, request: Request) -> Setup:
+        """Everything that the distribution of this request's samples depends on."""
+        prepared = self._prepare(request)
+        if prepared.task.alignment == "mask":
+            raise RequestError("alignment", "mask learns nothing that could be kept; use asap, exact or smc")
+        return self._setup(prepared)
+
+    def info(self) -> dict[str, Any]:
+        return {
+            "model_id": self.settings.served_name or self.loaded.name,
+            "version": endpoint.__version__,
+            **self.loaded.facts,
+            "adapters": list(self.loaded.adapters.names),
+            "default_adapter": self.loaded.adapters.default,
+            "takes_images": self.loaded.processor is not None,
+            **self._engine.backend.info(),
+            "packed_layers": self._packed_layers,
+            "max_input_tokens": self.context_length - 1,
+            "max_total_tokens": self.context_length,
+            "stats": self.stats(),
+        }
+
+    def stats(self) -> dict[str, int]:
+        return self._engine.stats() | {"tries": len(self.tries), "trie_bytes": self.tries.size}
+
+    def reset_alignment(self) -> None:
+        self.tries.reset()
+
+    def close(self) -> None:
+        self._engine.close()
+
+    def _prepare(self, request: Request) -> _Prepared:
+        defaults.check_limits(request, self.settings)
+        adapter = self.loaded.adapters.resolve(request.adapter)
+        if request.tools:
+            raise RequestError("tools", "tool calls are not supported")
+        prompt = self.prompter.build(request)
+        return _Prepared(request, prompt, adapter, self._task(request, prompt))
+
+    def _task(self, request: Request, prompt: Prompt) -> Task:
+        settings, constraint = self.settings, request.constraint
+        sampling, alignment = defaults.choose_method(request, settings, self.loaded.default_sampling)
+        for token, _ in sampling.logit_bias:
+            if not 0 <= token < self.vocabulary.size:
+                raise RequestError(
+                    "logit_bias", f"{shown(token)} is not a token id below {self.vocabulary.size}"
+                )
+        if constraint and request.forced_prefix:
+            raise RequestError("grammar", "cannot be combined with completing a partly typed word")
+        if request.prompt_logprobs and self.loaded.model.config.is_encoder_decoder:
+            raise RequestError(
+                "decoder_input_details", "an encoder-decoder does not score its prompt; remove it"
+            )
+        budget = defaults.token_budget(request, settings, len(prompt.ids), self.context_length)
+        # As many samples side by side as the pool is likely to hold. Never the load: a seed must repeat.
+        room = (self._engine.backend.stats()["slots_total"] - len(prompt.ids)) // min(budget, 512)
+        new_text = prompt.is_chat or self.loaded.model.config.is_encoder_decoder
+        return Task(
+            vocabulary=self.vocabulary,
+            prompt=prompt.ids,
+            sampling=sampling,
+            max_new_tokens=budget,
+            # 53 bits survive JSON clients that read numbers as doubles.
+            seed=secrets.randbits(53) if request.seed is None else request.seed,
+            grammar=self.grammars.get(constraint) if constraint else None,
+            token_grammar=constraint is not None and constraint.kind == "lark",
+            close_json=constraint is not None and constraint.kind == "json",
+            alignment=alignment,
+            n=request.n,
+            distinct=request.distinct,
+            max_attempts=request.max_attempts or max(1000, 50 * request.n),
+            particles=request.particles or max(16, min(request.n, settings.max_n)),
+            stop=request.stop,
+            forced_prefix=request.forced_prefix,
+            strip_leading_space=new_text and not constraint and self.vocabulary.strips_leading_space,
+            logprobs=request.logprobs,
+            width=max(1, min(self._engine.backend.width, room)),
+        )
+
+    def _setup(self, prepared: _Prepared) -> Setup:
+        constraint = prepared.request.constraint
+        assert constraint is not None
+        return describe_setup(
+            prepared.task,
+            model=self.loaded.fingerprints[prepared.adapter],
+            adapter=prepared.adapter,
+            images=prepared.prompt.media_digest,
+            grammar=(constraint.kind, constraint.source, self.settings.json_whitespace),
+        )
+
+    def _job(
+        self, item: int, prepared: _Prepared, deliver: Callable[[Event], None], trie: Trie | None
+    ) -> Job:
+        request = prepared.request
+        seconds = request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
+        task = replace(prepared.task, deadline=time.monotonic() + seconds)
+        learning: AbstractContextManager[Trie | None] = nullcontext(
+            None if task.alignment == "mask" else trie
+        )
+        if task.alignment != "mask" and trie is None:
+            # A seed must repeat, and `distinct` prunes what it has drawn.
+            learning = self.tries.use(
+                None if request.seed is not None or task.distinct else self._setup(prepared)
+            )
+
+        def emit(event: Event) -> None:
+            try:
+                for translated in [event] if isinstance(event, Failed) else prepared.translate(event):
+                    deliver(replace(translated, item=item) if item else translated)
+            except Exception:
+                if not isinstance(event, Failed):
+                    raise
+                log.exception("a failure could not be delivered")
+
+        def decoder() -> Steps:
+            in_time = time.monotonic() < task.deadline
+            prefill = self._score_prompt(prepared) if request.prompt_logprobs and in_time else ()
+            seed = task.seed if task.sampling.do_sample else None
+            warnings = task.grammar.warnings if task.grammar else ()
+            emit(Started(prompt_tokens=len(task.prompt), seed=seed, prefill=prefill, warnings=warnings))
+            with learning as learned:
+                yield from decode(task, learned, emit)
+
+        return Job(
+            decoder(), prepared.prompt, prepared.adapter, task.deadline, lambda e: emit(Failed(error=e))
+        )
+
+    def _score_prompt(self, prepared: _Prepared) -> tuple[Scored, ...]:
+        ids = list(prepared.prompt.ids)
+        logits = plain_logits(self.loaded, ids, prepared.adapter, dict(prepared.prompt.media))
+        logprobs: list[float | None] = [None]
+        for token, row in zip(ids[1:], logits, strict=False):
+            logprobs.append(float(torch.log_softmax(row.float(), -1)[token]) if token < len(row) else None)
+        return tuple(scored(prepared.task, *pair) for pair in zip(ids, logprobs, strict=True))

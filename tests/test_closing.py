@@ -1,0 +1,80 @@
+"""JSON that the token budget would cut is steered to a valid ending."""
+
+import json
+
+import jsonschema
+import pytest
+
+from endpoint import EndpointHandler
+from tests.conftest import REAL_MODEL
+
+TEXT = {"type": "string"}
+
+
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+SCHEMAS = [
+    record(title=TEXT, body=TEXT),
+    record(
+        a=TEXT,
+        b={"type": "array", "items": record(c=TEXT, d={"type": "integer", "minimum": 17}), "minItems": 1},
+    ),
+    record(a=TEXT, when={"type": "string", "format": "date"}, kind={"enum": ["é", "x y"]}),
+    record(a=TEXT, b={"type": "string", "minLength": 6}, c={"type": "string", "pattern": "^[a-z]+@[a-z]+$"}),
+    {"type": "object", "properties": {"a": TEXT, "z": {"type": ["number", "null"]}}, "required": ["a", "z"]},
+    {"type": "array", "items": {}},
+]
+
+
+@pytest.fixture(scope="module")
+def handler(tiny_folder):
+    with EndpointHandler(tiny_folder, json_whitespace=2) as handler:
+        yield handler
+
+
+@pytest.mark.parametrize("schema", SCHEMAS)
+def test_a_random_model_always_closes(handler, schema):
+    grammar = {"type": "json", "value": schema}
+    items = handler(
+        {"inputs": "hi", "grammar": grammar, "n": 16, "seed": 0, "max_new_tokens": 64, "details": True}
+    )
+    for item in items:
+        jsonschema.validate(json.loads(item["generated_text"]), schema)
+        assert item["valid"]
+        assert item["details"]["generated_tokens"] <= 64
+    assert "length" in {item["finish_reason"] for item in items}
+
+
+def test_a_value_that_fits_is_left_alone(handler):
+    payload = {
+        "inputs": "hi",
+        "grammar": {"type": "json", "value": record(a={"type": "boolean"})},
+        "n": 8,
+        "seed": 1,
+    }
+    roomy = handler(payload | {"max_new_tokens": 500})
+    assert handler(payload | {"max_new_tokens": 25}) == roomy
+    assert {item["finish_reason"] for item in roomy} == {"eos_token"}
+
+
+def test_when_no_ending_fits_the_text_is_not_valid(handler):
+    [item] = handler({"inputs": "hi", "grammar": {"type": "json", "value": SCHEMAS[1]}, "max_new_tokens": 5})
+    assert (item["finish_reason"], item["valid"]) == ("length", False)
+
+
+@pytest.mark.real_model
+def test_100_essays_validate_at_40_tokens():
+    schema = record(title=TEXT, essay=TEXT, conclusion=TEXT)
+    payload = {"inputs": "Write a long essay about the sea.", "grammar": {"type": "json", "value": schema}}
+    with EndpointHandler(REAL_MODEL, max_time=600) as handler:
+        items = handler(payload | {"n": 100, "seed": 0, "max_new_tokens": 40})
+    for item in items:
+        jsonschema.validate(json.loads(item["generated_text"]), schema)
+    assert sum(item["finish_reason"] == "length" and item["valid"] for item in items) > 50

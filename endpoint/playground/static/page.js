@@ -2,13 +2,14 @@
 const $ = (id) => document.getElementById(id);
 const ROOT = new URL(".", location.href).href;
 const CHART_ROWS = 8;
+const CHART_HINT = $("chart-note").textContent;
 
 const EXAMPLES = {
   "Skewed odds": {
     prompt: "Write five random bits.",
     kind: "ebnf",
-    grammar: `# Masking commits to a first bit without looking ahead,
-# though a 0 leaves only one way to go on.
+    grammar: `# Masking picks each bit without looking ahead.
+# Compare odds shows what that does.
 root ::= "00000" | "1" bit bit bit bit
 bit  ::= "0" | "1"`,
   },
@@ -81,7 +82,7 @@ function curl(body) {
   const key = $("key-row").hidden ? "" : ' -H "Authorization: Bearer $ENDPOINT_API_KEY"';
   const command = `curl ${quoted(ROOT)} -H 'Content-Type: application/json'${key}`;
   // On stdin, since an image is longer than an argument may be.
-  return `${command} -d @- <<'JSON'\n${JSON.stringify(body, null, 2)}\nJSON`;
+  return `${command} -d @- <<'JSON'\n${JSON.stringify(body)}\nJSON`;
 }
 
 async function post(body, signal) {
@@ -159,6 +160,10 @@ function clearErrors() {
 }
 
 function loadExample() {
+  running?.abort();
+  for (const id of ["output", "verdict", "chart"]) $(id).replaceChildren();
+  say("warnings", "");
+  say("chart-note", CHART_HINT);
   for (const [id, value] of Object.entries(EXAMPLES[$("example").value])) $(id).value = value;
   clearErrors();
   refresh();

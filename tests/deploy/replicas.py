@@ -1,0 +1,165 @@
+"""Run as a program, in a network namespace: starts `endpoint serve --replicas` and puts it to work."""
+
+import fcntl
+import http.client
+import json
+import os
+import re
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+
+import psutil
+
+BITS = {"grammar": "root ::= [01]{5}", "max_new_tokens": 8}
+LONG = {"grammar": 'root ::= "0"{5000}', "alignment": "mask", "max_new_tokens": 900, "max_time": 120}
+
+
+def raise_loopback():
+    """A new namespace starts with it down."""
+    set_flags, up = 0x8914, 1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+
+
+@contextmanager
+def started(*arguments, ready):
+    """Yields the process once it has printed `ready`. Afterwards it must stop and leave nothing running."""
+    with tempfile.NamedTemporaryFile() as log:
+        process = psutil.Popen([sys.executable, "-u", "-m", *arguments], stdout=log, stderr=log)
+
+        def printed():
+            with open(log.name, errors="replace") as file:
+                return file.read()
+
+        try:
+            until(lambda: ready in printed() or process.poll() is not None, 240)
+            assert process.poll() is None
+            yield process
+        finally:
+            family = [process, *process.children(recursive=True)] if process.poll() is None else []
+            with suppress(psutil.Error):
+                process.terminate()
+                process.wait(60)
+            psutil.wait_procs(family, 15)
+            left = [each for each in family if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
+            for each in left:
+                each.kill()
+            print(printed()[-6000:])
+        assert not left, left
+
+
+def serving(folder, port, *flags):
+    return started("endpoint", "serve", "--model", folder, "--port", str(port), *flags, ready="are ready")
+
+
+@contextmanager
+def posted(port, body, route="/", **headers):
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=90)) as connection:
+        connection.request("POST", route, json.dumps(body), headers)
+        yield connection.getresponse()
+
+
+def stream(port, prompt, options, on_token=lambda replica: None):
+    """The replica's name, and the text or None if the stream broke off. A stream that hangs raises."""
+    with posted(port, {"inputs": prompt, "stream": True, **options}) as response:
+        assert response.status == 200, response.read()
+        replica, text = response.headers["x-replica"], ""
+        with suppress(http.client.IncompleteRead, ConnectionError):
+            for line in response:
+                if line.startswith(b"data:"):
+                    event = json.loads(line[5:])
+                    text += event["token"]["text"]
+                    on_token(replica)
+                    if event["details"]:
+                        assert text == event["generated_text"]
+                        return replica, text
+        return replica, None
+
+
+def two_replicas(folder):
+    port = free_port()
+    with serving(folder, port, "--replicas", "2") as server:
+        homes = {}
+        for prompt in [f"prompt {number}" for number in range(24)] * 2:
+            replica, text = stream(port, prompt, BITS)
+            assert re.fullmatch("[01]{5}", text)
+            assert homes.setdefault(prompt, replica) == replica
+        prompts = {replica: prompt for prompt, replica in homes.items()}
+        assert len(prompts) == 2
+        with posted(
+            port, {"messages": [{"role": "user", "content": "hi"}], **BITS}, "/v1/chat/completions"
+        ) as r:
+            assert re.fullmatch("[01]{5}", json.load(r)["choices"][0]["message"]["content"])
+        with posted(port, {"inputs": "hi", "grammar": "root ::= ("}) as response:
+            assert response.status == 422
+
+        # Two long streams on each replica. One replica is killed once both have begun to answer.
+        long = {}
+        for number in range(24):
+            with posted(port, {"inputs": f"long {number}", **LONG, "max_new_tokens": 1}) as response:
+                long[response.headers["x-replica"]] = f"long {number}"
+        replicas = [each for each in server.children(recursive=True) if is_replica(each)]
+        assert len(long) == len(replicas) == 2
+        begun = [threading.Event() for _ in range(4)]
+        with ThreadPoolExecutor(4) as pool:
+            running = [
+                pool.submit(stream, port, prompt, LONG, lambda _, event=event: event.set())
+                for prompt, event in zip([*long.values()] * 2, begun, strict=True)
+            ]
+            assert all(event.wait(60) for event in begun)
+            replicas[0].kill()
+            results = [each.result() for each in running]
+        assert sorted(text is None for _, text in results) == [False, False, True, True], results
+        (dead,) = {replica for replica, text in results if text is None}
+        for prompt in homes:
+            replica, text = stream(port, prompt, BITS)
+            assert replica != dead and re.fullmatch("[01]{5}", text)
+    assert server.returncode == 0
+
+
+def existing_cluster(folder):
+    port, head = free_port(), free_port()
+    flags = ["--head", "--block", f"--port={head}", "--include-dashboard=false", "--disable-usage-stats"]
+    with started("ray.scripts.scripts", "start", *flags, ready="--block") as cluster:
+        bounds = ["--replicas", "1", "--max-replicas", "2", "--cpus-per-replica", "0.5"]
+        with serving(folder, port, *bounds, "--ray-address", f"127.0.0.1:{head}"):
+            for _ in range(3):
+                assert re.fullmatch("[01]{5}", stream(port, "hi", BITS)[1])
+        assert cluster.poll() is None
+        until(lambda: not any(map(is_replica, cluster.children(recursive=True))))
+
+
+def is_replica(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline()).startswith("ray::ServeReplica")
+
+
+if __name__ == "__main__":
+    scenario, model, isolated = sys.argv[1:]
+    if isolated == "True":
+        raise_loopback()
+    # Ray's socket paths must be short, which pytest's folders are not.
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch:
+        os.environ.update(
+            RAY_TMPDIR=scratch, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+        )
+        {"two_replicas": two_replicas, "existing_cluster": existing_cluster}[scenario](model)

@@ -16,6 +16,7 @@ from endpoint.settings import Settings
 
 if TYPE_CHECKING:
     from endpoint.service import Service
+    from endpoint.tools.use import ToolUse
 
 log = logging.getLogger("endpoint.server")
 
@@ -28,6 +29,7 @@ class Ready:
     deployment: Deployment
     # The routes' own copy: a fast tokenizer cannot be reconfigured while another thread encodes with it.
     tokenizer: Any
+    tools: "ToolUse"
     created: int
 
 
@@ -98,6 +100,7 @@ class Backend:
         # Imported here so that the port opens without waiting for torch.
         from endpoint.model.infill import Infiller
         from endpoint.service import Service
+        from endpoint.tools.use import ToolUse
 
         service = Service(self._path, self.settings)
         try:
@@ -108,7 +111,8 @@ class Backend:
             )
             name = settings.served_name or loaded.name
             deployment = Deployment(name, loaded.adapters.names, loaded.end_tokens, settings, infiller)
+            tools = ToolUse(service.prompter, service.vocabulary, settings)
         except Exception:
             service.close()
             raise
-        return Ready(service, deployment, tokenizer, int(time.time()))
+        return Ready(service, deployment, tokenizer, tools, int(time.time()))

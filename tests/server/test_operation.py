@@ -1,3 +1,4 @@
+import asyncio
 import json
 import logging
 import re
@@ -10,7 +11,10 @@ import openai
 import pytest
 from huggingface_hub.errors import OverloadedError
 
+from endpoint import SetupError
+from endpoint.server import create_app
 from endpoint.server.backend import Backend
+from endpoint.settings import Settings
 from tests.server import running
 from tests.server.running import HELLO, until
 
@@ -203,6 +207,16 @@ def test_health_is_503_until_loaded_and_after_the_engine_stops(scripted_folder, 
         until(lambda: server.call("/health").status == 200)
         server.service.close()
         assert server.call("/health").status == server.call("/", BODIES["/"]).status == 503
+
+
+def test_a_host_that_waits_for_the_model_learns_why_it_did_not_load(tmp_path):
+    async def start():
+        app = create_app(str(tmp_path), Settings(), wait=True)
+        async with app.router.lifespan_context(app):
+            pass
+
+    with pytest.raises(SetupError, match=tmp_path.name):
+        asyncio.run(start())
 
 
 def command(*arguments):

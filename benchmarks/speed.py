@@ -34,7 +34,10 @@ def main():
     parser.add_argument("--compile", default="auto")
     args = parser.parse_args()
 
-    handler = EndpointHandler(args.model, compile=args.compile, dtype="float32", max_time=3600)
+    # Without drafting, whose gain depends on how much the text repeats. benchmarks.extraction measures that.
+    handler = EndpointHandler(
+        args.model, compile=args.compile, dtype="float32", draft_tokens=0, max_time=3600
+    )
     device = handler.service.loaded.device
     model = AutoModelForCausalLM.from_pretrained(args.model).float().to(device)
     tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -57,7 +57,7 @@ def token_budget(request: Request, settings: Settings, prompt_tokens: int, conte
     if room < 1:
         raise RequestError(
             "inputs",
-            f"the prompt has {prompt_tokens} tokens, which leaves no room in a context of "
+            f"the prompt has {prompt_tokens} tokens, too many for a context of "
             f"{context}; shorten it or set truncate",
         )
     if asked is not None and asked > room and not request.fill_context:

@@ -172,7 +172,7 @@ class Service:
             seed=secrets.randbits(53) if request.seed is None else request.seed,
             grammar=self.grammars.get(constraint) if constraint else None,
             token_grammar=constraint is not None and constraint.kind == "lark",
-            close_json=constraint is not None and constraint.kind == "json",
+            json=constraint is not None and constraint.kind == "json",
             alignment=alignment,
             n=request.n,
             distinct=request.distinct,

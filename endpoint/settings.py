@@ -41,6 +41,7 @@ class Settings:
     packed_weights: bool = True
     max_batch_size: int = 32
     prefill_chunk: int | None = None
+    draft_tokens: int | None = None
 
     # Defaults for requests
     template: Template | None = None
@@ -90,7 +91,7 @@ class Settings:
 
 
 _TYPES: dict[str, Any] = {setting.name: setting.type for setting in fields(Settings)}
-_MAY_BE_ZERO = {"json_whitespace", "max_images", "drain_time", "grammar_cache_mb"}
+_MAY_BE_ZERO = {"json_whitespace", "max_images", "draft_tokens", "drain_time", "grammar_cache_mb"}
 
 
 def load_settings(path: str = "", /, **arguments: object) -> Settings:

@@ -68,7 +68,7 @@ def test_pooled_logits_equal_an_uncached_forward(model_type, tmp_path):
                 tree.reuse(row)
                 tree.allocate(row)
             work = [(row, len(row.tokens) - row.cached) for row in rows]
-            for (row, count), logits in zip(work, runner.run(work, ["base"] * len(rows)), strict=True):
+            for (row, count), logits in zip(work, runner.run(work, ["base"] * len(rows))[:, -1], strict=True):
                 tree.commit(row, count)
                 plain = model(torch.tensor([row.tokens]), use_cache=False).logits[0, -1]
                 torch.testing.assert_close(logits, plain, atol=2e-4, rtol=1e-4)

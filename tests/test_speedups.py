@@ -9,7 +9,7 @@ from torch import nn
 from endpoint import EndpointHandler
 from endpoint.model import packed
 from tests import tiny
-from tests.calls import greedy_ids, plain_greedy, settled
+from tests.calls import greedy_ids, plain_greedy, settled, token_ids
 
 needs_fbgemm = pytest.mark.skipif(not packed._supported(), reason="this processor has no FBGEMM")
 
@@ -88,3 +88,37 @@ def test_a_gpu_batches_at_each_precision(half_precision, options):
         replies = handler({"inputs": ["a", "b c d"], "n": 4, "grammar": 'root ::= "car" | "bus"'})
         assert all(item["valid"] for reply in replies for item in reply)
         assert not handler.info()["compile"].startswith("failed")
+
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"the quick brown fox": {"type": "boolean"}, "lazy": {"type": "string"}},
+}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0.7, "top_k": 3},
+        {"grammar": 'root ::= ("a" | "b")+', "alignment": "mask", "top_n_tokens": 2},
+        {"grammar": {"type": "json", "value": SCHEMA | {"required": list(SCHEMA["properties"])}}, "top_k": 2},
+        {"grammar": {"type": "choice", "value": ["é🦜很 the lazy dog", "é🦜 no"]}, "temperature": 1},
+    ],
+)
+def test_drafting_changes_no_sample(tiny_folder, options):
+    found = {}
+    for drafts in (0, 9):
+        with EndpointHandler(tiny_folder, draft_tokens=drafts, cache_tokens=200) as handler:
+            payload = {"inputs": ["abba baab", "ab"], "max_new_tokens": 50, "details": True} | options
+            items = [reply[0] for seed in range(4) for reply in handler(payload | {"seed": seed})]
+            found[drafts] = [token_ids(item) for item in items], settled(handler)["computed_tokens"]
+    assert found[9][0] == found[0][0]
+    assert found[9][1] > found[0][1], "nothing was drafted"
+
+
+def test_right_guesses_save_forward_passes(tiny_folder):
+    with EndpointHandler(tiny_folder) as handler:
+        [item] = handler({"inputs": "hi", "logit_bias": {"100": 100}, "max_new_tokens": 60, "details": True})
+        assert token_ids(item) == [100] * 60
+        assert settled(handler)["forward_passes"] < 20

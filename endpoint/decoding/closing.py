@@ -2,13 +2,10 @@
 
 from collections import Counter
 
-import numpy as np
-
 from endpoint.decoding.matcher import Matcher
-from endpoint.decoding.spelling import fewest_tokens, ids_by_piece
+from endpoint.decoding.spelling import ByteView, fewest_tokens, takes
 from endpoint.decoding.steps import Path
 from endpoint.decoding.vocabulary import Vocabulary
-from endpoint.errors import RequestError
 
 _QUOTE, _BACKSLASH = b'"\\'
 _ALPHANUMERIC = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -25,12 +22,7 @@ class Closer:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._ids = ids_by_piece(vocabulary)
-        self._bytes = np.array([byte for byte in range(256) if self._ids.get(bytes([byte]))], dtype=np.intp)
-        self._tokens = np.array(
-            [self._ids[bytes([byte])][-1] for byte in self._bytes.tolist()], dtype=np.intp
-        )
-        self._token_of = dict(zip(self._bytes.tolist(), self._tokens.tolist(), strict=True))
+        self._view = ByteView.of(vocabulary)
         self._last: Path = ()
         self._wait = self._failures = 0
 
@@ -66,7 +58,7 @@ class Closer:
         return None
 
     def _completes(self, matcher: Matcher, tokens: Path) -> bool:
-        return all(_takes(matcher, token) for token in tokens) and matcher.complete
+        return all(takes(matcher, token) for token in tokens) and matcher.complete
 
     def _search(self, matcher: Matcher, data: bytes, limit: int, attempt: int) -> bytes | None:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
@@ -77,25 +69,17 @@ class Closer:
             liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
             byte = liked[0]
             # Inside a string a mask is dear, and the closing quote is usually allowed.
-            if not (state and byte in self._token_of and _takes(matcher, self._token_of[byte])):
-                allowed = self._bytes[matcher.allowed()[self._tokens]].tolist()
+            if not (state and byte in self._view.token and takes(matcher, self._view.token[byte])):
+                allowed = self._view.among(matcher.allowed())
                 if not allowed:
                     return None
                 # The second attempt varies its bytes, to get out of a loop in a pattern.
                 byte = min(allowed, key=lambda b: (used[b] * attempt * bool(state), _rank(liked, b)))
-                matcher.consume(self._token_of[byte])
+                matcher.consume(self._view.token[byte])
             used[byte] += 1
             found.append(byte)
             state = _string_state(bytes([byte]), state)
         return bytes(found)
-
-
-def _takes(matcher: Matcher, token: int) -> bool:
-    try:
-        matcher.consume(token)
-    except RequestError:
-        return False
-    return True
 
 
 def _rank(liked: bytes, byte: int) -> int:

@@ -2,14 +2,16 @@
 
 import itertools
 from collections.abc import Callable, Collection, Generator
+from functools import partial
 
 import numpy as np
 
 from endpoint.decoding.closing import Closer
 from endpoint.decoding.draft import Draft, Odds
+from endpoint.decoding.guessing import Guesser
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.sampling import NEVER, Floats, Mask, draw, only, warp
-from endpoint.decoding.steps import Path, Steps, TimeUp, Walk, together
+from endpoint.decoding.steps import Guessable, Path, Steps, TimeUp, Walk, together
 from endpoint.decoding.task import Task
 
 # Appends a token to the draft, or returns False if `distinct` has left it nowhere to go.
@@ -20,9 +22,8 @@ _STREAM = 0
 
 def sample_masked(task: Task, outbox: Outbox) -> Steps:
     def walk(number: int) -> Walk:
-        draft, rng = Draft(task), task.rng(_STREAM, number)
-        closer = Closer(task.vocabulary) if task.close_json else None
-        yield from stream_draft(draft, lambda: _advance(task, outbox, draft, closer, rng), outbox, "mask")
+        sample = _Sample(task, outbox, task.rng(_STREAM, number))
+        return stream_draft(sample.draft, sample.advance, outbox, "mask")
 
     return never_rejecting(task, outbox, walk)
 
@@ -69,46 +70,47 @@ def remaining(draft: Draft, outbox: Outbox, allowed: Mask | None) -> Mask | None
     return outbox.drawn.restrict(draft.data, allowed) if outbox.drawn and allowed is not None else allowed
 
 
-def _advance(
-    task: Task, outbox: Outbox, draft: Draft, closer: Closer | None, rng: np.random.Generator
-) -> Advance:
-    allowed = remaining(draft, outbox, draft.allowed())
-    if allowed is not None and not allowed.any():
-        return False
-    odds = None
-    if task.scored or (token := _forced(task, allowed)) is None:
-        odds = Odds(task, draft.path, (yield draft.path), allowed)
-        token = masked_token(task, odds, allowed, rng)
-    if closer and draft.matcher:
-        ending = closer.instead_of(token, draft.matcher, draft.data, task.max_new_tokens - len(draft.path))
-        if ending is not None:
-            yield from _end_early(task, draft, ending)
-            return True
-    _push(task, draft, token, odds)
-    if (
-        draft.reason == "length"
-        and task.grammar
-        and _forced(task, draft.allowed()) in task.vocabulary.end_tokens
-    ):
-        draft.reason = "eos_token"  # Nothing was cut off: only the end token was left.
-    return True
+class _Sample:
+    def __init__(self, task: Task, outbox: Outbox, rng: np.random.Generator) -> None:
+        self._task, self._outbox, self._rng = task, outbox, rng
+        self.draft = Draft(task)
+        self._guesser = Guesser(task, self.draft)
+        self._closer = Closer(task.vocabulary) if task.json else None
 
+    def advance(self) -> Advance:
+        task, draft = self._task, self.draft
+        allowed = remaining(draft, self._outbox, draft.allowed())
+        if allowed is not None and not allowed.any():
+            return False
+        odds = None
+        if task.scored or (token := _forced(task, allowed)) is None:
+            path = Guessable(draft.path)
+            path.guess = partial(self._guesser.guess, allowed)
+            odds = Odds(task, draft.path, (yield path), allowed)
+            token = masked_token(task, odds, allowed, self._rng)
+        if self._closer and draft.matcher:
+            room = task.max_new_tokens - len(draft.path)
+            if (ending := self._closer.instead_of(token, draft.matcher, draft.data, room)) is not None:
+                yield from self._end_early(ending)
+                return True
+        self._push(token, odds)
+        if draft.reason == "length" and _forced(task, draft.allowed()) in task.vocabulary.end_tokens:
+            draft.reason = "eos_token"  # Nothing was cut off: only the end token was left.
+        return True
 
-def _end_early(task: Task, draft: Draft, ending: Path) -> Walk:
-    for token in ending:
+    def _end_early(self, ending: Path) -> Walk:
+        task, draft = self._task, self.draft
+        for token in ending:
+            if draft.reason is None:
+                self._push(token, Odds(task, draft.path, (yield draft.path), None) if task.scored else None)
         if draft.reason is None:
-            _push(
-                task, draft, token, Odds(task, draft.path, (yield draft.path), None) if task.scored else None
-            )
-    if draft.reason is None:
-        draft.close("length")
+            draft.close("length")
 
-
-def _push(task: Task, draft: Draft, token: int, odds: Odds | None) -> None:
-    if odds and task.scored:
-        draft.push(token, odds.logprob(token), odds.top())
-    else:
-        draft.push(token, None)
+    def _push(self, token: int, odds: Odds | None) -> None:
+        if odds and self._task.scored:
+            self.draft.push(token, odds.logprob(token), odds.top())
+        else:
+            self.draft.push(token, None)
 
 
 def _forced(task: Task, allowed: Mask | None) -> int | None:

@@ -2,9 +2,15 @@
 
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
+from endpoint.decoding.matcher import Matcher
+from endpoint.decoding.sampling import Mask
 from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.errors import RequestError
 
 _tables: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
+_views: WeakKeyDictionary[Vocabulary, "ByteView"] = WeakKeyDictionary()
 
 
 def ids_by_piece(vocabulary: Vocabulary) -> dict[bytes, list[int]]:
@@ -31,3 +37,32 @@ def fewest_tokens(vocabulary: Vocabulary, data: bytes) -> tuple[int, ...] | None
                 # The last, because byte-fallback tokens come before the ordinary ones that they double.
                 best[end] = (*best[start], tokens[-1])
     return best.get(len(data))
+
+
+class ByteView:
+    """Reads a token mask as a set of bytes, through the tokens that are one byte long."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        ids = ids_by_piece(vocabulary)
+        self.token = {byte: ids[bytes([byte])][-1] for byte in range(256) if ids.get(bytes([byte]))}
+        self._bytes, self._tokens = (
+            np.array(list(side), np.intp) for side in (self.token, self.token.values())
+        )
+
+    @staticmethod
+    def of(vocabulary: Vocabulary) -> "ByteView":
+        if vocabulary not in _views:
+            _views[vocabulary] = ByteView(vocabulary)
+        return _views[vocabulary]
+
+    def among(self, allowed: Mask) -> list[int]:
+        return self._bytes[allowed[self._tokens]].tolist()
+
+
+def takes(matcher: Matcher, token: int) -> bool:
+    """Consumes `token` if the grammar allows it."""
+    try:
+        matcher.consume(token)
+    except RequestError:
+        return False
+    return True

@@ -19,6 +19,12 @@ Walk = Generator[Path, Floats, None]
 _LAUNCHES_PER_STEP = 64
 
 
+class Guessable(Path):
+    """A path that can guess up to a number of tokens after it, for an engine with room to score them."""
+
+    guess: Callable[[int], Path]
+
+
 class TimeUp(Exception):
     """The request's `max_time` has passed."""
 

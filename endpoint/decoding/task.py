@@ -22,8 +22,8 @@ class Task:
     grammar: Grammar | None = None
     # The grammar names control tokens, so its text alone cannot be judged.
     token_grammar: bool = False
-    # The grammar is a JSON Schema, and a value that the budget would cut is closed early.
-    close_json: bool = False
+    # The grammar is a JSON Schema.
+    json: bool = False
     alignment: Alignment = "mask"
     n: int = 1
     distinct: bool = False

@@ -69,14 +69,18 @@ def _batching(loaded: LoadedModel, settings: Settings, trial: Runner, context: i
     runner.run([(first, 1)], [loaded.adapters.default])
     # Attention may repeat the copy for each query head that shares a key head, usually up to eight.
     max_history = int(min(fitting.values()) * _HISTORY_SHARE * len(trial.pool.layers) / len(sizes) / 8)
+    compiles = _compiles(loaded, settings, len(sizes))
+    # A pass with guesses is never compiled, and bitsandbytes has a faster kernel for a single token.
+    guesses = 0 if compiles or _quantized(loaded) else 9
     return Batching(
         loaded,
         runner,
-        CompiledStep(loaded, runner, context) if _compiles(loaded, settings, len(sizes)) else None,
+        CompiledStep(loaded, runner, context) if compiles else None,
         context_length=context,
         width=settings.max_batch_size,
         chunk=settings.prefill_chunk or (256 if loaded.device.type == "cpu" else 2048),
         max_history=max_history,
+        guesses=guesses if settings.draft_tokens is None else settings.draft_tokens,
     )
 
 
@@ -84,8 +88,11 @@ def _compiles(loaded: LoadedModel, settings: Settings, devices: int) -> bool:
     if settings.compile != "auto":
         return settings.compile == "on"
     # On a CPU it costs minutes for little, and bitsandbytes breaks the graph in some versions.
-    quantized = getattr(unwrapped(loaded.model), "is_quantized", False)
-    return loaded.device.type == "cuda" and devices == 1 and not quantized
+    return loaded.device.type == "cuda" and devices == 1 and not _quantized(loaded)
+
+
+def _quantized(loaded: LoadedModel) -> bool:
+    return bool(getattr(unwrapped(loaded.model), "is_quantized", False))
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from endpoint.decoding.sampling import Floats
 from endpoint.engine.compiled import CompiledStep
-from endpoint.engine.job import Job
+from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
 from endpoint.engine.runner import Runner
 from endpoint.engine.scheduler import Row, Scheduler
@@ -25,11 +26,19 @@ class Batching:
         width: int,
         chunk: int,
         max_history: int,
+        guesses: int,
     ) -> None:
         self._loaded, self._runner, self._compiled = loaded, runner, compiled
         self.context_length, self.width = context_length, width
         self._tree = PrefixTree(runner.pool.capacity)
-        self._scheduler = Scheduler(self._tree, width, chunk, max_history, loaded.adapters.mixable)
+        self._scheduler = Scheduler(
+            self._tree,
+            max_rows=width,
+            chunk=chunk,
+            max_history=max_history,
+            guesses=guesses,
+            mixable=loaded.adapters.mixable,
+        )
         self._passes = self._tokens = 0
 
     def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
@@ -67,15 +76,22 @@ class Batching:
                 return
         else:
             for row, scores in zip(rows, logits, strict=True):
-                # A NaN must not be cached for others. `answer` fails the job that met it.
-                if sound := np.isfinite(scores.max()):
-                    self._tree.commit(row.sequence, row.count)
-                if not sound or row.sequence.cached == len(row.sequence.tokens):
-                    row.job.answer(row.path, scores)
+                self._hand_out(row, scores[-1 - len(row.guess) :])
             return
         # Halves need less memory and single out the row at fault. By now the failed pass is freed.
         for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
             self._run([row for row in half if not row.job.done])
+
+    def _hand_out(self, row: Row, logits: Floats) -> None:
+        if not np.isfinite(logits.max()):
+            # Before the commit, so that nobody else is given these keys and values.
+            row.job.fail(not_finite())
+            return
+        self._tree.commit(row.sequence, row.count)
+        if row.sequence.cached == len(row.sequence.tokens):
+            row.job.answer(row.path, logits[0])
+            for length in range(1, len(logits)):
+                row.job.foresee(row.path + row.guess[:length], logits[length])
 
     def _forward(self, rows: list[Row]) -> Tensor:
         work, adapters = [(row.sequence, row.count) for row in rows], [row.job.adapter for row in rows]
@@ -87,4 +103,4 @@ class Batching:
             logits = self._compiled.run(work)
             if logits is not None:
                 return logits
-        return self._runner.run(work, adapters)
+        return self._runner.run(work, adapters, keep=1 + max(len(row.guess) for row in rows))

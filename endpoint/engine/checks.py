@@ -67,7 +67,7 @@ def _trial(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> floa
         for sequence in sequences:
             tree.allocate(sequence)
         work = [(sequence, len(sequence.tokens) - sequence.cached) for sequence in sequences]
-        logits = runner.run(work, [adapter] * len(work), images)
+        logits = runner.run(work, [adapter] * len(work), images)[:, -1]
         for sequence, count in work:
             tree.commit(sequence, count)
         return logits

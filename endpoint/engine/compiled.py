@@ -75,7 +75,7 @@ class CompiledStep:
 
 
 def _forward(runner: Runner, ids: Tensor, positions: Tensor, writes: Tensor, reads: Tensor) -> Tensor:
-    return runner.forward(ids, positions, writes, reads)
+    return runner.forward(ids, positions, writes, reads, 1)
 
 
 def _bucket(size: int) -> int:

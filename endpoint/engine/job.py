@@ -1,7 +1,7 @@
 """A request inside the engine. Only the model thread changes one, apart from `cancelled`."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,10 @@ from endpoint.errors import GenerationError, RequestError
 from endpoint.model.prompt import Prompt
 
 log = logging.getLogger(__name__)
+
+
+def not_finite() -> GenerationError:
+    return GenerationError("the model gave NaN or infinite logits; try dtype=bfloat16 or float32")
 
 
 @dataclass(eq=False)
@@ -27,6 +31,8 @@ class Job:
     # The paths that the decoder waits for, and the logits found so far.
     wanted: list[Path] = field(default_factory=list)
     _found: dict[Path, Floats] | None = None
+    # Logits of guessed paths, which the decoder may or may not go on to want.
+    _foreseen: dict[Path, Floats] = field(default_factory=dict)
 
     @property
     def pending(self) -> list[Path]:
@@ -37,19 +43,21 @@ class Job:
         if np.isfinite(logits.max()):
             self._found[path] = logits
         else:
-            self.fail(GenerationError("the model gave NaN or infinite logits; try dtype=bfloat16 or float32"))
+            self.fail(not_finite())
+
+    def foresee(self, path: Path, logits: Floats) -> None:
+        self._foreseen[path] = logits
 
     def advance(self) -> None:
-        """Lets the decoder go on, if it has all it asked for."""
+        """Lets the decoder go on if it has all it asked for, and on again for each right guess."""
         if self.done or self.pending:
             return
-        started, found = self._found is not None, self._found or {}
-        self._resume(lambda: self.decoder.send(found) if started else next(self.decoder))
-        # A path that is wanted again keeps its logits, since its sequence has no token left to run.
-        self._found = {path: found[path] for path in self.wanted if path in found}
-        if () in found:
-            # Every sample starts from the prompt's own logits. A copy lets go of the rest of their batch.
-            self._found[()] = found[()] if found[()].base is None else found[()].copy()
+        self._send()
+        while not self.done and len(self.pending) == 1 and self.pending[0] in self._foreseen:
+            self.answer(self.pending[0], self._foreseen.pop(self.pending[0]))
+            if not self.done:
+                self._send()
+        self._foreseen.clear()
 
     def expire(self) -> None:
         if self._found is None:
@@ -67,9 +75,18 @@ class Job:
             error = GenerationError(f"{type(error).__name__}: {error}")
         self.on_failure(error)
 
-    def _resume(self, step: Callable[[], object]) -> None:
+    def _send(self) -> None:
+        started, found = self._found is not None, self._found or {}
+        self._resume(lambda: self.decoder.send(found) if started else next(self.decoder))
+        # A path that is wanted again keeps its logits, since its sequence has no token left to run.
+        self._found = {path: found[path] for path in self.wanted if path in found}
+        if () in found:
+            # Every sample starts from the prompt's own logits. A copy lets go of the rest of their batch.
+            self._found[()] = found[()] if found[()].base is None else found[()].copy()
+
+    def _resume(self, step: Callable[[], Collection[Path]]) -> None:
         try:
-            self.wanted = list(step())  # type: ignore[call-overload]
+            self.wanted = list(step())
         except StopIteration:
             self.done = True
         except Exception as error:

@@ -71,14 +71,16 @@ class PrefixTree:
                 self._slot_at[link], self._link_of[slot], self._locks[slot] = slot, link, 1
                 sequence.cached += 1
 
-    def release(self, sequence: Sequence) -> None:
-        self._free.extend(sequence.slots[sequence.cached :])
-        for slot in reversed(sequence.slots[: sequence.cached]):
+    def release(self, sequence: Sequence, keep: int = 0) -> None:
+        """Gives up all but the first `keep` slots."""
+        self._free.extend(sequence.slots[max(keep, sequence.cached) :])
+        for slot in reversed(sequence.slots[keep : sequence.cached]):
             self._locks[slot] -= 1
             if not self._locks[slot]:
                 del self._locks[slot]
                 self._idle[slot] = None
-        sequence.slots, sequence.cached = array("q"), 0
+        del sequence.slots[keep:]
+        sequence.cached = min(keep, sequence.cached)
 
     def _join(self, sequence: Sequence) -> None:
         slot = self._slot_at[sequence.link()]

@@ -57,22 +57,28 @@ class Runner:
         accepted = inspect.signature(unwrapped(loaded.model).forward).parameters
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         self._takes_positions = "position_ids" in accepted
-        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
+        self._trims_logits = "logits_to_keep" in accepted
 
-    def run(self, work: list[Work], adapters: list[str], media: Mapping[str, Tensor] | None = None) -> Tensor:
-        """The logits after each row's last token."""
+    def run(
+        self, work: list[Work], adapters: list[str], media: Mapping[str, Tensor] | None = None, keep: int = 1
+    ) -> Tensor:
+        """The logits after each row's last `keep` tokens, as [row, token, vocabulary]."""
+        inputs = build_inputs(work, self._loaded.device)
         with self._loaded.adapters.applied(adapters):
-            return self.forward(
-                *build_inputs(work, self._loaded.device), **on_device(self._loaded, media or {})
-            )
+            return self.forward(*inputs, keep, **on_device(self._loaded, media or {}))
 
     def forward(
-        self, ids: Tensor, positions: Tensor, writes: Tensor, reads: Tensor, **media: Tensor
+        self, ids: Tensor, positions: Tensor, writes: Tensor, reads: Tensor, keep: int, **media: Tensor
     ) -> Tensor:
-        arguments: dict[str, Any] = {self._cache_name: PooledCache(self.pool, reads, writes), **self._options}
+        arguments: dict[str, Any] = {
+            self._cache_name: PooledCache(self.pool, reads, writes),
+            "use_cache": True,
+        }
         if self._takes_positions:
             arguments["position_ids"] = positions
-        mask = (reads != ZERO_SLOT).long()
-        return (
-            self._loaded.model(input_ids=ids, attention_mask=mask, **arguments, **media).logits[:, -1].float()
+        if self._trims_logits:
+            arguments["logits_to_keep"] = keep
+        output = self._loaded.model(
+            input_ids=ids, attention_mask=(reads != ZERO_SLOT).long(), **arguments, **media
         )
+        return output.logits[:, -keep:].float()

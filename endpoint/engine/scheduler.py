@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from endpoint.decoding.steps import Path
+from endpoint.decoding.steps import Guessable, Path
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import PrefixTree, Sequence
 
@@ -22,6 +22,8 @@ class Row:
     path: Path
     sequence: Sequence
     count: int
+    # Guessed tokens, which are the last of `count`.
+    guess: Path = ()
 
     @property
     def length(self) -> int:
@@ -35,9 +37,11 @@ class Row:
 class Scheduler:
     """Slots are taken as tokens come. A sequence that finds none gives up its own and waits its turn."""
 
-    def __init__(self, tree: PrefixTree, max_rows: int, chunk: int, max_history: int, mixable: bool) -> None:
+    def __init__(
+        self, tree: PrefixTree, *, max_rows: int, chunk: int, max_history: int, guesses: int, mixable: bool
+    ) -> None:
         self._tree, self._max_rows, self._chunk = tree, max_rows, chunk
-        self._max_history, self._mixable = max_history, mixable
+        self._max_history, self._guesses, self._mixable = max_history, guesses, mixable
         self._sequences: dict[Job, dict[Path, Sequence]] = {}
         self.reused_tokens = 0
 
@@ -84,23 +88,51 @@ class Scheduler:
                 todo = min(todo, budget)
             budget -= todo - 1
             rows.append(Row(job, path, sequence, todo))
-        return self._group(rows)
+        # Extra tokens are nearly free only while the whole pass is small.
+        if rows and (room := (self._guesses + 1 - sum(row.count for row in rows)) // len(rows)) > 0:
+            rows = [self._with_guess(row, room) for row in rows]
+        return self._group([row for row in rows if not row.job.done])
+
+    def _with_guess(self, row: Row, room: int) -> Row:
+        sequence, alone = row.sequence, len(row.job.wanted) == 1
+        if (
+            not (alone and isinstance(row.path, Guessable) and row.length == len(sequence.tokens))
+            or row.has_images
+        ):
+            return row
+        try:
+            guess = row.path.guess(min(room, self._tree.available))
+        except Exception as error:
+            row.job.fail(error)
+            return row
+        sequence.tokens += guess
+        self._tree.allocate(sequence)
+        return Row(row.job, row.path, sequence, row.count + len(guess), guess)
 
     def _follow(self, job: Job) -> None:
         """Matches the job's sequences to the paths it now wants."""
         old = self._sequences.get(job, {})
         new = {path: old.pop(path) for path in job.wanted if path in old}
         for path in job.pending:
-            if path in new:
-                continue
-            if path and path[:-1] in old:
-                new[path] = old.pop(path[:-1])
-                new[path].tokens.append(path[-1])
-            else:
-                new[path] = Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
+            if path not in new:
+                new[path] = self._continue(job, path, old)
         for sequence in old.values():
             self._tree.release(sequence)
         self._sequences[job] = new
+
+    def _continue(self, job: Job, path: Path, old: dict[Path, Sequence]) -> Sequence:
+        """A sequence for `path`: one of `old` if `path` goes on from it, less its wrong guesses."""
+        for known in range(len(path) - 1, max(-1, len(path) - self._guesses - 3), -1):
+            if sequence := old.pop(path[:known], None):
+                start, kept = len(job.prompt.ids), known
+                while kept < len(path) - 1 and sequence.tokens[start + kept : start + kept + 1] == [
+                    path[kept]
+                ]:
+                    kept += 1
+                self._tree.release(sequence, keep=start + kept)
+                sequence.tokens[start + kept :] = path[kept:]
+                return sequence
+        return Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
 
     def _make_room(self, first: Sequence) -> None:
         """The oldest sequence always runs: the pool holds any one sequence, so the others can make way."""

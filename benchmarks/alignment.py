@@ -47,7 +47,8 @@ def cases(folder, n):
 
     binary = text("transformers-GAD/test/binary_len_5_0.ebnf")
     yield Case("binary_len_5_0", "Generate a random binary string of length 5.", binary, 1000, 8, str)
-    prompt = 'Rate "Good food, slow service" as JSON with "sentiment" (positive, negative or mixed) and "stars" (1 to 5).'
+    prompt = 'Rate "Good food, slow service" as JSON with "sentiment" (positive, negative or mixed) '
+    prompt += 'and "stars" (1 to 5).'
     yield Case(
         "JSON schema",
         prompt,
@@ -60,7 +61,8 @@ def cases(folder, n):
     yield Case(
         "json.gbnf", prompt, text("llama.cpp/json.gbnf"), n, 32, lambda t: "".join(t.split())[:10], True
     )
-    prompt = "Examples of queries: answer(state(all)), answer(longest(river(all))), answer(largest(city(all))). Reply with one more query only."
+    prompt = "Examples of queries: answer(state(all)), answer(longest(river(all))), "
+    prompt += "answer(largest(city(all))). Reply with one more query only."
     yield Case("geo_query", prompt, text("transformers-CFG/geo_query.ebnf"), n, 16, lambda t: t[:11], True)
 
 
@@ -149,19 +151,17 @@ def main():
             else measure(handler, case, "exact", 2 * case.n, 1)["odds"]
         )
         rows = {method: measure(handler, case, method, case.n, 0) for method in METHODS}
+        exact = rows["exact"]["rate"]
         if case.against_one_at_a_time:
-            rows["exact, one at a time"] = measure(serial, case, "exact", case.n, 0)
-            notes.append(
-                f"{case.name}: exact is {rows['exact']['rate'] / rows['exact, one at a time']['rate']:.1f}x one at a time"
-            )
+            row = rows["exact, one at a time"] = measure(serial, case, "exact", case.n, 0)
+            notes.append(f"{case.name}: exact is {exact / row['rate']:.1f}x one at a time")
         for method, row in rows.items():
-            figures = f"{total_variation(row['odds'], truth):.3f} | {row['attempts']:.2f} | {row['passes']:.2f} | {row['rate']:.1f}"
-            print(f"| {case.name} | {method} | {figures} |", flush=True)
+            figures = f"{row['attempts']:.2f} | {row['passes']:.2f} | {row['rate']:.1f}"
+            distance = total_variation(row["odds"], truth)
+            print(f"| {case.name} | {method} | {distance:.3f} | {figures} |", flush=True)
         if enumerable:
             plain = masked_generate_rate(model, tokenizer, case)
-            notes.append(
-                f"{case.name}: exact is {rows['exact']['rate'] / plain:.0f}x masked generate ({plain:.2f} samples/s)"
-            )
+            notes.append(f"{case.name}: exact is {exact / plain:.0f}x masked generate ({plain:.2f}/s)")
             if args.plot:
                 plot(args.plot, truth, rows)
     print(*notes, sep="\n")

@@ -32,7 +32,7 @@ from endpoint.model.loading import load_model
 from endpoint.model.packed import pack_linear_layers
 from endpoint.model.prompt import Prompt, Prompter
 from endpoint.request import Request
-from endpoint.settings import Settings
+from endpoint.settings import VALIDATION_WORKERS, Settings
 from endpoint.values import shown
 
 log = logging.getLogger(__name__)
@@ -125,6 +125,16 @@ class Service:
             "packed_layers": self._packed_layers,
             "max_input_tokens": self.context_length - 1,
             "max_total_tokens": self.context_length,
+            # The rest of TGI's /info, which its clients read.
+            "model_pipeline_tag": "image-text-to-text" if self.loaded.processor else "text-generation",
+            "max_concurrent_requests": self.settings.max_batch_size + self.settings.max_queue,
+            "max_best_of": self.settings.max_n,
+            "max_stop_sequences": self.settings.max_stop_strings,
+            "max_client_batch_size": self.settings.max_inputs,
+            "validation_workers": VALIDATION_WORKERS,
+            "router": "grammar-endpoint",
+            "sha": None,
+            "docker_label": None,
             "stats": self.stats(),
         }
 

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS_FILE = "endpoint.toml"
+# The threads on which the server checks requests and compiles their grammars.
+VALIDATION_WORKERS = 8
 ResponseStyle = Literal["generated_text", "strings", "prediction"]
 
 

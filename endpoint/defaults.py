@@ -63,8 +63,8 @@ def token_budget(request: Request, settings: Settings, prompt_tokens: int, conte
     if asked is not None and asked > room and not request.fill_context:
         raise RequestError(
             "max_new_tokens",
-            f"{shown(asked)} new tokens after a prompt of {prompt_tokens} do not fit the context of {context}; "
-            f"ask for at most {room}, shorten the prompt or set truncate",
+            f"{shown(asked)} new tokens after a prompt of {prompt_tokens} do not fit the context of "
+            f"{context}; ask for at most {room}, shorten the prompt or set truncate",
         )
     least = request.sampling.min_new_tokens or 0
     default = room if request.fill_context else max(settings.max_new_tokens, least)

@@ -33,6 +33,7 @@ from endpoint.model.packed import pack_linear_layers
 from endpoint.model.prompt import Prompt, Prompter
 from endpoint.request import Request
 from endpoint.settings import VALIDATION_WORKERS, Settings
+from endpoint.tools import ToolUse
 from endpoint.values import shown
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class _Prepared:
     prompt: Prompt
     adapter: str
     task: Task
-    translate: Callable[[Event], list[Event]] = lambda event: [event]
+    translate: Callable[[Event], list[Event]]
 
 
 class Service:
@@ -56,6 +57,7 @@ class Service:
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
         self.grammars = GrammarCache(self.vocabulary, settings)
         ids_by_piece(self.vocabulary)  # Built now, or the first request to need it would stall the others.
+        self._tool_use = ToolUse(self.prompter, self.vocabulary, settings)
         self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
         pictured = self.prompter.probe()
         self._engine = Engine(
@@ -150,10 +152,17 @@ class Service:
     def _prepare(self, request: Request) -> _Prepared:
         defaults.check_limits(request, self.settings)
         adapter = self.loaded.adapters.resolve(request.adapter)
-        if request.tools:
-            raise RequestError("tools", "tool calls are not supported")
-        prompt = self.prompter.build(request)
-        return _Prepared(request, prompt, adapter, self._task(request, prompt))
+        plan = self._tool_use.prepare(request)
+        for_tools_alone = plan.constraint is not None and request.constraint is None
+        # The deployment's default alignment is for a caller's own grammar.
+        alignment = request.alignment or ("mask" if for_tools_alone else None)
+        request = replace(request, constraint=plan.constraint, alignment=alignment)
+        try:
+            return _Prepared(request, plan.prompt, adapter, self._task(request, plan.prompt), plan.translate)
+        except RequestError as error:
+            if for_tools_alone and error.field == "grammar":
+                raise RequestError("tools", error.reason) from None
+            raise
 
     def _task(self, request: Request, prompt: Prompt) -> Task:
         settings, constraint = self.settings, request.constraint

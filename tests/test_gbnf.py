@@ -1,13 +1,17 @@
 import json
 import random
 import re
+import time
 from itertools import product
 from types import SimpleNamespace
 
 import pytest
 
 from endpoint.constraint import Constraint
+from endpoint.decoding.compiling import Budget
+from endpoint.decoding.gbnf import parse_gbnf
 from endpoint.decoding.grammar import GrammarCache
+from endpoint.decoding.lark import rules_to_lark
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
 from tests.conftest import SHARED, needs_shared
@@ -44,6 +48,9 @@ from tests.recognizer import Recognizer
         ('root ::= "a"+? ("b"*)*', ["", "aab"], ["ba"]),
         ('root ::= "a" [] | "b" | loop\nloop ::= "c" loop', ["b"], ["a", "c"]),
         ('root ::= ""', [""], ["a"]),
+        ('root ::= n n | "(" root\nn ::= [0-9]+', ["12", "(123"], ["1"]),
+        ('root ::= [a-z]* "!" | "a?" | "(" root', ["a?", "ab!"], ["ab?"]),
+        ('root ::= [aé]+ "è" | "(" root', ["aéè"], ["aé"]),
     ],
 )
 def test_dialects(text, valid, invalid):
@@ -76,6 +83,41 @@ def test_errors_give_place_and_cause(text, message):
     with pytest.raises(RequestError, match=re.escape(message)) as raised:
         compiled(text)
     assert raised.value.field == "grammar"
+
+
+def test_the_inside_of_a_string_is_one_lexeme():
+    settings = Settings()
+    source = 'root ::= "[" root* "]" | "/" char* "/"\nchar ::= "~" [a~] | [^/~]'
+    rules, start, _ = parse_gbnf(source, settings, Budget(settings))
+    assert rules_to_lark(rules, start, settings).count("]+/") == 1
+    assert passes(compiled(source), "[/a]~~é///]") and not passes(compiled(source), "/a~b/")
+
+
+def test_a_recursive_grammar_may_hold_a_long_word_list():
+    words = " | ".join(f'"{number:020}"' for number in range(4000))
+    grammar = compiled(f'root ::= "(" root ")" | {words}', max_compile_time=10.0)
+    assert passes(grammar, f"({3999:020})") and not passes(grammar, f"({4000:020})")
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        'text ::= [a-z] text | ""',
+        "text ::= ([a-z] text)?",
+        'text ::= "a" more | ""\nmore ::= [a-z] (text | "!")',
+    ],
+)
+def test_right_recursion_stays_quick(rules):
+    grammar = compiled(f'root ::= "(" root ")" | text\n{rules}')
+    started = time.thread_time()
+    assert grammar.accepts(f"({'a' * 2000})")
+    assert time.thread_time() - started < 0.5
+
+
+def test_what_overwhelms_the_lexer_goes_to_the_parser():
+    doublings = "".join(f"r{level + 1} ::= r{level} r{level}\n" for level in range(30))
+    grammar = compiled(f'root ::= r30 | r1\nr0 ::= "ab"\n{doublings}', max_compile_time=10.0)
+    assert passes(grammar, "abab") and not passes(grammar, "ababab")
 
 
 def test_undefined_and_redefined_rules_warn():

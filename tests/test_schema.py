@@ -116,9 +116,42 @@ def test_refusals_name_the_cause(schema, message):
 
 def test_malformed_schemas_work_or_are_refused():
     chance = random.Random(7)
-    keywords = "$ref $id id $schema $defs $anchor type enum const items prefixItems additionalItems".split()
-    keywords += "properties required dependencies pattern format minimum exclusiveMinimum multipleOf".split()
-    keywords += "maxItems minLength minProperties allOf oneOf not if then unevaluatedItems contains".split()
+    keywords = [
+        "$ref",
+        "$id",
+        "id",
+        "$schema",
+        "$defs",
+        "$anchor",
+        "type",
+        "enum",
+        "const",
+        "items",
+        "prefixItems",
+        "additionalItems",
+    ]
+    keywords += [
+        "properties",
+        "required",
+        "dependencies",
+        "pattern",
+        "format",
+        "minimum",
+        "exclusiveMinimum",
+        "multipleOf",
+    ]
+    keywords += [
+        "maxItems",
+        "minLength",
+        "minProperties",
+        "allOf",
+        "oneOf",
+        "not",
+        "if",
+        "then",
+        "unevaluatedItems",
+        "contains",
+    ]
     scalars = [
         None,
         True,

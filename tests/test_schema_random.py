@@ -17,8 +17,20 @@ FAMILIES = [
     ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"],
     ["minLength", "maxLength", "pattern"],
     ["items", "prefixItems", "minItems", "maxItems", "contains", "minContains", "maxContains", "uniqueItems"],
-    "properties properties required required additionalProperties patternProperties propertyNames "
-    "minProperties maxProperties dependentRequired dependentSchemas unevaluatedProperties".split(),
+    [
+        "properties",
+        "properties",
+        "required",
+        "required",
+        "additionalProperties",
+        "patternProperties",
+        "propertyNames",
+        "minProperties",
+        "maxProperties",
+        "dependentRequired",
+        "dependentSchemas",
+        "unevaluatedProperties",
+    ],
 ]
 GENERAL = ["type", "enum", "const", "allOf", "anyOf", "oneOf", "oneOf", "not", "if"]
 

@@ -1,5 +1,6 @@
 """Handing Lark to llguidance without letting it stall or end the process."""
 
+import logging
 import re
 import signal
 import subprocess
@@ -12,6 +13,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
 
+log = logging.getLogger(__name__)
+
 NAMED_TOKEN = re.compile(r"<\[([0-9]{1,9})\]>")
 
 # Without this, masks pass only one tokenization of a text that the grammar leaves no choice about.
@@ -21,6 +24,7 @@ _LIMITS = {"step_max_items": 2_000_000, "max_items_in_row": 100_000, "step_lexer
 # llguidance cannot be interrupted, and some of its passes are quadratic. Its own limits keep a short
 # grammar quick; a longer one is tried first in a process that the kernel stops on time.
 _TRIAL_LENGTH = 12_000
+_NO_TRIAL = "a large grammar is compiled without a time limit, since no process could be started: %s"
 _TRIAL = f"""
 import resource, signal, sys
 sys.path[:] = sys.argv[2:]
@@ -89,9 +93,12 @@ def _try_apart(lark: str, budget: Budget) -> None:
         trial = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=10 + 10 * seconds)
     except subprocess.TimeoutExpired:
         raise budget.refusal() from None
+    except OSError as error:
+        log.warning(_NO_TRIAL, error)
+        return
     if trial.returncode == -signal.SIGPROF:
         raise budget.refusal()
     if trial.returncode < 0:
         raise RequestError("grammar", "is too large or too deeply nested to compile; make it smaller")
     if trial.returncode:
-        raise RuntimeError(f"the grammar compiler did not start: {trial.stderr.decode(errors='replace')}")
+        log.warning(_NO_TRIAL, trial.stderr.decode(errors="replace")[-300:])

@@ -124,10 +124,24 @@ class GrammarCache:
                 lark = source
                 tokens = map(int, NAMED_TOKEN.findall(source))
                 named = frozenset(token for token in tokens if token < self._table.vocabulary.size)
+        try:
+            start = self._started(lark, budget)
+        except RequestError:
+            # What is too much for the lexer may still suit the parser.
+            if constraint.kind != "ebnf":
+                raise
+            budget.check()
+            as_rules = rules_to_lark(rules, root, settings, one_lexeme=False)
+            if as_rules == lark:
+                raise
+            start = self._started(lark := as_rules, budget)
+        engines = 1 + (schema.pattern_count if schema else 0)
+        size = _BYTES_PER_ENGINE * engines + _BYTES_PER_LETTER * (len(lark) + len(source))
+        return Grammar(start, self._table, settings, warnings, schema, named), size
+
+    def _started(self, lark: str, budget: Budget) -> LLMatcher:
         start = compile_lark(lark, self._table.tokenizer, budget)
         # The first mask is often the dearest. Here it is paid once, and not on the model's thread.
         start.compute_bitmask()
         check_engine(start)
-        engines = 1 + (schema.pattern_count if schema else 0)
-        size = _BYTES_PER_ENGINE * engines + _BYTES_PER_LETTER * (len(lark) + len(source))
-        return Grammar(start, self._table, settings, warnings, schema, named), size
+        return start

@@ -8,27 +8,44 @@ except for runs that provably compete with nothing.
 import json
 from collections.abc import Iterable
 
+from endpoint.decoding.loops import loops_for_tails
 from endpoint.decoding.rules import Characters, Item, Rule, survey
 from endpoint.decoding.runs import separate_runs
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
 
 
-def rules_to_lark(rules: list[Rule], start: int, settings: Settings) -> str:
-    """`rules` must be pruned."""
-    order, depth, _, recursive = survey(rules, start)
+def rules_to_lark(rules: list[Rule], start: int, settings: Settings, one_lexeme: bool = True) -> str:
+    """`rules` must be pruned. Without `one_lexeme`, they stay rules even if none is recursive."""
+    depth = survey(rules, start).depth
     if depth > settings.max_grammar_depth:
         reason = f"rules nest {depth} deep, above max_grammar_depth ({settings.max_grammar_depth})"
         raise RequestError("grammar", f"{reason}; replace chains of rules with repetition")
-    prefix = "r" if recursive else "T"
-    rules, runs = separate_runs(rules, order) if recursive else (rules, set())
+    rules = loops_for_tails(rules)
+    order, _, _, recursive = survey(rules, start)
+    as_rules = bool(recursive) or not one_lexeme
+    prefix = "r" if as_rules else "T"
+    rules, runs = separate_runs(rules, order) if as_rules else (rules, set())
     lines = [f"start: {prefix}{start}"]
+    # llguidance has room for 65,000 symbols, and spends one on each mention of a lexeme, so each gets a rule.
+    lexemes: dict[str, str] = {}
+
+    def atom(symbol: int | str | Characters) -> str:
+        if isinstance(symbol, int):
+            return f"{prefix}{symbol}"
+        if as_rules and isinstance(symbol, str) and len(symbol) > 1:
+            return f"({' '.join(map(atom, symbol))})"
+        lexeme = literal(symbol) if isinstance(symbol, str) else f"/{character_class(symbol)}/"
+        return lexemes.setdefault(lexeme, f"c{len(lexemes)}") if as_rules else lexeme
+
     for number in survey(rules, start).order if runs else order:
-        alternatives = [" ".join(_item(item, prefix) for item in items) or '""' for items in rules[number]]
-        if number in runs:
-            alternatives[0] = alternatives[0].removesuffix("/") + "+/"
+        alternatives = [
+            " ".join(atom(i.symbol) + quantifier(i) for i in items) or '""' for items in rules[number]
+        ]
+        if number in runs and isinstance(ranges := rules[number][0][0].symbol, tuple):
+            alternatives[0] = f"/{character_class(ranges)}+/"
         lines.append(f"{prefix}{number}: {' | '.join(alternatives)}")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"{name}: {lexeme}" for lexeme, name in lexemes.items())])
 
 
 def choices_to_lark(choices: Iterable[str]) -> str:
@@ -42,27 +59,14 @@ def literal(text: str) -> str:
 
 def character_class(ranges: Characters) -> str:
     """A regex for one character of a set that is not empty."""
-    parts = (escaped(low) if low == high else f"{escaped(low)}-{escaped(high)}" for low, high in ranges)
+    parts = (_escaped(low) if low == high else f"{_escaped(low)}-{_escaped(high)}" for low, high in ranges)
     return f"[{''.join(parts)}]"
 
 
-def escaped(point: int) -> str:
+def _escaped(point: int) -> str:
     return chr(point) if point < 128 and chr(point).isalnum() else f"\\x{{{point:x}}}"
 
 
 def quantifier(item: Item) -> str:
     short = {(1, 1): "", (0, 1): "?", (0, None): "*", (1, None): "+"}
     return short.get((item.low, item.high), f"{{{item.low},{'' if item.high is None else item.high}}}")
-
-
-def _item(item: Item, prefix: str) -> str:
-    if isinstance(item.symbol, int):
-        body = f"{prefix}{item.symbol}"
-    elif isinstance(item.symbol, tuple):
-        body = f"/{character_class(item.symbol)}/"
-    elif prefix == "T" or len(item.symbol) == 1:
-        body = literal(item.symbol)
-    else:
-        body = " ".join(map(literal, item.symbol))
-        body = f"({body})" if quantifier(item) else body
-    return body + quantifier(item)

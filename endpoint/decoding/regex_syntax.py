@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Literal, NoReturn
 
+import numpy as np
 import regex  # type: ignore[import-untyped, unused-ignore]
 
 from endpoint.decoding.compiling import Budget
@@ -222,7 +223,7 @@ class _Parser:
 
 @cache
 def _all_characters() -> str:
-    return "".join(map(chr, range(LAST_CHARACTER + 1)))
+    return np.arange(LAST_CHARACTER + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
 @lru_cache(maxsize=64)

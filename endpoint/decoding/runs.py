@@ -50,6 +50,13 @@ def _run_body(rules: list[Rule], item: Item) -> Rule | None:
     return body if width(body[0]) else None
 
 
+def _unrolled(item: Item) -> list[Item]:
+    """Small counts, as in the four digits of an escape, must not pass for loops."""
+    if item.high is None or item.high > 8:
+        return [item]
+    return [Item(item.symbol, int(index < item.low)) for index in range(item.high)]
+
+
 def _first_bytes(ranges: Characters) -> int:
     """As a bit set. The lexer commits to a character at its first byte."""
     bits = 0
@@ -71,7 +78,7 @@ class _Automaton:
         for number in used:
             for items in rules[number]:
                 before = 2 * number
-                for symbol, low, high in items:
+                for symbol, low, high in (copy for item in items for copy in _unrolled(item)):
                     entry = last = next(fresh)
                     after = next(fresh)
                     if isinstance(symbol, int):
@@ -92,7 +99,7 @@ class _Automaton:
                 self._skips[before].append(2 * number + 1)
 
     def uncontested(self, start: int, candidates: range) -> set[int]:
-        contested = set()
+        contested: set[int] = set()
         pending = [self._readers([2 * start])]
         seen = set(pending)
         for readers in pending:
@@ -109,7 +116,7 @@ class _Automaton:
         runs = set()
         for number in candidates:
             (reader,) = self._readers([self._skips[2 * number][0]])
-            # The same repeat may also come twice in a row, and a greedy run would leave nothing for the second.
+            # The same repeat may also come twice in a row, and a greedy run would take both.
             later = self._readers([self._after_call[number]]) if self._work <= _MAX_WORK else [reader]
             if reader not in contested and not any(self._reads[reader] & self._reads[one] for one in later):
                 runs.add(number)

@@ -9,6 +9,7 @@ from typing import Any
 
 from endpoint.decoding.compiling import Budget, byte_tokenizer, check_size, compile_lark
 from endpoint.decoding.lark import quantifier
+from endpoint.decoding.loops import loops_for_tails
 from endpoint.decoding.rules import Item, prune, survey
 from endpoint.decoding.schemas.arrays import array_rule
 from endpoint.decoding.schemas.objects import object_rule
@@ -89,6 +90,7 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
         raise RequestError(
             "grammar", "no value meets this schema; look for keywords that contradict each other"
         )
+    rules = loops_for_tails(rules)
     found = survey(rules, 0)
     if found.stack > settings.max_grammar_depth:
         reason = f"nests {found.stack} rules deep, above max_grammar_depth ({settings.max_grammar_depth})"

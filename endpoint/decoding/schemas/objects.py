@@ -87,6 +87,7 @@ def _uncounted(writer: Writer, members: list[tuple[Item, bool]], unnamed: Item, 
     contents = [[unnamed, *writer.listed(unnamed, 0, None)]] if first_required == len(members) else []
     tail = writer.listed(unnamed, needs_unnamed, None)
     for index, (member, required) in reversed(list(enumerate(members))):
+        writer.budget.check()
         if index <= first_required:
             tail = [writer.rule([tail])]
             contents.append([member, *tail])

@@ -50,6 +50,8 @@ class Budget:
         return left
 
     def refusal(self) -> RequestError:
+        """Also uses up the budget, since the time may have gone by in another process."""
+        self._ends = 0.0
         reason = f"takes more than max_compile_time ({self._limit:g} s) to compile; make it smaller"
         return RequestError("grammar", reason)
 

@@ -15,6 +15,7 @@ from endpoint.decoding.matcher import Matcher, TokenTable, check_engine
 from endpoint.decoding.schema import Schema
 from endpoint.decoding.terminals import regex_to_lark
 from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.errors import RequestError
 from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]

@@ -21,7 +21,7 @@ def loops_for_tails(rules: list[Rule]) -> list[Rule]:
         return Item(len(rules) - 1)
 
     for cycle in _tail_cycles(rules):
-        # For each rule: what can come before each rule of the cycle that it ends in, or before its end (None).
+        # For each rule: what comes before each rule of the cycle that it ends in, or before its end (None).
         solved: dict[int, dict[int | None, list[Item]]] = {}
         for number in cycle:
             leads: dict[int | None, Rule] = defaultdict(list)

@@ -3,8 +3,10 @@
 import logging
 import queue
 import secrets
+import threading
 import time
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +30,7 @@ from endpoint.engine.job import Job
 from endpoint.engine.loop import Engine
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Scored, Started
+from endpoint.model.loaded import LoadedModel
 from endpoint.model.loading import load_model
 from endpoint.model.packed import pack_linear_layers
 from endpoint.model.prompt import Prompt, Prompter
@@ -48,11 +51,30 @@ class _Prepared:
     translate: Callable[[Event], list[Event]]
 
 
+def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
+    """The model, and how many of its layers were packed.
+
+    Loaded on a thread that then ends. OpenMP keeps workers for each thread that has used it, and idle ones
+    beyond the number of cores slow every step of the model thread.
+    """
+    result: Future[tuple[LoadedModel, int]] = Future()
+
+    def load() -> None:
+        try:
+            loaded = load_model(path, settings)
+            result.set_result((loaded, pack_linear_layers(loaded.model) if settings.packed_weights else 0))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=load, name="load", daemon=True).start()
+    return result.result()
+
+
 class Service:
     def __init__(self, path: str, settings: Settings) -> None:
         self.settings = settings
-        self.loaded = loaded = load_model(path, settings)
-        self._packed_layers = pack_linear_layers(loaded.model) if settings.packed_weights else 0
+        self.loaded, self._packed_layers = _load(path, settings)
+        loaded = self.loaded
         self.prompter = Prompter(loaded.tokenizer, loaded.processor, loaded.model.config, settings)
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
         self.grammars = GrammarCache(self.vocabulary, settings)

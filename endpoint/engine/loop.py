@@ -62,6 +62,8 @@ class Engine:
     def _main(self, build: Callable[[], Backend], built: Future[Backend]) -> None:
         with torch.inference_mode():
             try:
+                if self._device.type == "cuda" and self._device.index is not None:
+                    torch.cuda.set_device(self._device)  # Each thread starts on device 0.
                 backend = build()
             except BaseException as error:
                 built.set_exception(error)

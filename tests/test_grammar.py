@@ -117,6 +117,24 @@ def test_threads_share_a_cache_and_its_grammars():
         assert all(pool.map(use, range(200)))
 
 
+def test_a_long_text_does_not_run_the_lexer_dry():
+    grammar = compiled({"type": "string", "pattern": "b$", "maxLength": 10**6}, "json")
+    assert grammar.accepts(f'"{"a" * 20_000}b"')
+
+
+def test_a_sequence_that_breaks_the_lexer_harms_no_other():
+    hard = "".join(f"(?=.*{letter}.{{9}})" for letter in "abcdefghijklmnopqrst") + ".{30}"
+    grammar = compiled(f"xyz[0-9]|!!!!!!!!!!!!!!!!!!!!(?:{hard})?", "regex")
+    bystander, culprit = grammar.matcher(), grammar.matcher()
+    bystander.consume(token("x"))
+    with pytest.raises(RequestError, match="too complex"):
+        for _ in range(30):
+            culprit.allowed()
+            culprit.consume(token("!"))
+    assert bystander.allowed().nonzero()[0].tolist() == [token("y")]
+    assert passes(grammar, "xyz1") and grammar.accepts("xyz1")
+
+
 def chain(length):
     links = "".join(f'r{number} ::= "a" r{number + 1}\n' for number in range(length))
     return f'root ::= r0\n{links}r{length} ::= "b"'

@@ -69,16 +69,20 @@ def byte_tokenizer() -> LLTokenizer:
 
 
 def compile_lark(lark: str, tokenizer: LLTokenizer, budget: Budget) -> LLMatcher:
-    lark = _HEADER + lark
     budget.check()
     if len(lark) > _TRIAL_LENGTH and sys.executable and sys.platform != "win32":
-        _try_apart(lark, budget)
-    limits = LLParserLimits(**_LIMITS, verbose_errors=False)  # type: ignore[arg-type]
-    engine = LLMatcher(tokenizer, lark, log_level=0, limits=limits)
+        _try_apart(_HEADER + lark, budget)
+    engine = new_engine(lark, tokenizer)
     if engine.is_error():
         reason = f"cannot be compiled ({cause_of_error(engine)}); make it smaller or simpler"
         raise RequestError("grammar", reason)
     return engine
+
+
+def new_engine(lark: str, tokenizer: LLTokenizer) -> LLMatcher:
+    """Unguarded, so only for Lark that `compile_lark` has taken."""
+    limits = LLParserLimits(**_LIMITS, verbose_errors=False)  # type: ignore[arg-type]
+    return LLMatcher(tokenizer, _HEADER + lark, log_level=0, limits=limits)
 
 
 def cause_of_error(engine: LLMatcher) -> str:

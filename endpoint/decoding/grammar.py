@@ -8,10 +8,11 @@ from collections import OrderedDict
 from llguidance import LLMatcher
 
 from endpoint.constraint import Constraint
-from endpoint.decoding.compiling import NAMED_TOKEN, Budget, check_size, compile_lark
+from endpoint.decoding.compiling import NAMED_TOKEN, Budget, check_size
 from endpoint.decoding.gbnf import parse_gbnf
 from endpoint.decoding.lark import choices_to_lark, rules_to_lark
-from endpoint.decoding.matcher import Matcher, TokenTable, check_engine
+from endpoint.decoding.matcher import Matcher, TokenTable
+from endpoint.decoding.program import Program, check_engine, feed
 from endpoint.decoding.schema import Schema
 from endpoint.decoding.terminals import regex_to_lark
 from endpoint.decoding.vocabulary import Vocabulary
@@ -29,7 +30,7 @@ class Grammar:
 
     def __init__(
         self,
-        start: LLMatcher,
+        program: Program,
         table: TokenTable,
         settings: Settings,
         warnings: tuple[str, ...] = (),
@@ -37,7 +38,7 @@ class Grammar:
         named_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.warnings = warnings
-        self._start = start
+        self._program = program
         self._table = table
         self._settings = settings
         self._schema = schema
@@ -45,30 +46,37 @@ class Grammar:
         self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
 
     def matcher(self) -> Matcher:
-        return Matcher(self._start.deep_copy(), self._table, self._settings.max_mask_time)
+        return Matcher(self._program, self._table, self._settings.max_mask_time)
 
     def accepts(self, text: str) -> bool:
         """Whether the whole text is in the language and, for JSON, valid against the schema as given."""
-        engine = self._start.deep_copy()
-        encoded = text.encode(errors="surrogatepass")
-        names = b"|".join(map(re.escape, sorted(self._named, key=len, reverse=True)))
-        for part in re.split(b"(%s)" % names, encoded) if names else [encoded]:
-            if part in self._named and engine.try_consume_tokens([self._named[part]]):
-                continue
-            if engine.try_consume_tokens(self._table.byte_tokens(part)) < len(part):
-                return False
-        return engine.is_accepting() and (self._schema is None or self._schema.accepts(text))
+        parses = self._program.run(lambda engine: self._parses(engine, text.encode(errors="surrogatepass")))
+        return parses and (self._schema is None or self._schema.accepts(text))
 
     def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
         """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
-        engine = self._start.deep_copy()
+        return self._program.run(lambda engine: self._branches(engine, text))
+
+    def _parses(self, engine: LLMatcher, text: bytes) -> bool:
+        names = b"|".join(map(re.escape, sorted(self._named, key=len, reverse=True)))
+        for part in re.split(b"(%s)" % names, text) if names else [text]:
+            as_token = part in self._named and feed(engine, [self._named[part]])
+            if not as_token and not feed(engine, self._table.byte_tokens(part)):
+                return False
+        return engine.is_accepting()
+
+    def _branches(self, engine: LLMatcher, text: bytes) -> list[tuple[frozenset[int], bool]]:
         tokens = self._table.byte_tokens(bytes(range(0xFF)))
         found = []
         for length in range(len(text) + 1):
             following = frozenset(byte for byte in range(0xFF) if engine.validate_tokens([tokens[byte]]))
             found.append((following, engine.is_accepting()))
-            check_engine(engine)
-            if length == len(text) or text[length] not in following:
+            last = length == len(text) or text[length] not in following
+            if last or length % 16 == 15:
+                # A mask renews the lexer's fuel, and shows whether it failed on the way.
+                engine.compute_bitmask()
+                check_engine(engine)
+            if last:
                 break
             engine.consume_token(tokens[text[length]])
         return found + [(frozenset(), False)] * (len(text) + 1 - len(found))
@@ -126,7 +134,7 @@ class GrammarCache:
                 tokens = map(int, NAMED_TOKEN.findall(source))
                 named = frozenset(token for token in tokens if token < self._table.vocabulary.size)
         try:
-            start = self._started(lark, budget)
+            program = Program(lark, self._table.tokenizer, budget)
         except RequestError:
             # What is too much for the lexer may still suit the parser.
             if constraint.kind != "ebnf":
@@ -135,14 +143,7 @@ class GrammarCache:
             as_rules = rules_to_lark(rules, root, settings, one_lexeme=False)
             if as_rules == lark:
                 raise
-            start = self._started(lark := as_rules, budget)
+            program = Program(lark := as_rules, self._table.tokenizer, budget)
         engines = 1 + (schema.pattern_count if schema else 0)
         size = _BYTES_PER_ENGINE * engines + _BYTES_PER_LETTER * (len(lark) + len(source))
-        return Grammar(start, self._table, settings, warnings, schema, named), size
-
-    def _started(self, lark: str, budget: Budget) -> LLMatcher:
-        start = compile_lark(lark, self._table.tokenizer, budget)
-        # The first mask is often the dearest. Here it is paid once, and not on the model's thread.
-        start.compute_bitmask()
-        check_engine(start)
-        return start
+        return Grammar(program, self._table, settings, warnings, schema, named), size

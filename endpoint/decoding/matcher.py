@@ -1,16 +1,16 @@
 """Following a compiled grammar token by token."""
 
+import copy
 import time
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
 
-from endpoint.decoding.compiling import cause_of_error
+from endpoint.decoding.program import TOO_COMPLEX, Program, Result, check_engine, feed
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
-
-_TOO_COMPLEX = "make its rules less ambiguous and its repeat counts smaller"
 
 
 class TokenTable:
@@ -45,11 +45,14 @@ class _Untokenizing(TokenizerWrapper):
 class Matcher:
     """A position in a grammar. One thread at a time may use it."""
 
-    def __init__(self, engine: LLMatcher, table: TokenTable, max_mask_time: float) -> None:
-        self._engine = engine
+    def __init__(self, program: Program, table: TokenTable, max_mask_time: float) -> None:
+        self._program = program
         self._table = table
         self._max_mask_time = max_mask_time
+        self._engine = program.start()
+        self._tokens: list[int] = []
         self._was_slow = False
+        self._restarted = False
 
     @property
     def complete(self) -> bool:
@@ -58,10 +61,7 @@ class Matcher:
 
     def allowed(self) -> np.ndarray:
         """A new mask of the tokens that may come next. At least one may."""
-        started = time.thread_time()
-        bits = np.frombuffer(self._engine.compute_bitmask(), dtype=np.uint8)
-        self._check_time(time.thread_time() - started)
-        check_engine(self._engine)
+        bits = np.frombuffer(self._attempt(self._mask), dtype=np.uint8)
         mask = np.unpackbits(bits, count=self._table.vocabulary.size, bitorder="little").view(bool)
         complete = mask[self._table.end_tokens] = self.complete
         if not complete and not mask.any():
@@ -70,26 +70,36 @@ class Matcher:
 
     def consume(self, token: int) -> None:
         """A token that is refused leaves the matcher as it was."""
-        if not 0 <= token < self._table.vocabulary.size or not self._engine.try_consume_tokens([token]):
-            check_engine(self._engine)
+        known = 0 <= token < self._table.vocabulary.size
+        if not known or not self._attempt(lambda: feed(self._engine, [token])):
             raise RequestError("grammar", f"does not allow token {token} here")
+        self._tokens.append(token)
 
     def copy(self) -> "Matcher":
-        twin = Matcher(self._engine.deep_copy(), self._table, self._max_mask_time)
-        twin._was_slow = self._was_slow
+        twin = copy.copy(self)
+        twin._engine, twin._tokens = self._engine.deep_copy(), list(self._tokens)
         return twin
 
-    def _check_time(self, seconds: float) -> None:
-        if seconds <= self._max_mask_time:
-            return
-        # One slow mask is forgiven, because the lexer builds its tables the first time it needs them.
-        if self._was_slow:
-            reason = f"took {seconds:.3g} s for one token, above max_mask_time ({self._max_mask_time:g})"
-            raise RequestError("grammar", f"{reason}; {_TOO_COMPLEX}")
-        self._was_slow = True
+    def _attempt(self, step: Callable[[], Result]) -> Result:
+        try:
+            return step()
+        except RequestError:
+            # The failure may be the doing of another sequence that shares the lexer.
+            if self._restarted or not self._engine.is_error():
+                raise
+        self._restarted, self._engine = True, self._program.restart()
+        feed(self._engine, self._tokens)
+        return step()
 
-
-def check_engine(engine: LLMatcher) -> None:
-    """llguidance raises nothing: a matcher that fails stays in an error state."""
-    if engine.is_error():
-        raise RequestError("grammar", f"is too complex to follow ({cause_of_error(engine)}); {_TOO_COMPLEX}")
+    def _mask(self) -> bytes:
+        started = time.thread_time()
+        bits = self._engine.compute_bitmask()
+        seconds = time.thread_time() - started
+        check_engine(self._engine)
+        if seconds > self._max_mask_time:
+            # One slow mask is forgiven, because the lexer builds its tables the first time it needs them.
+            if self._was_slow:
+                reason = f"took {seconds:.3g} s for one token, above max_mask_time ({self._max_mask_time:g})"
+                raise RequestError("grammar", f"{reason}; {TOO_COMPLEX}")
+            self._was_slow = True
+        return bits

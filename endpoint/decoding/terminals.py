@@ -4,11 +4,9 @@ import json
 import re
 from typing import NamedTuple
 
-from llguidance import LLMatcher
-
-from endpoint.decoding.compiling import Budget, byte_tokenizer, compile_lark
+from endpoint.decoding.compiling import Budget, byte_tokenizer
 from endpoint.decoding.lark import character_class, literal, quantifier
-from endpoint.decoding.matcher import check_engine
+from endpoint.decoding.program import Program
 from endpoint.decoding.regex_syntax import Expression, Group, Lookahead, Repeat, has_assertion, parse_regex
 from endpoint.decoding.rules import ANY_CHARACTER, Characters, Item, characters
 from endpoint.errors import RequestError
@@ -68,16 +66,15 @@ class Terminals:
     def grammar(self, name: str) -> str:
         return "\n".join([f"start: {name}", *self.definitions(name)])
 
-    def compiled(self, name: str) -> LLMatcher:
-        """A matcher whose tokens are bytes."""
-        return compile_lark(self.grammar(name), byte_tokenizer(), self._budget)
+    def compiled(self, name: str) -> Program:
+        """Its tokens are bytes."""
+        return Program(self.grammar(name), byte_tokenizer(), self._budget)
 
     def is_inhabited(self, name: str) -> bool:
         if name not in self._inhabited:
             # The second alternative keeps llguidance from calling an empty language an error.
-            engine = self.compiled(self.define(f'"a" {name} | "b"'))
-            self._inhabited[name] = bool(engine.compute_logit_bias()[ord("a")])
-            check_engine(engine)
+            program = self.compiled(self.define(f'"a" {name} | "b"'))
+            self._inhabited[name] = bool(program.start().compute_logit_bias()[ord("a")])
         return self._inhabited[name]
 
     def regex(self, source: str, search: bool) -> str | None:

@@ -10,10 +10,9 @@ from fractions import Fraction
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
-from llguidance import LLMatcher
 
 from endpoint.decoding.compiling import Budget
-from endpoint.decoding.matcher import check_engine
+from endpoint.decoding.program import Program, feed
 from endpoint.decoding.schemas.nodes import Node, exact, identity, kind_of
 from endpoint.decoding.terminals import Terminals
 
@@ -22,7 +21,7 @@ class Validator:
     """Threads may share one once every pattern is prepared."""
 
     def __init__(self) -> None:
-        self._patterns: dict[str, LLMatcher | None] = {}
+        self._patterns: dict[str, Program | None] = {}
 
     @property
     def pattern_count(self) -> int:
@@ -32,15 +31,15 @@ class Validator:
         if pattern not in self._patterns:
             terminals = Terminals(budget)
             name = terminals.regex(pattern, search=True)
-            self._patterns[pattern] = terminals.compiled(name) if name else None
+            self._patterns[pattern] = (
+                terminals.compiled(name) if name and terminals.is_inhabited(name) else None
+            )
 
     def matches(self, pattern: str, text: str) -> bool:
-        if (start := self._patterns[pattern]) is None:
-            return False
-        engine, tokens = start.deep_copy(), list(text.encode(errors="replace"))
-        matched = engine.try_consume_tokens(tokens) == len(tokens) and engine.is_accepting()
-        check_engine(engine)
-        return matched
+        program, tokens = self._patterns[pattern], list(text.encode(errors="replace"))
+        return program is not None and program.run(
+            lambda engine: feed(engine, tokens) and engine.is_accepting()
+        )
 
     def accepts(self, node: Node, value: Any) -> bool:
         running = _RUN.set((self, {}))

@@ -1,6 +1,6 @@
 """Reading the bodies of the compatibility protocols, whose clients may send fields that we do not know."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any, TypeVar, get_args
 
@@ -11,6 +11,13 @@ from endpoint.settings import Settings
 from endpoint.values import as_bool, as_choice, as_float, as_int, as_texts, canonical_name, shown
 
 Value = TypeVar("Value")
+
+# What another route would honour. A reply that ignored one of these would look like a right answer.
+PICTURES = ("images", "segs", "depths")
+OPENAI_ONLY = (
+    *("tools", "response_format", "json_schema", "structured_outputs"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
 
 
 class Fields:
@@ -65,6 +72,11 @@ class Fields:
         for name, values in harmless.items():
             if name in self._given and self._given[name] not in values:
                 raise RequestError(name, "is not supported and would change the output; remove it")
+
+    def refuse_misplaced(self, names: Iterable[str], remedy: str) -> None:
+        for name in names:
+            if self._given.get(name) not in (None, "", [], {}):
+                raise RequestError(name, f"is not read here; {remedy}")
 
 
 def read_sampling(fields: Fields, temperature: float, do_sample: bool = True) -> Sampling:

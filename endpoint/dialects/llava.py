@@ -5,7 +5,7 @@ from typing import Literal
 
 from endpoint.constraint import parse_constraint
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire
-from endpoint.dialects.fields import Fields, read_sampling, read_shared, verdict
+from endpoint.dialects.fields import OPENAI_ONLY, Fields, read_sampling, read_shared, verdict
 from endpoint.events import Event, Finished, Text, Token
 from endpoint.request import Image, Request
 from endpoint.values import as_text, as_texts
@@ -24,6 +24,8 @@ WIRE = Wire(_error, "application/octet-stream", before=b"", after=b"\0", idle=b"
 
 def parse(payload: object, deployment: Deployment) -> Exchange:
     fields = Fields(payload)
+    fields.refuse({"n": (1,)})
+    fields.refuse_misplaced(OPENAI_ONLY, "send grammar, or use /v1/chat/completions")
     prompt = as_text("prompt", fields.raw("prompt"))
     request = Request(
         prompt,
@@ -50,6 +52,8 @@ class _Stream:
         self._frame: Json = {"text": prompt, "error_code": 0}
 
     def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
+        if "finish_reason" in self._frame:
+            return
         for event in events:
             if isinstance(event, Token | Text):
                 self._frame = self._frame | {"text": self._frame["text"] + event.text}

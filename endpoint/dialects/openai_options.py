@@ -5,7 +5,7 @@ from typing import Any
 
 from endpoint.constraint import Constraint, choice_constraint, parse_constraint, schema_constraint
 from endpoint.dialects.exchange import Deployment
-from endpoint.dialects.fields import Fields, read_sampling, read_shared
+from endpoint.dialects.fields import PICTURES, Fields, read_sampling, read_shared
 from endpoint.errors import RequestError
 from endpoint.values import as_choice, as_text
 
@@ -60,6 +60,8 @@ def read_options(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The arguments of `Request`, given the route's defaults, and the client's names for some of them."""
     fields.refuse(_UNSUPPORTED)
+    fields.refuse_misplaced(PICTURES, "send image_url parts in a chat message")
+    fields.refuse_misplaced(("extra_body", "parameters"), "move its fields to the top level of the body")
     constraints = {name: found for name, found in _constraints(fields) if found is not None}
     if len(set(constraints.values())) > 1:
         raise RequestError(" and ".join(constraints), "each constrain the output; keep one")
@@ -92,7 +94,9 @@ def wants_usage(fields: Fields) -> bool:
 
 def _constraints(fields: Fields) -> Iterator[tuple[str, Constraint | None]]:
     plain = {f"guided_{kind}": read for kind, read in _READERS.items()}
-    for name, read in (plain | {"grammar": parse_constraint, "json_schema": schema_constraint}).items():
+    plain |= {"grammar": parse_constraint, "json_schema": schema_constraint}
+    plain |= {"ebnf": parse_constraint, "regex": _READERS["regex"]}  # SGLang's names
+    for name, read in plain.items():
         if name in fields:
             yield name, read(fields.raw(name), name)
     if "response_format" in fields:

@@ -1,5 +1,6 @@
 """POST /: the handler's payload and reply, or TGI's events when it asks to stream."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from endpoint.dialects import inference, tgi
@@ -7,7 +8,10 @@ from endpoint.dialects.exchange import Deployment, Exchange
 from endpoint.errors import RequestError
 
 
-def parse(payload: object, deployment: Deployment) -> Exchange:
+def parse(payload: object, deployment: Deployment, query: Mapping[str, str]) -> Exchange:
+    # As in the stock container, so that its clients' URLs keep their meaning.
+    if query and isinstance(payload, dict) and payload.get("parameters") is None:
+        payload = payload | {"parameters": dict(query)}
     call = inference.parse(payload, deployment.settings)
     if not call.stream:
         return Exchange(call.requests, partial(inference.render, call))

@@ -8,11 +8,18 @@ from typing import get_args
 
 from endpoint.constraint import parse_constraint
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire, best_first
-from endpoint.dialects.fields import Fields, read_sampling, read_shared, tool_calls, verdict
+from endpoint.dialects.fields import (
+    OPENAI_ONLY,
+    PICTURES,
+    Fields,
+    read_sampling,
+    read_shared,
+    tool_calls,
+    verdict,
+)
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Finished, Reply, Sample, Scored, Started, Text, Token
 from endpoint.request import Request, Template
-from endpoint.settings import Settings
 from endpoint.values import as_bool, as_choice, as_text
 
 _STATUSES = {"validation": 422, "generation": 424}
@@ -29,27 +36,17 @@ def _error(fault: Fault) -> tuple[int, Json]:
 WIRE = Wire(_error)
 
 
-def info(facts: Json, settings: Settings, workers: int) -> Json:
-    """The service's own facts, with the fields that TGI's clients also look for."""
-    return {
-        "model_sha": None,
-        "model_pipeline_tag": "image-text-to-text" if facts.get("takes_images") else "text-generation",
-        "max_concurrent_requests": settings.max_batch_size + settings.max_queue,
-        "max_best_of": settings.max_n,
-        "max_stop_sequences": settings.max_stop_strings,
-        "max_client_batch_size": settings.max_inputs,
-        "validation_workers": workers,
-        "router": "grammar-endpoint",
-        "sha": None,
-        "docker_label": None,
-    } | facts
-
-
 def parse(payload: object, deployment: Deployment, stream: bool = False) -> Exchange:
     body = Fields(payload)
     prompt = as_text("inputs", body.raw("inputs"))
+    if not prompt:
+        raise RequestError("inputs", "is empty; send some text")
     fields = Fields(body.raw("parameters", {}), "parameters")
     fields.refuse({"watermark": (False,), "n": (1,), "num_return_sequences": (1,), "distinct": (False,)})
+    body.refuse_misplaced(("grammar", "alignment", "adapter_id"), "move it into parameters")
+    for place in (body, fields):
+        place.refuse_misplaced(PICTURES, "send it to POST /")
+        place.refuse_misplaced(OPENAI_ONLY, "send parameters.grammar, or use /v1/chat/completions")
     # InferenceClient posts to whatever URL it was given, whether it streams or not.
     stream = stream or body.flag("stream")
     best_of = fields.count("best_of") or 1

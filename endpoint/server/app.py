@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 
 from endpoint import __version__
 from endpoint.dialects.exchange import Fault
-from endpoint.errors import GenerationError, RequestError
+from endpoint.errors import GenerationError, OverloadedError, RequestError
 from endpoint.playground import add_playground
 from endpoint.server.access import Access, route_path
 from endpoint.server.backend import Backend
@@ -52,7 +52,7 @@ def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
     app.include_router(router)
     add_playground(app)
     app.add_middleware(Access, api_key=settings.api_key)
-    for kind in (HTTPException, ClientDisconnect, Refusal, RequestError, GenerationError):
+    for kind in (HTTPException, ClientDisconnect, Refusal, RequestError, OverloadedError, GenerationError):
         app.add_exception_handler(kind, _refuse)
     if settings.api_key:
         _offer_key_in_docs(app)

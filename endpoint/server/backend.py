@@ -5,22 +5,21 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from endpoint.dialects.exchange import Deployment, Fault
 from endpoint.errors import OverloadedError, SetupError
 from endpoint.server.faults import Refusal
-from endpoint.settings import Settings
+from endpoint.settings import VALIDATION_WORKERS, Settings
 
 if TYPE_CHECKING:
     from endpoint.service import Service
-    from endpoint.tools.use import ToolUse
 
 log = logging.getLogger("endpoint.server")
 
-PREPARERS = 8
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,6 @@ class Ready:
     deployment: Deployment
     # The routes' own copy: a fast tokenizer cannot be reconfigured while another thread encodes with it.
     tokenizer: Any
-    tools: "ToolUse"
     created: int
 
 
@@ -42,8 +40,8 @@ class Backend:
         self._settled = threading.Event()
         self._closed = False
         self._lock = threading.Lock()
-        self._preparers = ThreadPoolExecutor(PREPARERS, "endpoint-prepare")
-        self._places = threading.Semaphore(PREPARERS + settings.max_queue)
+        self._preparers = ThreadPoolExecutor(VALIDATION_WORKERS, "endpoint-prepare")
+        self._places = threading.Semaphore(VALIDATION_WORKERS + settings.max_queue)
 
     def open(self) -> None:
         threading.Thread(target=self._load, name="endpoint-load", daemon=True).start()
@@ -68,11 +66,15 @@ class Backend:
     def stats(self) -> dict[str, int]:
         return self._ready.service.stats() if self._ready is not None else {}
 
-    def prepare(self, job: Callable[[], None]) -> None:
+    def prepare(self, job: Callable[[], Result]) -> Future[Result]:
         """Runs `job` off the event loop. Requests wait here before the engine's own queue counts them."""
         if not self._places.acquire(blocking=False):
-            raise OverloadedError("too many requests are waiting; try again shortly")
-        self._preparers.submit(job).add_done_callback(lambda _: self._places.release())
+            raise OverloadedError(
+                f"the queue is full (max_queue is {self.settings.max_queue}); try again later"
+            )
+        future = self._preparers.submit(job)
+        future.add_done_callback(lambda _: self._places.release())
+        return future
 
     def close(self) -> None:
         with self._lock:
@@ -100,7 +102,6 @@ class Backend:
         # Imported here so that the port opens without waiting for torch.
         from endpoint.model.infill import Infiller
         from endpoint.service import Service
-        from endpoint.tools.use import ToolUse
 
         service = Service(self._path, self.settings)
         try:
@@ -111,8 +112,7 @@ class Backend:
             )
             name = settings.served_name or loaded.name
             deployment = Deployment(name, loaded.adapters.names, loaded.end_tokens, settings, infiller)
-            tools = ToolUse(service.prompter, service.vocabulary, settings)
         except Exception:
             service.close()
             raise
-        return Ready(service, deployment, tokenizer, tools, int(time.time()))
+        return Ready(service, deployment, tokenizer, int(time.time()))

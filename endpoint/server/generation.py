@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from endpoint.dialects.exchange import Deployment, Exchange, Json, Streamer, Wire
+from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Streamer, Wire
 from endpoint.events import Ended, Event, Failed, Started, collect
 from endpoint.server.backend import Backend, Ready
 from endpoint.server.body import parse_body, read_body
@@ -23,6 +24,7 @@ Parse = Callable[[object, Deployment], Exchange]
 _PATIENCE = 5.0
 # A reply with more events than this is rendered off the event loop, so that other streams keep flowing.
 _MANY_EVENTS = 1000
+_STOPPING = Fault("unavailable", 503, "the server is stopping and drain_time ran out; send the request again")
 
 
 class Generation(Response):
@@ -63,15 +65,24 @@ class Generation(Response):
             self._relay.close()
             fault = describe(error, self._exchange.field_names, scope["state"]["request_id"])
             outcome = fault.kind
-            if self._streaming:
-                await _write(send, self._frames([self._wire.error(fault)[1]]), more=False)
-            else:
-                await fault_response(self._wire, fault)(scope, receive, send)
+            await self._report(fault, scope, receive, send)
+        except asyncio.CancelledError:
+            # The host has stopped waiting. A stream that merely broke off could pass for a whole one.
+            self._relay.close()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._report(_STOPPING, scope, receive, send)
         finally:
             self._relay.close()
             if watcher is not None:
                 watcher.cancel()
             self._record(scope, outcome)
+
+    async def _report(self, fault: Fault, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._streaming:
+            await _write(send, self._frames([self._wire.error(fault)[1]]), more=False)
+        else:
+            await fault_response(self._wire, fault)(scope, receive, send)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from endpoint.dialects import fauxpilot, llava, openai, openai_chat, openai_completions, root, tgi
 from endpoint.dialects.exchange import Fault, Wire
 from endpoint.server import schemas, tokens
-from endpoint.server.backend import PREPARERS, Backend, Ready
+from endpoint.server.backend import Backend, Ready
 from endpoint.server.body import parse_body, read_body
 from endpoint.server.controller import worker_status
 from endpoint.server.faults import Refusal, encode
@@ -33,9 +33,11 @@ def _generation(request: Request, wire: Wire, parse: Parse) -> Response:
 
 
 async def _computed(request: Request, compute: Callable[[object, Ready], object]) -> Response:
-    ready, settings = _backend(request).ready(), _backend(request).settings
+    backend = _backend(request)
+    ready, settings = backend.ready(), backend.settings
     body = await read_body(request, settings.max_body_bytes)
-    return await asyncio.to_thread(lambda: _json(compute(parse_body(body, settings.max_json_depth), ready)))
+    job = backend.prepare(lambda: _json(compute(parse_body(body, settings.max_json_depth), ready)))
+    return await asyncio.wrap_future(job)
 
 
 @router.post("/", tags=["Handler"], openapi_extra=schemas.HANDLER)
@@ -44,7 +46,8 @@ async def _computed(request: Request, compute: Callable[[object, Ready], object]
 @router.post("/v1", include_in_schema=False)  # Where InferenceClient sends text if its URL ends in /v1.
 async def handle(request: Request) -> Response:
     """The handler's payload and reply, or TGI's events if `stream` is true."""
-    return _generation(request, tgi.WIRE, root.parse)
+    query = {name: value for name, value in request.query_params.items() if value}
+    return _generation(request, tgi.WIRE, partial(root.parse, query=query))
 
 
 @router.post("/generate", tags=["TGI"], openapi_extra=schemas.GENERATE)
@@ -125,6 +128,7 @@ async def worker_get_status(request: Request) -> Response:
 
 
 @router.get("/health", tags=["Operation"])
+@router.get("/v1/health", include_in_schema=False)
 @router.get("/ping", include_in_schema=False)
 @router.get("/", include_in_schema=False)
 @router.head("/health", include_in_schema=False)
@@ -135,10 +139,10 @@ async def health(request: Request) -> Response:
 
 
 @router.get("/info", tags=["Operation"])
+@router.get("/v1/info", include_in_schema=False)  # Where InferenceClient asks if its URL ends in /v1.
 async def info(request: Request) -> Response:
     """What was loaded, how it runs, and the limits."""
-    service = _backend(request).ready().service
-    return _json(tgi.info(service.info(), service.settings, PREPARERS))
+    return _json(_backend(request).ready().service.info())
 
 
 @router.get("/metrics", tags=["Operation"])

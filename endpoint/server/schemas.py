@@ -22,6 +22,27 @@ def _body(example: Json, required: str, properties: Json) -> Json:
 
 
 _STRINGS = {"type": "array", "items": {"type": "string"}}
+_STRING = {"type": "string"}
+_SCHEMA = {"type": "object", "description": "A JSON Schema"}
+
+
+def _object(*required: str, **properties: Json) -> Json:
+    return {"type": "object", "required": list(required), "properties": properties}
+
+
+def _typed(kind: str, content: Json) -> Json:
+    """OpenAI's way to tag a value, as in {"type": "text", "text": ...}."""
+    return _object("type", kind, type={"const": kind}, **{kind: content})
+
+
+_PART = {
+    "anyOf": [
+        _typed("text", _STRING),
+        _typed("image_url", _object("url", url=_STRING, detail={"enum": ["auto", "low", "high"]})),
+    ]
+}
+_CALL = _typed("function", _object("name", "arguments", name=_STRING, arguments=_STRING))
+_TOOL = _typed("function", _object("name", name=_STRING, description=_STRING, parameters=_SCHEMA))
 _STREAM = {"stream": _field("boolean", "Send server-sent events as tokens are made", default=False)}
 _MESSAGES = _field(
     "array",
@@ -31,8 +52,8 @@ _MESSAGES = _field(
         "required": ["role"],
         "properties": {
             "role": {"enum": ["system", "developer", "user", "assistant", "tool", "ipython"]},
-            "content": _field(["string", "array"], "Text, or parts of type text and image_url"),
-            "tool_calls": _field("array", "The calls that an assistant message made"),
+            "content": _field(["string", "array"], "Text, or parts of type text and image_url", items=_PART),
+            "tool_calls": _field("array", "The calls that an assistant message made", items=_CALL),
             "tool_call_id": _field("string", "The call that a tool message answers"),
         },
     },
@@ -61,7 +82,7 @@ _SHARED = {
     "frequency_penalty": _field("number", "Subtracted for each earlier use", minimum=-2, maximum=2),
     "presence_penalty": _field("number", "Subtracted for any earlier use", minimum=-2, maximum=2),
     "seed": _field("integer", "Makes sampling repeatable"),
-    "stop": _field(["string", "array"], "Ends the text, and is left out of it"),
+    "stop": _field(["string", "array"], "Ends the text, and is left out of it", items=_STRING),
     "max_time": _field("number", "A limit in seconds"),
     "grammar": _GRAMMAR,
     "alignment": _field("string", "How samples are drawn under the grammar", enum=list(get_args(Alignment))),
@@ -72,8 +93,11 @@ _SAMPLES = {
     "distinct": _field("boolean", "Whether their texts must differ", default=False),
 }
 _TOOLS = {
-    "tools": _field("array", "Functions that the model may call, in OpenAI's form"),
-    "tool_choice": _field(["string", "object"], "auto, none, required or one function"),
+    "tools": _field("array", "Functions that the model may call, in OpenAI's form", items=_TOOL),
+    "tool_choice": {
+        "description": "Whether a function must be called, or which",
+        "anyOf": [{"enum": ["auto", "none", "required"]}, _typed("function", _object("name", name=_STRING))],
+    },
 }
 _TGI = _SHARED | {
     "max_new_tokens": _field("integer", "A limit in tokens", minimum=1),
@@ -92,9 +116,18 @@ _TGI = _SHARED | {
 _OPENAI = {
     "model": _field("string", "An adapter's name; anything else means the served model"),
     "max_tokens": _field("integer", "A limit in tokens; max_completion_tokens is the same", minimum=1),
-    "logit_bias": _field("object", "Token ids, and what to add to their logits"),
-    "response_format": _field("object", "Of type text, json_object, json_schema or regex"),
-    "structured_outputs": _field("object", "vLLM's json, regex, choice or grammar"),
+    "logit_bias": _field(
+        "object", "Token ids, and what to add to their logits", additionalProperties={"type": "number"}
+    ),
+    "response_format": {
+        "anyOf": [
+            _object("type", type={"enum": ["text", "json_object"]}),
+            _typed("json_schema", _object("schema", name=_STRING, schema=_SCHEMA)),
+            _object("type", "value", type={"const": "regex"}, value=_STRING),
+        ]
+    },
+    "structured_outputs": _object(json=_SCHEMA, regex=_STRING, choice=_STRINGS, grammar=_STRING)
+    | {"description": "vLLM's form; give one"},
     "json_schema": _field("object", "llama.cpp's name for a schema"),
     "stream_options": _field("object", "include_usage adds a last chunk with the counts"),
     **_STREAM,

@@ -6,6 +6,8 @@ import openai
 import pytest
 
 from endpoint import SetupError
+from endpoint.dialects.llava import _Stream
+from endpoint.events import Ended, Finished
 from endpoint.server import controller, create_app
 from endpoint.settings import Settings
 from tests import pictures
@@ -79,6 +81,12 @@ def test_a_bad_request_names_its_cause_and_the_next_one_works(llava, change, cau
     assert llava.call(WORKER, MARKED).frames[-1]["error_code"] == 0
 
 
+def test_the_last_frame_is_sent_once_however_the_events_arrive():
+    stream = _Stream("a")
+    finished = Finished(index=0, generated_text="", finish_reason="length", generated_tokens=0)
+    assert [frame["finish_reason"] for frame in (*stream([finished]), *stream([Ended()]))] == ["length"]
+
+
 def test_status_lists_the_adapters(tiny):
     status = tiny.call("/worker_get_status", b"").json
     assert {"tiny", "sql"} < set(status["model_names"]) and status.keys() > {"speed", "queue_length"}
@@ -111,3 +119,18 @@ def test_the_worker_registers_beats_and_registers_again_when_forgotten(tiny_fold
 def test_a_controller_needs_the_workers_url():
     with pytest.raises(SetupError, match="worker_url"):
         create_app("", Settings(controller_url="http://controller"))
+
+
+@pytest.mark.real_model
+def test_smolvlm_names_a_colour_at_low_detail():
+    image = {"url": "data:image/png;base64," + drawn("blue", (256, 256)), "detail": "low"}
+    question = {"type": "text", "text": "What colour is this image?"}
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": image}, question]}]
+    colours = {"colour": {"enum": ["red", "green", "blue"]}}
+    schema = {"type": "object", "properties": colours, "required": ["colour"], "additionalProperties": False}
+    options = {"response_format": {"type": "json_schema", "json_schema": {"name": "c", "schema": schema}}}
+    options |= {"temperature": 0, "max_tokens": 30, "stream_options": {"include_usage": True}}
+    with running.serve(pictures.VISION_MODEL, cache_tokens=512) as server:
+        *chunks, last = server.chat(messages, stream=True, **options)
+    assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == {"colour": "blue"}
+    assert last.usage.prompt_tokens < 100

@@ -258,3 +258,8 @@ def test_bad_input_is_a_400_before_any_stream(tiny, extra, param, words, stream)
         tiny.chat(extra_body=extra, stream=stream)
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
     assert words in caught.value.body["message"]
+
+
+@pytest.mark.parametrize("extra", [{"regex": "ab"}, {"ebnf": 'root ::= "ab"'}])
+def test_sglangs_constraints_are_not_ignored(tiny, extra):
+    assert tiny.chat(extra_body=extra).choices[0].message.content == "ab"

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from huggingface_hub.errors import OverloadedError
 
+import endpoint.errors
 from endpoint import SetupError
 from endpoint.server import create_app
 from endpoint.server.backend import Backend
@@ -165,6 +167,45 @@ def test_the_examples_in_the_docs_work(tiny):
             assert answer.status == 200 and b'"error_code":1' not in answer.body
 
 
+@pytest.mark.parametrize(
+    ("route", "extra", "name"),
+    [
+        ("/generate", {"grammar": 'root ::= "a"'}, "grammar"),
+        ("/generate", {"parameters": {"images": ["AAAA"]}}, "images"),
+        ("/generate", {"parameters": {"response_format": {"type": "json_object"}}}, "response_format"),
+        ("/v1/chat/completions", {"images": ["AAAA"]}, "images"),
+        ("/v1/chat/completions", {"extra_body": {"grammar": 'root ::= "a"'}}, "extra_body"),
+        ("/v1/completions", {"parameters": {"grammar": 'root ::= "a"'}}, "parameters"),
+        ("/worker_generate_stream", {"guided_regex": "a"}, "guided_regex"),
+        ("/worker_generate_stream", {"n": 2}, "n"),
+    ],
+)
+def test_an_option_that_belongs_elsewhere_is_refused_not_ignored(tiny, route, extra, name):
+    assert message_of(route, tiny.call(route, BODIES[route] | extra)).startswith(f"{name}: ")
+
+
+def test_tokenizing_waits_in_the_bounded_queue_too(scripted):
+    release, backend = threading.Event(), scripted.app.state.backend
+    try:
+        with pytest.raises(endpoint.errors.OverloadedError):
+            for _ in range(100):
+                backend.prepare(release.wait)
+        answer = scripted.call("/tokenize", BODIES["/tokenize"])
+        assert answer.status == 429 and "max_queue" in answer.json["error"]
+    finally:
+        release.set()
+    until(lambda: scripted.call("/tokenize", BODIES["/tokenize"]).status == 200)
+
+
+def test_info_is_the_handlers(tiny):
+    assert tiny.call("/info").json | {"stats": None} == tiny.service.info() | {"stats": None}
+
+
+def test_a_hub_client_whose_url_ends_in_v1_finds_the_status_routes(tiny):
+    assert tiny.hub("/v1").health_check()
+    assert tiny.hub("/v1").get_endpoint_info()["model_id"] == "tiny"
+
+
 def test_unknown_routes_keep_their_protocols_shape(tiny):
     assert "/docs" in message_of("/v1/", tiny.call("/v1/embeddings", {}))
     assert tiny.call("/generate").status == 405
@@ -224,18 +265,31 @@ def command(*arguments):
     return subprocess.Popen([*line, *arguments], stderr=subprocess.PIPE, text=True)
 
 
+def once_serving(process):
+    lines = iter(process.stderr)
+    port = next(m[1] for line in lines if (m := re.search(r"listening on http://127.0.0.1:(\d+)", line)))
+    next(line for line in lines if "serving" in line)
+    return running.Server(int(port))
+
+
 def test_the_command_listens_on_loopback_and_drains_on_sigterm(scripted_folder):
-    with command("--model", scripted_folder, "--port", "0") as process:
+    flags = ("--model", scripted_folder, "--port", "0", "--drain-time", "3")
+    with command(*flags) as process, ThreadPoolExecutor() as threads:
         try:
-            lines = iter(process.stderr)
-            port = next(
-                m[1] for line in lines if (m := re.search(r"listening on http://127.0.0.1:(\d+)", line))
-            )
-            next(line for line in lines if "serving" in line)
-            stream = running.Server(int(port)).complete("a", max_tokens=200, stream=True)
+            server = once_serving(process)
+            endless = LONG | {"n": 8, "temperature": 1}
+            unstreamed = threads.submit(server.call, "/v1/completions", endless)
+            streamed = threads.submit(server.call, "/v1/completions", endless | {"stream": True})
+            until(lambda: server.metric("tgi_batch_current_size") == 2)
+            stream = server.complete("a", max_tokens=40, stream=True)
             first = next(stream)
             process.send_signal(signal.SIGTERM)
-            assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "x" * 200
+            assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "x" * 40
+            # What outlasts drain_time is told so.
+            assert unstreamed.result().status == 503
+            assert "drain_time" in unstreamed.result().json["error"]["message"]
+            assert "drain_time" in streamed.result().events[-1]["error"]["message"]
+            assert "Traceback" not in process.stderr.read()
             assert process.wait(20) == 0
         finally:
             process.kill()

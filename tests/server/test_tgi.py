@@ -98,3 +98,14 @@ def test_info_and_health(tiny):
 def test_bad_input_raises_the_typed_error(tiny, route, options, words, stream):
     with pytest.raises(ValidationError, match=words):
         tiny.hub(route).text_generation("hello", stream=stream, **options)
+
+
+def test_the_query_string_holds_the_parameters_if_the_body_has_none(tiny):
+    route = "/?max_new_tokens=2&min_new_tokens=2&details=true"
+    assert tiny.call(route, {"inputs": "a"}).json[0]["details"]["generated_tokens"] == 2
+    assert "details" not in tiny.call(route, {"inputs": "a", "parameters": {"max_new_tokens": 1}}).json[0]
+
+
+def test_generate_refuses_an_empty_prompt(tiny):
+    answer = tiny.call("/generate", {"inputs": ""})
+    assert (answer.status, answer.json["error_type"]) == (422, "validation")

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import secrets
 import signal
 import threading
 from dataclasses import dataclass, replace
@@ -18,9 +19,18 @@ log = logging.getLogger("endpoint.server")
 
 _APP = "grammar-endpoint"
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-_AFFINITY = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "endpoint.affinity.proxy_middleware"}
-# Ray's own ports ask for no password. The second, despite its name, keeps them on loopback on any system.
-_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_AFFINITY = {
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "endpoint.affinity.proxy_middleware",
+    # A replica that is slower than this to report its queue is passed over, and a busy one needs time.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",
+}
+_LOCAL = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this keeps Ray's own ports on loopback on any system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # By default Ray's workers yield to every other process on the machine.
+    "RAY_worker_niceness": "0",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,8 @@ def build_app(path: str, settings: Settings, scaling: Scaling) -> Any:
     @serve.ingress()
     class Replica:
         def __serve_build_asgi_app__(self) -> ASGIApp:
+            logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s")
+            logging.getLogger("endpoint").setLevel(logging.INFO)
             self._app = create_app(path, settings, wait=True)
             self._app.add_middleware(_Named, name=serve.get_replica_context().replica_id.unique_id)
             return self._app
@@ -69,7 +81,7 @@ def build_app(path: str, settings: Settings, scaling: Scaling) -> Any:
     cpus = 1 if scaling.cpus_per_replica is None else scaling.cpus_per_replica
     deployment: Any = serve.deployment(
         ray_actor_options={"num_cpus": cpus, "num_gpus": scaling.gpus_per_replica or 0},
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config=RequestRouterConfig.model_validate({"request_router_class": _ROUTER}),
         # Past a full batch, waiting for the cached prefix costs more than another replica's prefill.
         max_ongoing_requests=settings.max_batch_size,
         max_queued_requests=settings.max_queue,
@@ -86,7 +98,9 @@ def serve_replicas(
 ) -> None:
     """Serves until SIGINT or SIGTERM, on the cluster at `address` or else on a private one here."""
     if address is None:
-        os.environ.update(_LOCAL | _AFFINITY)
+        # Each replica also opens a port on every interface, which only a token protects.
+        token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        os.environ.update(_AFFINITY | token | dict(os.environ) | _LOCAL)
     try:
         import ray
         from ray import serve
@@ -113,7 +127,7 @@ def serve_replicas(
             log.info("the replicas are ready")
             threading.Event().wait()
         except RuntimeError as error:
-            raise SetupError(f"the replicas did not start: {error}") from None
+            raise SetupError(f"the replicas did not start, for the reason logged above ({error})") from None
         finally:
             serve.delete(_APP)
     except KeyboardInterrupt:

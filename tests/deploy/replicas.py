@@ -7,7 +7,6 @@ import os
 import re
 import socket
 import struct
-import subprocess
 import sys
 import tempfile
 import threading
@@ -18,6 +17,7 @@ from contextlib import closing, contextmanager, suppress
 import psutil
 
 BITS = {"grammar": "root ::= [01]{5}", "max_new_tokens": 8}
+PROMPTS = [f"prompt {number}" for number in range(24)]
 LONG = {"grammar": 'root ::= "0"{5000}', "alignment": "mask", "max_new_tokens": 900, "max_time": 120}
 
 
@@ -95,16 +95,19 @@ def stream(port, prompt, options, on_token=lambda replica: None):
         return replica, None
 
 
+def check_affinity(port):
+    homes = {}
+    for prompt in PROMPTS * 2:
+        replica, text = stream(port, prompt, BITS)
+        assert re.fullmatch("[01]{5}", text)
+        assert homes.setdefault(prompt, replica) == replica
+    assert len(set(homes.values())) == 2
+
+
 def two_replicas(folder):
     port = free_port()
     with serving(folder, port, "--replicas", "2") as server:
-        homes = {}
-        for prompt in [f"prompt {number}" for number in range(24)] * 2:
-            replica, text = stream(port, prompt, BITS)
-            assert re.fullmatch("[01]{5}", text)
-            assert homes.setdefault(prompt, replica) == replica
-        prompts = {replica: prompt for prompt, replica in homes.items()}
-        assert len(prompts) == 2
+        check_affinity(port)
         with posted(
             port, {"messages": [{"role": "user", "content": "hi"}], **BITS}, "/v1/chat/completions"
         ) as r:
@@ -130,7 +133,7 @@ def two_replicas(folder):
             results = [each.result() for each in running]
         assert sorted(text is None for _, text in results) == [False, False, True, True], results
         (dead,) = {replica for replica, text in results if text is None}
-        for prompt in homes:
+        for prompt in PROMPTS:
             replica, text = stream(port, prompt, BITS)
             assert replica != dead and re.fullmatch("[01]{5}", text)
     assert server.returncode == 0
@@ -140,10 +143,9 @@ def existing_cluster(folder):
     port, head = free_port(), free_port()
     flags = ["--head", "--block", f"--port={head}", "--include-dashboard=false", "--disable-usage-stats"]
     with started("ray.scripts.scripts", "start", *flags, ready="--block") as cluster:
-        bounds = ["--replicas", "1", "--max-replicas", "2", "--cpus-per-replica", "0.5"]
+        bounds = ["--replicas", "2", "--max-replicas", "3", "--cpus-per-replica", "0.5"]
         with serving(folder, port, *bounds, "--ray-address", f"127.0.0.1:{head}"):
-            for _ in range(3):
-                assert re.fullmatch("[01]{5}", stream(port, "hi", BITS)[1])
+            check_affinity(port)
         assert cluster.poll() is None
         until(lambda: not any(map(is_replica, cluster.children(recursive=True))))
 
@@ -160,6 +162,9 @@ if __name__ == "__main__":
     # Ray's socket paths must be short, which pytest's folders are not.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch:
         os.environ.update(
-            RAY_TMPDIR=scratch, RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+            RAY_TMPDIR=scratch,
+            RAY_worker_niceness="0",
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         )
         {"two_replicas": two_replicas, "existing_cluster": existing_cluster}[scenario](model)

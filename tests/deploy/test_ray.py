@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,10 @@ def isolation():
     return []
 
 
-@pytest.mark.parametrize("scenario", ["two_replicas", "existing_cluster"])
+slow = pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="takes a minute; set SLOW_TESTS=1")
+
+
+@pytest.mark.parametrize("scenario", ["two_replicas", pytest.param("existing_cluster", marks=slow)])
 def test_replicas(scenario, tiny_folder):
     require(find_spec("ray"), "the ray extra")
     prefix, program = isolation(), Path(__file__).with_name("replicas.py")

@@ -1,0 +1,24 @@
+# The custom container for Inference Endpoints, which mounts the model's repository at /repository.
+# PyPI's torch brings its own CUDA libraries, so the base needs none.
+FROM python:3.11-slim
+
+# torch.compile builds its kernels when the model loads.
+RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+
+# The large dependencies have a layer of their own, which a change to the code leaves alone.
+ARG TORCH=torch==2.13.0
+COPY requirements.txt /src/
+RUN pip install --no-cache-dir "$TORCH" -r /src/requirements.txt
+COPY pyproject.toml README.md LICENSE /src/
+COPY endpoint /src/endpoint
+RUN pip install --no-cache-dir /src && rm -rf /src
+
+RUN useradd --create-home --uid 1000 endpoint
+USER 1000
+WORKDIR /home/endpoint
+ENV HOME=/home/endpoint PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+EXPOSE 8080
+HEALTHCHECK --start-period=10m \
+    CMD ["python", "-c", "import urllib.request; urllib.request.urlopen('http://127.0.0.1:8080/health')"]
+ENTRYPOINT ["endpoint", "serve", "--model", "/repository", "--host", "0.0.0.0", "--port", "8080"]

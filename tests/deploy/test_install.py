@@ -1,0 +1,99 @@
+"""The package as a user gets it: installed outside the checkout, over the dependencies already here."""
+
+import json
+import os
+import re
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests import lora
+from tests.deploy.needs import require
+
+ROOT = Path(__file__).parents[2]
+OFFLINE = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index", "--disable-pip-version-check"]
+
+
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """Exactly what the Dockerfile copies, so its build context is tested too."""
+    folder, ignored = tmp_path_factory.mktemp("source"), (ROOT / ".dockerignore").read_text().split()
+    for names in re.findall(r"^COPY (.+) /src/", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
+        for name in names.split():
+            assert f"!{name}" in ignored
+            if (ROOT / name).is_dir():
+                shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+            else:
+                shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def install(folder, requirement):
+    """Returns the new environment's `bin`. Folders named in a .pth file bring no editable installs along."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    python = folder / "bin/python"
+    run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", requirement, cwd=folder)
+    found = run(python, "-c", "import endpoint; print(endpoint.__file__)", cwd=folder)
+    assert Path(found.strip()).is_relative_to(packages)
+    return folder / "bin"
+
+
+def generates(commands, model):
+    flags = ["--model", model, "--regex", "[01]{5}"]
+    return re.fullmatch("[01]{5}\n", run(commands / "endpoint", "generate", "hi", *flags, cwd=commands))
+
+
+def files(folder):
+    paths = (file for file in folder.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+    return {file.relative_to(folder) for file in paths}
+
+
+def test_a_wheel_generates_and_packs(source, tiny_folder, tmp_path):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
+    commands = install(tmp_path / "environment", next(tmp_path.glob("*.whl")))
+    assert generates(commands, tiny_folder)
+    run(commands / "endpoint", "pack", "packed", "--model", tiny_folder, cwd=tmp_path)
+    assert files(tmp_path / "packed/endpoint") == files(source / "endpoint")
+    assert (tmp_path / "packed/handler.py").read_text() == (ROOT / "handler.py").read_text()
+
+
+def test_a_git_url_generates(source, tiny_folder, tmp_path):
+    require(shutil.which("git"), "git")
+    clone = shutil.copytree(source, tmp_path / "clone", ignore=shutil.ignore_patterns("build", "*.egg-info"))
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        run(*git, *step, cwd=clone)
+    assert generates(install(tmp_path / "environment", f"git+{clone.as_uri()}"), tiny_folder)
+
+
+def test_the_model_cards_commands_work_in_a_packed_folder(tiny_folder, tmp_path):
+    from endpoint.cli import main
+    from tests.server import running
+
+    require(shutil.which("curl"), "curl")
+    folder = lora.save(tmp_path, tiny_folder)
+    assert main(["pack", folder, "--force"]) == 0
+    blocks = re.findall(r"```(\w+)\n(.*?)```", (tmp_path / "README.md").read_text(), re.DOTALL)
+    (_, curl), (_, reply), (_, local), (_, python) = blocks
+    # With no index, pip succeeds only if this environment already meets the requirements.
+    env = os.environ | {"PIP_NO_INDEX": "1", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    with running.serve(folder, api_key="sesame") as server:
+        (sample,) = json.loads(run("bash", "-c", curl, env=env | {"URL": server.url, "HF_TOKEN": "sesame"}))
+    assert sample["generated_text"] in ("yes", "no")
+    assert [sample | {"generated_text": "yes"}] == json.loads(reply)
+    assert run("bash", "-ec", local, cwd=folder, env=env).splitlines()[-1] in ("yes", "no")
+    assert run(sys.executable, "-c", python, cwd=folder).count("'valid': True") == 3

@@ -1,11 +1,17 @@
 """Judging a grammar by what its masks allow, which is all that a model ever sees of it."""
 
+import gc
+import json
+import time
+from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
 
 from endpoint.constraint import parse_constraint
+from endpoint.decoding.compiling import Budget
 from endpoint.decoding.grammar import GrammarCache
+from endpoint.decoding.schema import Schema
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.settings import Settings
 from tests import tiny
@@ -24,6 +30,22 @@ def _grammars(**settings):
 
 def compiled(value, kind="ebnf", **settings):
     return _grammars(**settings).get(parse_constraint({"type": kind, "value": value}))
+
+
+def schema_of(value):
+    return Schema(json.dumps(value), Settings(), Budget(Settings()))
+
+
+@contextmanager
+def cpu_time_under(seconds):
+    """Without collections, whose cost depends on what earlier tests left and not on the code under test."""
+    gc.disable()
+    try:
+        started = time.thread_time()
+        yield
+        assert time.thread_time() - started < seconds
+    finally:
+        gc.enable()
 
 
 def passes(grammar, text, tokenizer=TOKENIZER, end=END):

@@ -1,7 +1,6 @@
 import json
 import random
 import re
-import time
 from itertools import product
 from types import SimpleNamespace
 
@@ -15,7 +14,7 @@ from endpoint.decoding.lark import rules_to_lark
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
 from tests.conftest import SHARED, needs_shared
-from tests.masks import compiled, passes, wander
+from tests.masks import compiled, cpu_time_under, passes, wander
 from tests.recognizer import Recognizer
 
 
@@ -109,9 +108,8 @@ def test_a_recursive_grammar_may_hold_a_long_word_list():
 )
 def test_right_recursion_stays_quick(rules):
     grammar = compiled(f'root ::= "(" root ")" | text\n{rules}')
-    started = time.thread_time()
-    assert grammar.accepts(f"({'a' * 2000})")
-    assert time.thread_time() - started < 0.5
+    with cpu_time_under(0.5):
+        assert grammar.accepts(f"({'a' * 2000})")
 
 
 def test_what_overwhelms_the_lexer_goes_to_the_parser():

@@ -1,14 +1,14 @@
-import time
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from endpoint.constraint import Constraint
+from endpoint.decoding import compiling
 from endpoint.decoding.grammar import GrammarCache
-from endpoint.decoding.schema import schema_expression
-from endpoint.errors import RequestError
+from endpoint.errors import OverloadedError, RequestError
 from endpoint.settings import Settings
-from tests.masks import END, TOKENIZER, VOCABULARY, compiled, passes
+from tests.masks import END, TOKENIZER, VOCABULARY, compiled, cpu_time_under, passes, schema_of
 
 
 def token(text):
@@ -84,13 +84,11 @@ def test_branches():
 def test_lark_embeds_schemas_and_special_tokens():
     tags = {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True}
     schema = {"properties": {"tags": tags, "n": {"multipleOf": 3}}, "required": ["tags"], "type": "object"}
-    one, other = (schema_expression(value, Settings()) for value in (schema, {"type": "boolean"}))
+    one, other = (f"%lark {{\n{schema_of(value).lark}\n}}" for value in (schema, {"type": "boolean"}))
     grammar = lark(f'start: <[1]> one ";" other\none: {one}\nother: {other}')
     for arguments, valid in (('["b", "a"], "n": 6', True), ('["a", "a"]', False), ('[], "n": 7', False)):
         text = f'<|im_start|>{{"tags": {arguments}}};true'
         assert passes(grammar, text) == grammar.accepts(text) == valid
-    with pytest.raises(RequestError, match=r"^tools\[0\]: the keyword 'uniqueItems'"):
-        schema_expression({"uniqueItems": True}, Settings(), "tools[0]")
 
 
 def test_the_cache_drops_the_least_recently_used():
@@ -200,10 +198,24 @@ def test_a_crash_of_the_compiler_is_a_refusal():
     ids=["in llguidance", "in multiplying out", "in writing"],
 )
 def test_compiling_stops_on_time(value, kind):
-    started = time.thread_time()
-    with pytest.raises(RequestError, match="max_compile_time"):
+    with cpu_time_under(1), pytest.raises(RequestError, match="max_compile_time"):
         compiled(value, kind, max_compile_time=0.4)
-    assert time.thread_time() - started < 1
+
+
+def test_a_trial_that_gets_no_cpu_is_not_blamed_on_the_grammar(monkeypatch):
+    words = [f"word {number}" for number in range(2000)]
+    with monkeypatch.context() as patch:
+        patch.setattr(compiling, "_WAIT_PER_CPU_SECOND", 1e-6)
+        with pytest.raises(OverloadedError, match="too busy"):
+            compiled(words, "choice")
+    assert passes(compiled(words, "choice"), "word 1999")
+
+
+def test_a_trial_runs_from_any_folder(monkeypatch, tmp_path, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [tmp_path, *sys.path])
+    assert passes(compiled([f"name {number}" for number in range(2000)], "choice"), "name 7")
+    assert not caplog.records
 
 
 def test_one_slow_mask_is_forgiven_and_the_next_is_not():

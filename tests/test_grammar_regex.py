@@ -16,6 +16,9 @@ from tests.masks import compiled, passes, wander
         (r"^\d{3}-\w+?$", ["123-a_b"], ["12-a", "१२३-a"]),
         (r"\Aa/b\Z", ["a/b"], ["a"]),
         ("", [""], ["a"]),
+        (r"\b\d{3}-\d{4}\b", ["555-1234"], ["555-123", " 555-1234"]),
+        (r".*\bcat\b.*", ["cat", "a cat!"], ["cats", "a_cat"]),
+        (r".\B.", ["--", "ab"], ["a-", "-a"]),
         ("a.", ["aé", "a\r"], ["a\n"]),
         ("(?s)a.", ["a\n"], ["a"]),
         ("(?i)é[^a](?-i:c)", ["Ébc"], ["éAc", "ébC"]),
@@ -35,7 +38,8 @@ def test_whole_text_matches(source, valid, invalid):
     [
         (r"(a)\1", "character 4: backreferences"),
         ("(?<=a)b", "character 1: lookbehind"),
-        (r"a\b", "character 2: word boundaries"),
+        (r"a\bb", "matches no text"),
+        (r"(a\b)+", "inside a repeat"),
         ("a++", "possessive"),
         ("(?m)^a", "(?m) is not supported"),
         ("[[:alpha:]]", "POSIX"),
@@ -60,7 +64,7 @@ def random_regex(chance, depth=0, assertions=True):
         kind = chance.random()
         if kind < 0.2 and assertions:
             inner = random_regex(chance, 2)
-            return chance.choice(["^", "$", "^", "$", f"(?={inner})", f"(?!{inner})"])
+            return chance.choice(["^", "$", "^", "$", r"\b", r"\b", r"\B", f"(?={inner})", f"(?!{inner})"])
         if kind < 0.4 and depth < 2:
             return f"({random_regex(chance, depth + 1, assertions and repeat in '?')}){repeat}"
         return chance.choice(["a", "b", '"', "[ab]", "[^a]", "."]) + repeat
@@ -74,7 +78,7 @@ def test_regexes_and_patterns_agree_with_python():
     texts = ["".join(letters) for length in range(4) for letters in product('ab"', repeat=length)]
     for _ in range(80):
         source = random_regex(chance)
-        strict = source.replace("$", r"\Z")
+        strict = source.replace("$", r"\Z").replace(r"\B", r"(?!\b)")  # Python's \B fails on "".
         for kind, value, spell, judge in (
             ("regex", source, str, re.fullmatch),
             ("json", {"type": "string", "pattern": source}, json.dumps, re.search),

@@ -7,17 +7,14 @@ import pathlib
 import random
 import re
 import socket
-import time
 import uuid
 from typing import Annotated, Literal
 
 import pytest
 
-from endpoint.decoding.schema import checked_schema
 from endpoint.errors import RequestError
-from endpoint.settings import Settings
 from tests.conftest import SHARED, needs_shared
-from tests.masks import compiled, passes, wander
+from tests.masks import compiled, cpu_time_under, passes, schema_of, wander
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
@@ -76,6 +73,7 @@ def test_public_schemas():
         ({"type": "object", "properties": {"a": {"$ref": "#"}}}, [{"a": {"a": {}}}], [{"a": {"a": 1}}]),
         ({"oneOf": [INTEGER, STRING, INTEGER], "x-guidance": {"coerce_one_of": True}}, ["a"], [1]),
         ({"format": "date"}, ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "2024-04-31"]),
+        ({"format": "fraction"}, ["-1/3", "2", "0.5"], ["1/0", "1/", "a"]),
         ({"format": "date-time"}, ["2024-12-31T23:59:59.5+01:00"], ["2024-12-31T24:00:00Z", "2024-12-31"]),
         ({"format": "duration"}, ["P1Y2DT3S", "P2W"], ["P", "PT", "P1S"]),
         ({"format": "email", "maxLength": 9}, ["a.b@c.org"], ["a..b@c.d", "a", "aa.b@c.org"]),
@@ -85,7 +83,7 @@ def test_public_schemas():
     ],
 )
 def test_keywords_are_enforced(schema, valid, invalid):
-    grammar, original = compiled(schema, "json"), checked_schema(schema, Settings())
+    grammar, original = compiled(schema, "json"), schema_of(schema)
     for values, expected in ((valid, True), (invalid, False)):
         for text in map(dumps, values):
             assert passes(grammar, text) == grammar.accepts(text) == original.accepts(text) == expected, text
@@ -239,9 +237,8 @@ def test_validation_never_backtracks():
     pattern, text = "^(a+)+$", "a" * 200 + "!"
     schema = {"$schema": DRAFT_4, "patternProperties": {pattern: False}, "items": {"$ref": "#"}}
     grammar = compiled(schema | {"additionalProperties": {"not": {"pattern": pattern}}}, "json")
-    started = time.thread_time()
-    assert grammar.accepts(dumps([{text: text}]))
-    assert time.thread_time() - started < 1
+    with cpu_time_under(1):
+        assert grammar.accepts(dumps([{text: text}]))
 
 
 def test_many_tagged_branches():
@@ -276,6 +273,7 @@ def test_pydantic_accepts_what_its_schema_generates():
         (datetime.date, "2024-02-29"),
         (datetime.datetime, "2024-01-01T00:00:00Z"),
         (ipaddress.IPv6Address, "::1"),
+        (ipaddress.IPv4Network, "172.16.0.0/12"),
         (uuid.UUID, str(uuid.UUID(int=1))),
         (pydantic.UUID4, str(uuid.UUID(int=1, version=4))),
         (pathlib.Path, "a/b"),
@@ -316,3 +314,19 @@ def test_schemas_in_zods_style():
     assert passes(grammar, dumps(value)) and grammar.accepts(dumps(value))
     for wrong in ({"email": "a@c"}, {"id": "x12345678"}, {"age": 2**53}, {"note": 1}, {"scores": {"x": 0}}):
         assert not passes(grammar, dumps(value | wrong))
+
+
+def test_several_patterns_define_a_format():
+    patterns = [{"pattern": "^a.*"}, {"pattern": ".*z$"}]
+    grammar = compiled({"type": "string", "format": "ends_with", "allOf": patterns}, "json")
+    assert passes(grammar, '"abz"') and not passes(grammar, '"ab"') and not passes(grammar, '"bz"')
+    with pytest.raises(RequestError, match="not a known format"):
+        compiled({"type": "string", "format": "ends_with", "allOf": [True, {"minLength": 1}]}, "json")
+
+
+def test_a_network_has_no_host_bits():
+    grammar = compiled({"type": "string", "format": "ipv4network"}, "json")
+    for prefix in range(33):
+        for address in ("0.0.0.0", "10.0.0.0", "192.168.4.0", "255.255.255.254"):
+            aligned = int(ipaddress.IPv4Address(address)) % 2 ** (32 - prefix) == 0
+            assert passes(grammar, f'"{address}/{prefix}"') == aligned

@@ -10,7 +10,7 @@ from functools import cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from endpoint.errors import RequestError
+from endpoint.errors import OverloadedError, RequestError
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ _LIMITS = {"step_max_items": 2_000_000, "max_items_in_row": 100_000, "step_lexer
 # llguidance cannot be interrupted, and some of its passes are quadratic. Its own limits keep a short
 # grammar quick; a longer one is tried first in a process that the kernel stops on time.
 _TRIAL_LENGTH = 12_000
+_WAIT_PER_CPU_SECOND = 20.0
 _NO_TRIAL = "a large grammar is compiled without a time limit, since no process could be started: %s"
 _TRIAL = f"""
 import resource, signal, sys
@@ -95,10 +96,12 @@ def _try_apart(lark: str, budget: Budget) -> None:
     seconds = budget.check()
     lark = NAMED_TOKEN.sub(f"<[{byte_tokenizer().eos_token}]>", lark)
     command = [sys.executable, "-I", "-S", "-c", _TRIAL, str(seconds), *sys.path]
+    patience = _WAIT_PER_CPU_SECOND * (1 + seconds)
     try:
-        trial = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=10 + 10 * seconds)
+        trial = subprocess.run(command, input=lark.encode(), capture_output=True, timeout=patience)
     except subprocess.TimeoutExpired:
-        raise budget.refusal() from None
+        # The trial has not used its CPU time, so the grammar is not to blame.
+        raise OverloadedError("the machine is too busy to compile a large grammar; try again later") from None
     except OSError as error:
         log.warning(_NO_TRIAL, error)
         return

@@ -32,13 +32,14 @@ class Lookahead:
     wanted: bool
 
 
-Expression = Characters | Group | Repeat | Lookahead | Literal["start", "end"]
+Expression = Characters | Group | Repeat | Lookahead | Literal["start", "end", "boundary", "no boundary"]
 
 _MAX_NESTING = 50
 _SPACES = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000"
+WORD = characters([(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)])
 _CLASSES = {
     "d": [(0x30, 0x39)],
-    "w": [(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)],
+    "w": list(WORD),
     "s": [(0x2000, 0x200A), *((ord(space), ord(space)) for space in _SPACES)],
 }
 _ESCAPES = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "a": 7, "b": 8}
@@ -46,6 +47,7 @@ _REPEAT = re.compile(r"[*+?]|\{(?=,?[0-9])([0-9]*)(,?)([0-9]*)\}")
 _OPENING = re.compile(r"\((?:\?(?:(?P<look>[=!])|P?<\w+>|(?P<on>[isu]*)(?:-(?P<off>[is]+))?:)|(?!\?))")
 _FLAGS = re.compile(r"\(\?([isu]+)\)")
 _ANCHOR = re.compile(r"[$^]|\\[AZz]")
+_BOUNDARY = re.compile(r"\\[bB]")
 _CODE_POINT = re.compile(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8})|[xu]\{(\w{1,8})\}|(0)(?![0-9]))", re.ASCII)
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _PROPERTY = re.compile(r"\\([pP])(?:\{([\w= -]{1,60})\}|([A-Z]))")
@@ -112,7 +114,7 @@ class _Parser:
         if self._next() == "?":  # Laziness changes which match is found, not whether there is one.
             self._at += 1
         if (high is None or high > 1) and has_assertion(body):
-            self._fail("an anchor or a lookahead inside a repeat is not supported; move it out", place)
+            self._fail("an anchor, \\b or a lookahead inside a repeat is not supported; move it out", place)
         return Repeat(body, low, high)
 
     def _atom(self, flags: set[str], depth: int) -> Expression:
@@ -126,10 +128,10 @@ class _Parser:
             return Lookahead(group, opening["look"] == "=") if opening["look"] else group
         if anchor := self._take(_ANCHOR):
             return "start" if anchor[0] in ("^", "\\A") else "end"
+        if boundary := self._take(_BOUNDARY):
+            return "boundary" if boundary[0] == "\\b" else "no boundary"
         if self._take(_REPEAT):
             self._fail(f"{letter} has nothing before it to repeat; write \\{letter} to match it", place)
-        if self._source.startswith(("\\b", "\\B"), place):
-            self._fail("word boundaries are not supported; spell out the characters on each side")
         if letter == ".":
             self._at += 1
             breaks = "\n\r\u2028\u2029" if self._in_schema else "\n"

@@ -5,9 +5,8 @@ and most of `oneOf`, rounds large integers, and lets a key such as "\\u0061" esc
 """
 
 import json
-from typing import Any
 
-from endpoint.decoding.compiling import Budget, byte_tokenizer, check_size, compile_lark
+from endpoint.decoding.compiling import Budget
 from endpoint.decoding.lark import quantifier
 from endpoint.decoding.loops import loops_for_tails
 from endpoint.decoding.rules import Item, prune, survey
@@ -19,7 +18,7 @@ from endpoint.decoding.schemas.validation import Validator
 from endpoint.decoding.schemas.writing import Writer
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
-from endpoint.values import as_text, parse_json
+from endpoint.values import parse_json
 
 _RULES = {"object": object_rule, "array": array_rule, "string": Writer.string, "number": Writer.number}
 
@@ -41,39 +40,11 @@ class Schema:
         self.warnings = (*reader.warnings, *writer.warnings)
         self.pattern_count = self._validator.pattern_count
 
-    @property
-    def expression(self) -> str:
-        """It spans several lines, and shares no names with the grammar around it."""
-        return f"%lark {{\n{self.lark}\n}}"
-
     def accepts(self, text: str) -> bool:
         try:
             return self._validator.accepts(self._root, json.loads(text))
         except (ValueError, RecursionError):
             return False
-
-
-def schema_expression(schema: Any, settings: Settings, field: str = "grammar") -> str:
-    """A Lark expression for the JSON texts that `schema` accepts. Refusals name `field`."""
-    return checked_schema(schema, settings, field).expression
-
-
-def checked_schema(schema: Any, settings: Settings, field: str = "grammar") -> Schema:
-    """A schema that is known to compile, for use inside a larger grammar. Refusals name `field`."""
-    try:
-        source = as_text(field, json.dumps(schema, ensure_ascii=False, allow_nan=False))
-    except RequestError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(field, f"must hold only JSON values: {error}") from None
-    try:
-        check_size(source, settings)
-        budget = Budget(settings)
-        checked = Schema(source, settings, budget)
-        compile_lark(checked.lark, byte_tokenizer(), budget)
-    except RequestError as error:
-        raise RequestError(field, error.reason) from None
-    return checked
 
 
 def _write(writer: Writer, root: Condition, settings: Settings) -> str:

@@ -7,7 +7,15 @@ from typing import NamedTuple
 from endpoint.decoding.compiling import Budget, byte_tokenizer
 from endpoint.decoding.lark import character_class, literal, quantifier
 from endpoint.decoding.program import Program
-from endpoint.decoding.regex_syntax import Expression, Group, Lookahead, Repeat, has_assertion, parse_regex
+from endpoint.decoding.regex_syntax import (
+    WORD,
+    Expression,
+    Group,
+    Lookahead,
+    Repeat,
+    has_assertion,
+    parse_regex,
+)
 from endpoint.decoding.rules import ANY_CHARACTER, Characters, Item, characters
 from endpoint.errors import RequestError
 from endpoint.values import shown
@@ -22,8 +30,9 @@ class _Language(NamedTuple):
     has_empty: bool
 
 
-# What the rest of the text must be, at the very start and at any later place. None is the empty language.
-_Rest = tuple[_Language | None, _Language | None]
+# What the rest of the text must be: at the very start, after a word character, and after any other.
+# None is the empty language.
+_Rest = tuple[_Language | None, ...]
 _EMPTY_TEXT = _Language('""', True)
 
 
@@ -83,42 +92,57 @@ class Terminals:
             expression = parse_regex(source, self._budget, in_schema=search)
             around = _Language(self.anything, True) if search else _EMPTY_TEXT
             self._assertions = 0
-            first, later = self._before(expression, (around, around))
-            if search and later:
-                skipped = self._join(around if first == later else self._filled(around), later)
-                first = skipped if first == later else self._either([first, skipped])
+            rest = self._before(expression, (around,) * 3)
+            first = self._followed(around, rest)[0]
             self._regexes[source, search] = first and self.define(first.lark)
         return self._regexes[source, search]
 
     def _before(self, expression: Expression, rest: _Rest) -> _Rest:
         """`expression` followed by `rest`. Working backwards turns an assertion into an intersection."""
         self._budget.check()
-        first, later = rest
         if not has_assertion(expression):
-            plain = self._plain(expression)
-            joined = self._join(plain, later)
-            if first == later or not plain or not plain.has_empty:
-                return joined, joined
-            return self._either([first, self._join(self._filled(plain), later)]), joined
+            return self._followed(self._plain(expression), rest)
         if isinstance(expression, Group):
             results = [self._sequence(parts, rest) for parts in expression.alternatives]
-            return self._either([one for one, _ in results]), self._either([one for _, one in results])
+            return tuple(self._either(list(options)) for options in zip(*results, strict=True))
         if isinstance(expression, Repeat):
             options: list[list[Expression]] = [[expression.body]] if expression.high else []
             return self._before(Group(options if expression.low else [*options, []]), rest)
-        if isinstance(expression, Lookahead):
-            self._assertions += 1
-            if self._assertions > _MAX_ASSERTIONS:
-                raise RequestError("grammar", f"a regex has over {_MAX_ASSERTIONS} lookaheads; use fewer")
-            anything = _Language(self.anything, True)
-            seen = self._before(expression.body, (anything, anything))
-            return self._both(first, seen[0], expression.wanted), self._both(
-                later, seen[1], expression.wanted
-            )
         if expression == "start":
-            return first, None
-        first, later = (_EMPTY_TEXT if one and one.has_empty else None for one in rest)
-        return first, later
+            return rest[0], None, None
+        if expression == "end":
+            return tuple(_EMPTY_TEXT if one and one.has_empty else None for one in rest)
+        self._assertions += 1
+        if self._assertions > _MAX_ASSERTIONS:
+            reason = f"a regex has over {_MAX_ASSERTIONS} lookaheads and word boundaries; use fewer"
+            raise RequestError("grammar", reason)
+        anything = _Language(self.anything, True)
+        if isinstance(expression, Lookahead):
+            seen = self._before(expression.body, (anything,) * 3)
+            return tuple(self._both(*pair, expression.wanted) for pair in zip(rest, seen, strict=True))
+        word_next, wanted = self._join(self._plain(WORD), anything), expression == "boundary"
+        return tuple(
+            self._both(one, word_next, wanted != after_word)
+            for one, after_word in zip(rest, (False, True, False), strict=True)
+        )
+
+    def _followed(self, plain: _Language | None, rest: _Rest) -> _Rest:
+        """`plain` followed by the part of `rest` that its last character calls for."""
+        if plain is None or len(set(rest)) == 1:
+            return (self._join(plain, rest[0]),) * 3
+        _, after_word, after_other = rest
+        if after_word == after_other:
+            joined = self._join(plain, after_word)
+            if not plain.has_empty:
+                return (joined,) * 3
+            return self._either([rest[0], self._join(self._filled(plain), after_word)]), joined, joined
+        filled = self._filled(plain)
+        word_last = self._join(_Language(self.anything, True), self._plain(WORD))
+        endings = [
+            self._join(self._both(filled, word_last, True), after_word),
+            self._join(self._both(filled, word_last, False), after_other),
+        ]
+        return tuple(self._either([one if plain.has_empty else None, *endings]) for one in rest)
 
     def _sequence(self, parts: list[Expression], rest: _Rest) -> _Rest:
         run: list[Expression] = []

@@ -45,6 +45,13 @@ def _address(letters: str, relative: bool) -> str:
     return rf"{start}(\?{one(':@/?')}*)?(#{one(':@/?')}*)?"
 
 
+def _network(prefix: int) -> str:
+    """An IPv4 network has no bit set past its prefix."""
+    whole, bits = divmod(prefix, 8)
+    partial = f"({'|'.join(map(str, range(0, 256, 256 >> bits)))})"
+    return r"\.".join([*[_OCTET] * whole, partial, *"000"][:4]) + f"/{prefix}"
+
+
 def _uuid(version: str, variant: str) -> str:
     return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
 
@@ -67,6 +74,7 @@ _BODIES = {
     "ip-address": _IPV4,
     "ipv6": _IPV6,
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
+    "ipv4network": "|".join([_IPV4, *map(_network, range(33))]),
     "ipv4interface": _IPV4_NETWORK,
     "ipv6interface": _IPV6_NETWORK,
     "ipvanyinterface": f"{_IPV4_NETWORK}|{_IPV6_NETWORK}",
@@ -84,6 +92,7 @@ _BODIES = {
     "base64": _BASE64,
     "base64url": r"([\w-]{4})*([\w-]{2}(==)?|[\w-]{3}=?)?",
     "semver": _SEMVER,
+    "fraction": rf"-?{_COUNT}(/[1-9][0-9]*|\.[0-9]+)?",
 }
 
 PATTERNS = {name: f"^({body})$" for name, body in _BODIES.items()}

@@ -139,7 +139,7 @@ class Reader:
                 node[keyword] = [value] if isinstance(value, str) else value
             else:
                 node[keyword] = value
-        _apply_format(node)
+        _apply_format(node, schema)
         if "type" in node and "enum" in node:
             types = node.pop("type")
             node["enum"] = {key: one for key, one in node["enum"].items() if has_type(one, types)}
@@ -251,7 +251,7 @@ def _in_place(node: Node) -> list[Node]:
     ]
 
 
-def _apply_format(node: Node) -> None:
+def _apply_format(node: Node, schema: dict[str, Any]) -> None:
     name = node.pop("format", None)
     if name is None or name in formats.LABELS:
         return
@@ -263,7 +263,8 @@ def _apply_format(node: Node) -> None:
         )
     elif name in formats.PATTERNS:
         node["pattern"] = [*node.get("pattern", ()), formats.PATTERNS[name]]
-    elif "pattern" not in node:  # Otherwise the pattern defines the format, as in zod's schemas.
+    # Patterns define an unknown format, as in zod's schemas, which put several of them in allOf.
+    elif not any(isinstance(one, dict) and "pattern" in one for one in (schema, *schema.get("allOf", ()))):
         node["format"] = name
 
 

@@ -7,11 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
 
 import endpoint
 from endpoint import defaults
@@ -19,15 +17,16 @@ from endpoint.decoding.decode import decode
 from endpoint.decoding.draft import scored
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.spelling import ids_by_piece
-from endpoint.decoding.steps import Steps
+from endpoint.decoding.steps import Steps, TimeUp
 from endpoint.decoding.task import Task
 from endpoint.decoding.trie import Trie
 from endpoint.decoding.tries import Setup, TrieStore, describe_setup
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.engine.backend import build_backend
-from endpoint.engine.checks import plain_logits
+from endpoint.engine.batching import Batching
 from endpoint.engine.job import Job
 from endpoint.engine.loop import Engine
+from endpoint.engine.scoring import score_prompt
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Scored, Started
 from endpoint.model.loaded import LoadedModel
@@ -218,7 +217,7 @@ class Service:
             n=request.n,
             distinct=request.distinct,
             max_attempts=request.max_attempts or max(1000, 50 * request.n),
-            particles=request.particles or max(16, min(request.n, settings.max_n)),
+            particles=request.particles or max(16, min(request.n, 256)),
             stop=request.stop,
             forced_prefix=request.forced_prefix,
             strip_leading_space=new_text and not constraint and self.vocabulary.strips_leading_space,
@@ -262,8 +261,15 @@ class Service:
                 log.exception("a failure could not be delivered")
 
         def decoder() -> Steps:
-            in_time = time.monotonic() < task.deadline
-            prefill = self._score_prompt(prepared) if request.prompt_logprobs and in_time else ()
+            prefill: tuple[Scored, ...] = ()
+            if request.prompt_logprobs and time.monotonic() < task.deadline:
+                pooled = isinstance(self._engine.backend, Batching)
+                # The engine throws again at its next step, and then the samples are ended.
+                with suppress(TimeUp):
+                    logprobs = yield from score_prompt(
+                        self.loaded, prepared.prompt, prepared.adapter, pooled=pooled
+                    )
+                    prefill = tuple(scored(task, *pair) for pair in zip(task.prompt, logprobs, strict=True))
             seed = task.seed if task.sampling.do_sample else None
             warnings = task.grammar.warnings if task.grammar else ()
             emit(Started(prompt_tokens=len(task.prompt), seed=seed, prefill=prefill, warnings=warnings))
@@ -273,11 +279,3 @@ class Service:
         return Job(
             decoder(), prepared.prompt, prepared.adapter, task.deadline, lambda e: emit(Failed(error=e))
         )
-
-    def _score_prompt(self, prepared: _Prepared) -> tuple[Scored, ...]:
-        ids = list(prepared.prompt.ids)
-        logits = plain_logits(self.loaded, ids, prepared.adapter, dict(prepared.prompt.media))
-        logprobs: list[float | None] = [None]
-        for token, row in zip(ids[1:], logits, strict=False):
-            logprobs.append(float(torch.log_softmax(row.float(), -1)[token]) if token < len(row) else None)
-        return tuple(scored(prepared.task, *pair) for pair in zip(ids, logprobs, strict=True))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 
 import pytest
 
@@ -9,7 +10,7 @@ from endpoint.decoding.decode import decode
 from endpoint.decoding.steps import TimeUp
 from endpoint.decoding.trie import Trie
 from endpoint.decoding.tries import TrieStore
-from endpoint.events import Started, collect
+from endpoint.events import Finished, Started, collect
 from endpoint.request import Sampling
 from tests.toy import END, Toy, distance, fit, texts
 
@@ -241,3 +242,42 @@ def test_the_store_evicts_the_least_recently_used_trie(bits):
         assert trie is tries["a"]
         store.reset()
     assert (len(store), store.size) == (0, 0)
+
+
+@pytest.mark.parametrize("stop", [(";",), (";;",), ("b;", ";a")])
+@pytest.mark.parametrize("alignment", ["asap", "exact", "smc"])
+def test_a_stop_string_after_a_valid_text_is_an_ending(alignment, stop):
+    toy, language, truth = Toy(["a", "b", ";", "a;", ";a", ";;", "ab"]), {"a", "ab", "b"}, Counter()
+
+    def free(path, text, probability):
+        for token, chance in enumerate(toy.odds(path) * probability):
+            longer = text if token == END else text + toy.pieces[token]
+            cuts = [(longer.find(s) + len(s), longer.find(s)) for s in stop if s in longer]
+            if token == END or cuts:
+                if (reply := longer[: min(cuts)[1]] if cuts else longer) in language:
+                    truth[reply] += chance
+            elif len(path) < 3:
+                free((*path, token), longer, chance)
+
+    free((), "", 1.0)
+    reply = toy.sample('root ::= "a" | "ab" | "b"', alignment, DRAWS, stop=stop, max_new_tokens=4)
+    assert distance(texts(reply), truth) < 0.06
+    low, high = reply.samples[-1].finished.alignment.valid_probability
+    assert low * (1 - 1e-5) <= truth.total() <= high * (1 + 1e-5)
+    assert alignment != "exact" or fit(texts(reply), truth) > 0.001
+
+
+def test_the_fallback_delivers_as_it_goes(bits):
+    events = []
+    bits.drive(
+        decode(bits.task("root ::= [01]{6}", "exact", 1000, max_attempts=1), Trie(), events.append), 40
+    )
+    assert 32 <= sum(isinstance(event, Finished) and event.valid for event in events) < 1000
+
+
+def test_a_sample_that_never_started_is_not_valid(bits):
+    events = []
+    next(decoder := decode(bits.task("root ::= [01]*", "exact", 1), Trie(), events.append))
+    with pytest.raises(StopIteration):
+        decoder.throw(TimeUp())
+    assert (events[0].finish_reason, events[0].valid) == ("time", False)

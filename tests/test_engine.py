@@ -1,4 +1,5 @@
 import gc
+import random
 import threading
 import time
 import weakref
@@ -10,8 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpoint import EndpointHandler, GenerationError, OverloadedError
+from endpoint.dialects.inference import parse
+from endpoint.engine.job import Job
 from endpoint.engine.prefixes import RESERVED_SLOTS, PrefixTree, Sequence
 from endpoint.events import Ended, Failed, Finished, Token
+from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy, settled, token_ids
 
@@ -27,7 +31,8 @@ def handler(request, tiny_folder):
 
 @pytest.fixture
 def pooled(tiny_folder):
-    with EndpointHandler(tiny_folder, prefill_chunk=32, device="cpu") as handler:
+    """Without drafting, so that tokens and passes can be counted."""
+    with EndpointHandler(tiny_folder, prefill_chunk=32, draft_tokens=0, device="cpu") as handler:
         yield handler
 
 
@@ -255,3 +260,53 @@ def test_slots_always_hold_their_own_prefix_and_all_return(actions):
     everything = Sequence("new", [1] * 12)
     assert tree.allocate(everything)
     assert len(set(everything.slots)) == 12
+
+
+@pytest.mark.parametrize("options", [{"max_batch_size": 1}, {"max_batch_size": 2}, {"cache_tokens": 100}])
+def test_every_decoder_gets_the_logits_of_the_path_it_asked_for(tiny_folder, monkeypatch, options):
+    model, answer, errors, rng = tiny.make_model(), Job.answer, [], random.Random(0)
+
+    def checked(job, path, logits):
+        plain = model(torch.tensor([job.prompt.ids + path])).logits[0, -1]
+        errors.append(float((plain - torch.tensor(logits)).abs().max()))
+        answer(job, path, logits)
+
+    grammars = ['root ::= "~~" [~!] [~!]', 'root ::= ("ab" | "a")+', 'root ::= "red " ("green" | "blue")']
+    payloads = [
+        {"inputs": rng.choice(["~~~~!~~!!", "abab red green"]), "template": "raw", "seed": seed}
+        | {"grammar": rng.choice(grammars), "n": rng.choice([1, 3, 5]), "max_new_tokens": rng.choice([4, 9])}
+        | {
+            "alignment": rng.choice(["mask"] * 4 + ["asap", "exact", "smc"]),
+            "max_attempts": 12,
+            "particles": 3,
+        }
+        | {"details": rng.random() < 0.5, "distinct": rng.random() < 0.2, "temperature": rng.choice([0.1, 1])}
+        for seed in range(40)
+    ]
+    monkeypatch.setattr(Job, "answer", checked)
+    with EndpointHandler(tiny_folder, device="cpu", **options) as handler, ThreadPoolExecutor(3) as threads:
+        assert all([*map(handler, payloads[:25]), *threads.map(handler, payloads[25:])])
+        settled(handler)
+    assert max(errors) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= "#"{900}',
+        {"type": "json", "value": {"type": "array", "minItems": 900, "items": {"type": "string"}}},
+    ],
+    ids=["forced text", "search for an ending"],
+)
+def test_work_that_needs_no_logits_lets_others_run(pooled, grammar):
+    [busy] = parse(
+        {"inputs": "a", "grammar": grammar, "temperature": 0, "max_new_tokens": 900}, Settings()
+    ).requests
+    [light] = parse({"inputs": "b", "max_new_tokens": 3, "min_new_tokens": 3}, Settings()).requests
+    busy_tokens = 0
+    for event in pooled.service.stream([busy, light]):
+        if isinstance(event, Finished):
+            break
+        busy_tokens += isinstance(event, Token) and event.item == 0
+    assert event.item == 1
+    assert busy_tokens < (200 if isinstance(grammar, str) else 1)

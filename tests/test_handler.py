@@ -156,7 +156,13 @@ def test_streamed_pieces_add_up_to_the_reply(handler, options, text, reason, val
 
 
 def test_details_hold_the_models_own_logprobs(handler):
-    payload = {"inputs": "hello world", "template": "raw", "temperature": 2, "seed": 7, "top_n_tokens": 2}
+    payload = {
+        "inputs": "hello world ~" * 70,
+        "template": "raw",
+        "temperature": 2,
+        "seed": 7,
+        "top_n_tokens": 2,
+    }
     [item] = handler(payload | {"decoder_input_details": True, "grammar": "root ::= [a-z]{4}"})
     details = item["details"]
     ids = [token["id"] for token in details["prefill"]] + token_ids(item)
@@ -178,6 +184,8 @@ def test_best_of_returns_the_likeliest(handler):
     candidates = [best["details"], *best["details"]["best_of_sequences"]]
     means = [sum(token["logprob"] for token in c["tokens"]) / len(c["tokens"]) for c in candidates]
     assert (len(means), means[0]) == (3, max(means))
+    [chosen] = handler({"inputs": "hi", "best_of": 3, "grammar": BITS, "alignment": "exact"})
+    assert not chosen["alignment"]["exact"]
 
 
 @pytest.mark.parametrize(

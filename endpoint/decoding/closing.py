@@ -1,8 +1,10 @@
 """Steering a JSON value to a valid ending before its token budget runs out."""
 
 from collections import Counter
+from collections.abc import Generator
 
 from endpoint.decoding.matcher import Matcher
+from endpoint.decoding.sampling import Floats
 from endpoint.decoding.spelling import ByteView, fewest_tokens, takes
 from endpoint.decoding.steps import Path
 from endpoint.decoding.vocabulary import Vocabulary
@@ -15,6 +17,7 @@ _IN_STRINGS = (b'" ' + _ALPHANUMERIC, b'"@.-:/_Z' + _ALPHANUMERIC)
 # An ending with more bytes than this for each token left is not going to fit.
 _BYTES_PER_TOKEN = 6
 _MOST_FAILED_SEARCHES = 3
+_BYTES_BETWEEN_PAUSES = 24
 
 
 class Closer:
@@ -24,55 +27,62 @@ class Closer:
         self._vocabulary = vocabulary
         self._view = ByteView.of(vocabulary)
         self._last: Path = ()
+        self._here: Path = ()
         self._wait = self._failures = 0
 
-    def instead_of(self, token: int, matcher: Matcher, data: bytes, room: int) -> Path | None:
+    def instead_of(
+        self, token: int, matcher: Matcher, path: Path, data: bytes, room: int
+    ) -> Generator[Path, Floats, Path | None]:
         """The ending to write now, if after `token` none would fit in `room` tokens."""
         self._wait -= 1
         if self._wait > 0 or self._failures >= _MOST_FAILED_SEARCHES or token in self._vocabulary.end_tokens:
             return None
-        after = matcher.copy()
+        self._here, after = path, matcher.copy()
         after.consume(token)
-        ending = self._ending(after, data + self._vocabulary.pieces[token], room - 1)
+        ending = yield from self._ending(after, data + self._vocabulary.pieces[token], room - 1)
         if ending is not None:
             self._last, slack = ending, room - 1 - len(ending)
             self._wait = slack // 4 if slack > 64 else 0
             return None
-        if (ending := self._ending(matcher, data, room)) is None:
+        ending = yield from self._ending(matcher, data, room)
+        if ending is None:
             self._failures, self._wait = self._failures + 1, room // 3
         return ending
 
-    def _ending(self, matcher: Matcher, data: bytes, room: int) -> Path | None:
+    def _ending(self, matcher: Matcher, data: bytes, room: int) -> Generator[Path, Floats, Path | None]:
         if matcher.complete:
             return ()
         if len(self._last) <= room and self._completes(matcher.copy(), self._last):
             return self._last
         for attempt in range(len(_IN_STRINGS)):
-            found = self._search(matcher.copy(), data, _BYTES_PER_TOKEN * room, attempt)
-            if (
-                found is not None
-                and (tokens := fewest_tokens(self._vocabulary, found))
-                and len(tokens) <= room
-            ):
+            probe = matcher.copy()
+            found = yield from self._search(probe, data, _BYTES_PER_TOKEN * room, attempt)
+            tokens = fewest_tokens(self._vocabulary, found) if probe.complete else None
+            if tokens and len(tokens) <= room:
                 return tokens
+            # Other bytes help only if it was stuck in one string.
+            if probe.complete or found[len(found) // 2 :].count(_QUOTE):
+                break
         return None
 
     def _completes(self, matcher: Matcher, tokens: Path) -> bool:
         return all(takes(matcher, token) for token in tokens) and matcher.complete
 
-    def _search(self, matcher: Matcher, data: bytes, limit: int, attempt: int) -> bytes | None:
+    def _search(
+        self, matcher: Matcher, data: bytes, limit: int, attempt: int
+    ) -> Generator[Path, Floats, bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
-        while not matcher.complete:
-            if len(found) >= limit:
-                return None
+        while not matcher.complete and len(found) < limit:
+            if len(found) % _BYTES_BETWEEN_PAUSES == _BYTES_BETWEEN_PAUSES - 1:
+                yield self._here
             liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
             byte = liked[0]
             # Inside a string a mask is dear, and the closing quote is usually allowed.
             if not (state and byte in self._view.token and takes(matcher, self._view.token[byte])):
                 allowed = self._view.among(matcher.allowed())
                 if not allowed:
-                    return None
+                    break
                 # The second attempt varies its bytes, to get out of a loop in a pattern.
                 byte = min(allowed, key=lambda b: (used[b] * attempt * bool(state), _rank(liked, b)))
                 matcher.consume(self._view.token[byte])

@@ -13,6 +13,8 @@ from endpoint.decoding.task import Task
 from endpoint.decoding.trie import Trie
 from endpoint.events import Ended, Event
 
+_FALLBACK_PARTICLES = 32
+
 
 def decode(task: Task, trie: Trie | None, emit: Callable[[Event], None]) -> Steps:
     """Emits the samples and then `Ended`. Every alignment but `mask` needs a trie."""
@@ -37,11 +39,12 @@ def decode(task: Task, trie: Trie | None, emit: Callable[[Event], None]) -> Step
 def _aligned(task: Task, outbox: Outbox, trie: Trie) -> Steps:
     if task.alignment == "asap":
         yield from sample_asap(task, outbox, trie)
-        return
-    if task.alignment == "exact":
+    elif task.alignment == "smc":
+        yield from sample_smc(task, outbox, trie, task.particles)
+    else:
         sampler = ExactSampler(task, outbox, trie)
         yield from sampler.run()
-        if sampler.out_of_time:
-            return
-    if outbox.missing:
-        yield from sample_smc(task, outbox, trie)
+        # Small populations, because the deadline would cut all of a running one's particles.
+        yield from sample_smc(
+            task, outbox, trie, min(task.particles, _FALLBACK_PARTICLES), sampler.last_launch
+        )

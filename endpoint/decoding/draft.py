@@ -8,6 +8,7 @@ import numpy as np
 
 from endpoint.decoding.reply import ReplyText
 from endpoint.decoding.sampling import NEVER, Floats, Mask, best, log_sum, only, penalize, warp
+from endpoint.decoding.spelling import agreeing_with, takes
 from endpoint.decoding.steps import Path
 from endpoint.decoding.task import Task
 from endpoint.events import FinishReason, Scored
@@ -89,10 +90,12 @@ class Draft:
 
     def allowed(self) -> Mask | None:
         """None when anything is."""
+        if self._task.stop_endings:
+            return self._task.stop_endings.allowed(self.matcher, self.data)
         if self.matcher:
             return self.matcher.allowed()
         if missing := self._task.forced_prefix[len(self.data) :]:
-            return self._agreeing_with(missing)
+            return agreeing_with(self._task.vocabulary, missing)
         return None
 
     def odds(self, logits: Floats) -> Odds:
@@ -104,8 +107,10 @@ class Draft:
         if token in vocabulary.end_tokens:
             self.reason = "eos_token"
         else:
-            if self.matcher:
+            if self.matcher and not task.stop_endings:
                 self.matcher.consume(token)
+            elif self.matcher and not takes(self.matcher, token):
+                self.matcher = None  # The text has left the grammar for a stop string.
             piece = vocabulary.pieces[token]
             if token not in vocabulary.special:
                 self.data += piece
@@ -128,12 +133,15 @@ class Draft:
     @cached_property
     def valid(self) -> bool | None:
         """For a finished draft: whether its whole text is in the language."""
-        if self._task.grammar is None or self.matcher is None:
+        if self._task.grammar is None:
             return None
+        complete = (
+            self.matcher is not None and self.matcher.complete and (self.reason != "time" or bool(self.steps))
+        )
         if self._task.token_grammar:
-            return self.matcher.complete and not self._reply.stopped
+            return complete and not self._reply.stopped
         # Judged afresh, since a stop string or an unfinished character may have been cut off.
-        return (self.matcher.complete or self._reply.stopped) and self._task.grammar.accepts(self.text)
+        return (complete or self.reason == "stop_sequence") and self._task.grammar.accepts(self.text)
 
     @property
     def accepted(self) -> bool:
@@ -141,11 +149,4 @@ class Draft:
         return self.reason in ("eos_token", "stop_sequence") and bool(self.valid)
 
     def _flush(self) -> str:
-        return self._reply.flush(mark_partial=self.matcher is None)
-
-    def _agreeing_with(self, prefix: bytes) -> Mask:
-        vocabulary = self._task.vocabulary
-        agrees = (piece.startswith(prefix) or prefix.startswith(piece) for piece in vocabulary.pieces)
-        mask = np.fromiter(agrees, np.bool_, vocabulary.size) & vocabulary.drawable
-        mask[[token for token in vocabulary.special if token < vocabulary.size]] = False
-        return mask
+        return self._reply.flush(mark_partial=self._task.grammar is None)

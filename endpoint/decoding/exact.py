@@ -17,6 +17,7 @@ from collections.abc import Collection, Generator
 import numpy as np
 
 from endpoint.decoding.draft import Draft, Odds
+from endpoint.decoding.masked import launches_per_step
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.sampling import NEVER, Floats, draw
 from endpoint.decoding.steps import Path, Steps, TimeUp, Walk, together
@@ -34,7 +35,7 @@ class ExactSampler:
     def __init__(self, task: Task, outbox: Outbox, trie: Trie) -> None:
         self._task, self._outbox, self._trie, self._run = task, outbox, trie, trie.runs
         now = time.monotonic()
-        self._last_launch = now + (task.deadline - now) * _SHARE_OF_TIME
+        self.last_launch = now + (task.deadline - now) * _SHARE_OF_TIME
         self._launched = self._taken = self._accepted = 0
         # Attempts that have ended and wait for an earlier one.
         self._ended: dict[int, Draft | None] = {}
@@ -42,8 +43,8 @@ class ExactSampler:
         self._acceptance = 0.5
 
     @property
-    def out_of_time(self) -> bool:
-        return time.monotonic() >= self._last_launch
+    def _out_of_time(self) -> bool:
+        return time.monotonic() >= self.last_launch
 
     def run(self) -> Steps:
         if self._trie.root is None:
@@ -51,7 +52,7 @@ class ExactSampler:
             cursor.observe(odds.legal, odds.logprob)
             cursor.settle()
         try:
-            yield from together(self._launch, self._task.width)
+            yield from together(self._launch, self._task.width, launches_per_step(self._task))
         except TimeUp:
             # These only finished because they were shorter than an attempt that the deadline ended.
             for _, draft in sorted(self._ended.items()):
@@ -64,7 +65,7 @@ class ExactSampler:
     def _why_short(self) -> str:
         if self._hopeless():
             return "no further valid text can be drawn within max_new_tokens and these sampling options"
-        limit = "max_time" if self.out_of_time else "max_attempts"
+        limit = "max_time" if self._out_of_time else "max_attempts"
         return f"{limit} ran out after {self._launched} attempts"
 
     def _hopeless(self) -> bool:
@@ -75,7 +76,7 @@ class ExactSampler:
         needed = self._outbox.missing - self._accepted
         if needed <= 0 or self._launched >= self._task.max_attempts or self._hopeless():
             return None
-        if self._launched and self.out_of_time:
+        if self._launched and self._out_of_time:
             return None
         if len(waiting) >= math.ceil(needed / self._acceptance):
             return None

@@ -32,7 +32,7 @@ class Guesser:
         if self._last:
             self._misses = 0 if draft.path[self._last[0]] == self._last[1] else self._misses + 1
         tokens: Path = ()
-        if draft.matcher and allowed is not None:
+        if draft.matcher and allowed is not None and not task.stop_endings:
             tokens = self._forced(draft.matcher.copy(), allowed, limit)
         if not tokens:
             matcher = draft.matcher.copy() if draft.matcher else None

@@ -18,6 +18,7 @@ from endpoint.decoding.task import Task
 Advance = Generator[Path, Floats, bool]
 
 _STREAM = 0
+_LONGEST_RUN = 32
 
 
 def sample_masked(task: Task, outbox: Outbox) -> Steps:
@@ -38,7 +39,12 @@ def never_rejecting(task: Task, outbox: Outbox, walk: Callable[[int], Walk]) -> 
         number = next(numbers)
         return walk(number) if number < max(task.max_attempts, task.n) else None
 
-    return together(launch, task.width)
+    return together(launch, task.width, launches_per_step(task))
+
+
+def launches_per_step(task: Task) -> int:
+    """A walk through a known trie needs no logits, so without a bound they would keep the model thread."""
+    return 64 if task.alignment == "mask" else min(64, max(1, 8192 // task.max_new_tokens))
 
 
 def stream_draft(draft: Draft, advance: Callable[[], Advance], outbox: Outbox, method: str) -> Walk:
@@ -75,7 +81,7 @@ class _Sample:
         self._task, self._outbox, self._rng = task, outbox, rng
         self.draft = Draft(task)
         self._guesser = Guesser(task, self.draft)
-        self._closer = Closer(task.vocabulary) if task.json else None
+        self._closer = Closer(task.vocabulary) if task.json and not task.stop_endings else None
 
     def advance(self) -> Advance:
         task, draft = self._task, self.draft
@@ -83,14 +89,17 @@ class _Sample:
         if allowed is not None and not allowed.any():
             return False
         odds = None
-        if task.scored or (token := _forced(task, allowed)) is None:
+        # A long forced run still comes back to the engine now and then, which lets other requests run.
+        pause = len(draft.path) % _LONGEST_RUN == _LONGEST_RUN - 1
+        if task.scored or pause or (token := _forced(task, allowed)) is None:
             path = Guessable(draft.path)
             path.guess = partial(self._guesser.guess, allowed)
             odds = Odds(task, draft.path, (yield path), allowed)
             token = masked_token(task, odds, allowed, self._rng)
         if self._closer and draft.matcher:
             room = task.max_new_tokens - len(draft.path)
-            if (ending := self._closer.instead_of(token, draft.matcher, draft.data, room)) is not None:
+            ending = yield from self._closer.instead_of(token, draft.matcher, draft.path, draft.data, room)
+            if ending is not None:
                 yield from self._end_early(ending)
                 return True
         self._push(token, odds)

@@ -47,7 +47,7 @@ class Outbox:
         aligned = None
         if self._trie or self.drawn:
             # After the first, `distinct` draws from what is left, which is no longer the model's odds.
-            exact = exact and (self.drawn is None or index == 0)
+            exact = exact and (self.drawn is None or (index == 0 and not self._task.stop))
             bounds = self._trie.bounds() if self._trie else (0.0, 1.0)
             aligned = Aligned(method, exact, max(1, self.attempts), bounds)
         self.attempts = 0

@@ -1,6 +1,8 @@
 """Sequential Monte Carlo: masked particles, each weighted by the probability that its masks allowed."""
 
 import itertools
+import math
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,12 +35,14 @@ class _Particle:
         return _Particle(self.draft.fork(), self.cursor.fork())
 
 
-def sample_smc(task: Task, outbox: Outbox, trie: Trie) -> Steps:
-    """One population, or with `distinct` as many as keep finding new texts."""
+def sample_smc(task: Task, outbox: Outbox, trie: Trie, size: int, last_start: float = math.inf) -> Steps:
+    """Populations of `size` in turn. Each gives at most that many samples."""
     run = trie.runs
     for number in itertools.count():
         missing, rng = outbox.missing, task.rng(_STREAM, run, number)
-        particles = [_Particle(Draft(task), Cursor(trie)) for _ in range(task.particles)]
+        if not missing or time.monotonic() >= last_start:
+            return
+        particles = [_Particle(Draft(task), Cursor(trie)) for _ in range(size)]
         outbox.attempts += len(particles)
         try:
             yield from _evolve(task, outbox, particles, rng)
@@ -50,7 +54,7 @@ def sample_smc(task: Task, outbox: Outbox, trie: Trie) -> Steps:
             _deliver(outbox, particles, rng)
             raise
         _deliver(outbox, particles, rng)
-        if outbox.missing in (0, missing):
+        if outbox.missing == missing:
             return
 
 
@@ -126,6 +130,6 @@ def _deliver(outbox: Outbox, particles: list[_Particle], rng: np.random.Generato
         # Gumbel noise orders the particles as draws without replacement would.
         order = np.argsort(-(weights + rng.gumbel(size=len(weights))))[: np.count_nonzero(weights > NEVER)]
     else:
-        order = rng.permutation(_resample(weights, outbox.missing, rng))
+        order = rng.permutation(_resample(weights, min(outbox.missing, len(particles)), rng))
     for place in order:
         outbox.finish(particles[place].draft, "smc")

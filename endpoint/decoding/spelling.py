@@ -66,3 +66,11 @@ def takes(matcher: Matcher, token: int) -> bool:
     except RequestError:
         return False
     return True
+
+
+def agreeing_with(vocabulary: Vocabulary, prefix: bytes) -> Mask:
+    """The tokens that spell the start of `prefix`, or all of it and more."""
+    agrees = (piece and (piece.startswith(prefix) or prefix.startswith(piece)) for piece in vocabulary.pieces)
+    mask = np.fromiter(map(bool, agrees), np.bool_, vocabulary.size)
+    mask[list(vocabulary.special)] = False
+    return mask

@@ -2,7 +2,8 @@
 
 A decoder is a generator. It yields the paths, each a tuple of tokens after the prompt, whose next logits
 it needs, and is sent those logits. It knows nothing of batches or caches: to append, fork or go back is
-just to yield another path. When its time is up, `TimeUp` is thrown into it.
+just to yield another path. To yield the same one again costs nothing and lets other requests run.
+When its time is up, `TimeUp` is thrown into it.
 """
 
 from collections.abc import Callable, Collection, Generator, Mapping
@@ -15,9 +16,6 @@ Steps = Generator[Collection[Path], Mapping[Path, Floats], None]
 # The same for a single path at a time.
 Walk = Generator[Path, Floats, None]
 
-# Walks through a known trie need no logits; without a bound they would keep the model thread.
-_LAUNCHES_PER_STEP = 64
-
 
 class Guessable(Path):
     """A path that can guess up to a number of tokens after it, for an engine with room to score them."""
@@ -29,7 +27,7 @@ class TimeUp(Exception):
     """The request's `max_time` has passed."""
 
 
-def together(launch: Callable[[Collection[Path]], Walk | None], width: int) -> Steps:
+def together(launch: Callable[[Collection[Path]], Walk | None], width: int, launches_per_step: int) -> Steps:
     """Runs up to `width` walks in step. `launch` sees where the running ones wait, and may decline."""
     waiting: dict[Walk, Path] = {}
 
@@ -41,7 +39,7 @@ def together(launch: Callable[[Collection[Path]], Walk | None], width: int) -> S
 
     try:
         while True:
-            for _ in range(_LAUNCHES_PER_STEP):
+            for _ in range(launches_per_step):
                 if len(waiting) >= width:
                     break
                 if (walk := launch(waiting.values())) is None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint.decoding.grammar import Grammar
+from endpoint.decoding.stops import StopEndings
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.request import Alignment, Sampling
 
@@ -53,6 +54,17 @@ class Task:
     @cached_property
     def textless_ids(self) -> NDArray[np.intp]:
         return np.flatnonzero(~self.vocabulary.drawable)
+
+    @cached_property
+    def stop_endings(self) -> StopEndings | None:
+        if (
+            self.alignment == "mask"
+            or self.distinct
+            or self.token_grammar
+            or not (self.stop and self.grammar)
+        ):
+            return None
+        return StopEndings(self.vocabulary, self.grammar, self.stop)
 
     @property
     def scored(self) -> bool:

@@ -210,7 +210,8 @@ def render_sample(call: Call, request: Request, reply: Reply, sample: Sample) ->
     if aligned := finished.alignment:
         item["alignment"] = {
             "method": aligned.method,
-            "exact": aligned.exact,
+            # The best of several draws is not itself a draw.
+            "exact": aligned.exact and call.best_of == 1,
             "attempts": aligned.attempts,
             "exhausted": reply.ended.exhausted,
             "valid_probability": list(aligned.valid_probability),

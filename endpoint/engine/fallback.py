@@ -64,8 +64,10 @@ class Fallback:
                 self._passes += 1
                 if path in job.pending:
                     job.answer(path, logits[0].float().cpu().numpy().copy())
-                    job.advance()
                 between_tokens()
+                while not job.done and not job.pending and job.wanted == [path]:
+                    job.advance()
+                    between_tokens()
                 ahead = next((p for p in job.pending if len(p) > len(path) and p[: len(path)] == path), None)
                 path, over = (path, True) if ahead is None else (ahead[: len(path) + 1], False)
             forced = torch.full_like(logits, -torch.inf)

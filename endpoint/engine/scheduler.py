@@ -116,6 +116,10 @@ class Scheduler:
         for path in job.pending:
             if path not in new:
                 new[path] = self._continue(job, path, old)
+            elif len(new[path].tokens) > (end := len(job.prompt.ids) + len(path)) or new[path].cached == end:
+                # A later sample wants a path whose sequence has been run, perhaps on into guesses.
+                del new[path].tokens[end:]
+                self._tree.release(new[path], keep=end - 1)
         for sequence in old.values():
             self._tree.release(sequence)
         self._sequences[job] = new

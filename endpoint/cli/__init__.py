@@ -1,6 +1,7 @@
 """The `endpoint` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Abbreviated flags would stop working as soon as a later release adds a similar one.
         module.configure(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         return int(_COMMANDS[args.command].run(args))
     except (RequestError, SetupError, GenerationError) as error:

@@ -95,7 +95,7 @@ def refusals(server: Capped) -> bool:
             "max_grammar_rules",
             ("/", limits.PLAIN | {"grammar": limits.chain_of_rules(20_000)}),
         ),
-        ("body of empty lists", "inputs", ("/", b'{"inputs":[%s[]]}' % (b"[]," * 10_000_000))),
+        ("body of empty lists", "max_body_bytes", ("/", b'{"inputs":[%s[]]}' % (b"[]," * 10_000_000))),
     ):
         results.append(refused(server, label, words, request))
     with tempfile.TemporaryDirectory() as folder, capped(pictures.save_llava(folder)) as vision:

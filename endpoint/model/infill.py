@@ -32,6 +32,8 @@ _ENDINGS = (
     *("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<|repo_name|>"),
 )
 _HEALED_TOKENS = 8
+# Text averages far fewer, so what lies beyond this many for each position is not worth tokenizing.
+_CHARS_PER_TOKEN = 16
 
 
 class Infiller:
@@ -61,10 +63,12 @@ class Infiller:
 
     def near_cursor(self, prefix: str, suffix: str, answer: int, heal: bool) -> tuple[tuple[int, ...], bytes]:
         """A prompt with room for `answer` tokens, and the typed bytes that healing took off its end."""
-        before = self._encode(prefix[-self._max_chars :])
+        window = min(_CHARS_PER_TOKEN * self._context_length, self._max_chars)
+        start = max(len(prefix) // window - 1, 0) * window
+        before = self._encode(prefix[start:][-self._max_chars :])
         if self._start and before[:1] == self._start:
             del before[0]
-        after = self._encode_continuation(suffix[: self._max_chars]) if self.fills_middle else []
+        after = self._encode_continuation(suffix[:window]) if self.fills_middle else []
         room = self._context_length - min(answer, self._context_length // 2)
         room = max(room - len(self._start) - (len(self._markers) if after else 0), 1)
         after = after[: max(room // 4, room - len(before))]

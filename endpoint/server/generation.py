@@ -100,7 +100,7 @@ class Generation(Response):
         if relay.closed:
             return
         try:
-            payload = parse_body(body, self._backend.settings.max_json_depth)
+            payload = parse_body(body, self._backend.settings)
             exchange = self._exchange = self._parse(payload, ready.deployment)
             relay.eager = exchange.streamer is not None
             extra_ends = exchange.end_tokens - ready.deployment.end_tokens

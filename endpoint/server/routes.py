@@ -36,7 +36,7 @@ async def _computed(request: Request, compute: Callable[[object, Ready], object]
     backend = _backend(request)
     ready, settings = backend.ready(), backend.settings
     body = await read_body(request, settings.max_body_bytes)
-    job = backend.prepare(lambda: _json(compute(parse_body(body, settings.max_json_depth), ready)))
+    job = backend.prepare(lambda: _json(compute(parse_body(body, settings), ready)))
     return await asyncio.wrap_future(job)
 
 

@@ -102,3 +102,11 @@ def test_a_partly_typed_word_is_finished(real):
     text = real.call(ROUTE, body).json["choices"][0]["text"]
     assert text.startswith("es")
     assert "".join(e["choices"][0]["text"] for e in real.call(ROUTE, body | {"stream": True}).events) == text
+
+
+def test_a_huge_file_gives_the_same_steady_window():
+    filler, tokenizer = infiller()
+    text = "".join(f"{i};" for i in range(150_000))
+    prompts = [filler.near_cursor(text + "7" * typed, "", 500, heal=False)[0] for typed in range(20)]
+    assert all(400 < len(ids) <= 524 for ids in prompts) and len({ids[:50] for ids in prompts}) <= 2
+    assert text.endswith(tokenizer.decode(prompts[0]))

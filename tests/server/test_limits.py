@@ -1,3 +1,4 @@
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -6,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from endpoint import RequestError
+from endpoint.server.body import parse_body
 from endpoint.settings import Settings
 from tests import pictures
 from tests.server import limits, running
@@ -83,6 +86,17 @@ def test_max_total_tokens(small):
 )
 def test_the_limits_hold_on_the_other_routes(small, route, body, name):
     assert name in refusal(small, route, body)
+
+
+@pytest.mark.parametrize("value", [[], 0, "\\", '"'])
+def test_a_body_of_very_many_values_is_refused_before_it_is_parsed(value):
+    with pytest.raises(RequestError, match="max_body_bytes"):
+        parse_body(json.dumps([value] * 1_000_001).encode() + b"not parsed", Settings())
+
+
+def test_punctuation_inside_strings_is_not_counted_as_values():
+    payload = ["\\", '"' + "[{,:" * 300_000, [0] * 999_000]
+    assert parse_body(json.dumps(payload).encode(), Settings()) == payload
 
 
 def test_full_caches_evict_and_refuse_nothing(small):

@@ -1,6 +1,7 @@
 """Reading image files, and fetching them from a server of our own on loopback."""
 
 import base64
+import io
 import struct
 import threading
 import time
@@ -10,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 
 from endpoint.errors import RequestError
@@ -81,6 +83,28 @@ def test_exif_rotation_is_applied(format):
     upright = read(file_of(image, format, exif=exif))
     assert upright.size == (16, 32)
     assert upright.getpixel((8, 4))[0] > 240 > 15 > upright.getpixel((8, 28))[0]
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_turns_as_pillow_does(orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    file = file_of(PIL.Image.frombytes("RGB", (3, 2), bytes(range(18))), exif=exif)
+    assert np.array_equal(read(file), PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(file))))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_does_not_spoil_a_picture(format):
+    assert read(file_of(RED, format, exif=b"Exif\0\0junkjunk")).size == (8, 6)
+    turned, resolution_as_text = (0x0112, 3, 1, b"\6"), (0x011A, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, resolution_as_text))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert read(file_of(RED, format, exif=exif)).size == (6, 8)
+
+
+def test_32_bit_values_are_not_clipped():
+    depths = PIL.Image.fromarray(np.array([[0, 100_000, 500_000]], dtype=np.int32))
+    assert np.asarray(read(depths))[0, :, 0].tolist() == [0, 51, 255]
 
 
 def claiming(side):

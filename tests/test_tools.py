@@ -8,6 +8,7 @@ import pytest
 from transformers import LlamaConfig
 
 from endpoint.constraint import parse_constraint
+from endpoint.decoding import regex_syntax
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
@@ -17,7 +18,7 @@ from endpoint.model.prompt import Prompter
 from endpoint.request import Request
 from endpoint.settings import Settings
 from endpoint.tooling import parse_tools
-from endpoint.tools import ToolUse
+from endpoint.tools import ToolUse, schemas
 from tests import templates, tiny
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
@@ -297,3 +298,23 @@ def test_the_generic_format_keeps_turns_alternating_and_results_as_text():
     assert prompt.ids.count(1) == 5
     assert "<|im_start|>user\n<tool_response>\nhot\n</tool_response>\n<tool_response>" in prompt.text
     assert f"Looking.\n{CALL}\n<tool_call>" in prompt.text
+
+
+def test_tools_that_are_sent_again_are_not_translated_again(monkeypatch):
+    setup = Setup("generic")
+    first = setup.plan().constraint
+    monkeypatch.setattr(schemas, "Schema", None)
+    assert setup.plan().constraint == first
+
+
+def test_a_format_is_read_once_however_many_tools_use_it(monkeypatch):
+    def tool(number):
+        properties = {f"link{number}": {"type": "string", "format": "uri"}}
+        return {"name": f"f{number}", "parameters": {"properties": properties}}
+
+    setup, tools = Setup("generic"), [tool(number) for number in range(4)]
+    setup.plan(tools=tools[:1])
+    monkeypatch.setattr(regex_syntax, "_Parser", None)
+    for link, valid in (("https://a.org/b", True), ("a b", False)):
+        call = f'<tool_call>{{"name": "f3", "arguments": {{"link3": "{link}"}}}}</tool_call>'
+        assert setup.allows(call, tools=tools) == valid

@@ -2,14 +2,13 @@
 
 import json
 import re
-import threading
-from collections import OrderedDict
 
 from llguidance import LLMatcher
 
 from endpoint.constraint import Constraint
 from endpoint.decoding.compiling import NAMED_TOKEN, Budget, check_size
 from endpoint.decoding.gbnf import parse_gbnf
+from endpoint.decoding.keeping import SizedCache, estimated_bytes
 from endpoint.decoding.lark import choices_to_lark, rules_to_lark
 from endpoint.decoding.matcher import Matcher, TokenTable
 from endpoint.decoding.program import Program, check_engine, feed
@@ -20,9 +19,6 @@ from endpoint.errors import RequestError
 from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]
-
-_BYTES_PER_ENGINE = 50_000
-_BYTES_PER_LETTER = 100
 
 
 class Grammar:
@@ -82,31 +78,16 @@ class Grammar:
         return found + [(frozenset(), False)] * (len(text) + 1 - len(found))
 
 
-class GrammarCache:
+class GrammarCache(SizedCache[Grammar]):
     """Compiles each constraint once, and drops the least recently used past `grammar_cache_mb`."""
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         self._table = TokenTable(vocabulary)
         self._settings = settings
-        self._lock = threading.Lock()
-        self._entries: OrderedDict[Constraint, tuple[Grammar, int]] = OrderedDict()
-        self._bytes = 0
+        super().__init__(settings.grammar_cache_mb)
 
     def get(self, constraint: Constraint) -> Grammar:
-        with self._lock:
-            if constraint in self._entries:
-                self._entries.move_to_end(constraint)
-                return self._entries[constraint][0]
-        # Outside the lock, so that a slow grammar holds up no other request.
-        grammar, size = self._compile(constraint)
-        budget = self._settings.grammar_cache_mb * 2**20
-        with self._lock:
-            if constraint not in self._entries and size <= budget:
-                self._entries[constraint] = (grammar, size)
-                self._bytes += size
-            while self._bytes > budget:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
-        return grammar
+        return self.recall(constraint, lambda: self._compile(constraint))
 
     def _compile(self, constraint: Constraint) -> tuple[Grammar, int]:
         """The grammar, and an estimate of the memory it holds."""
@@ -145,5 +126,5 @@ class GrammarCache:
                 raise
             program = Program(lark := as_rules, self._table.tokenizer, budget)
         engines = 1 + (schema.pattern_count if schema else 0)
-        size = _BYTES_PER_ENGINE * engines + _BYTES_PER_LETTER * (len(lark) + len(source))
+        size = estimated_bytes(engines, len(lark) + len(source))
         return Grammar(program, self._table, settings, warnings, schema, named), size

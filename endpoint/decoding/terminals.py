@@ -86,10 +86,10 @@ class Terminals:
             self._inhabited[name] = bool(program.start().compute_logit_bias()[ord("a")])
         return self._inhabited[name]
 
-    def regex(self, source: str, search: bool) -> str | None:
+    def regex(self, source: str, search: bool, parsed: Group | None = None) -> str | None:
         """The texts that match as a whole or, with `search`, anywhere. None if there are plainly none."""
         if (source, search) not in self._regexes:
-            expression = parse_regex(source, self._budget, in_schema=search)
+            expression = parsed or parse_regex(source, self._budget, in_schema=search)
             around = _Language(self.anything, True) if search else _EMPTY_TEXT
             self._assertions = 0
             rest = self._before(expression, (around,) * 3)

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
-import PIL.ImageOps
 
 from endpoint.errors import RequestError
 from endpoint.model.download import download
@@ -17,6 +17,15 @@ from endpoint.values import shown
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FORMS = "send base64 or a data URL of a PNG, JPEG, WebP or GIF file"
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+_TURNS = {
+    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Image.Transpose.ROTATE_180,
+    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Image.Transpose.TRANSPOSE,
+    6: PIL.Image.Transpose.ROTATE_270,
+    7: PIL.Image.Transpose.TRANSVERSE,
+    8: PIL.Image.Transpose.ROTATE_90,
+}
 
 
 def read_image(source: Any, field: str, settings: Settings) -> PIL.Image.Image:
@@ -28,7 +37,7 @@ def read_image(source: Any, field: str, settings: Settings) -> PIL.Image.Image:
             raise _too_many_pixels(field, f"{width} x {height} pixels", settings)
         if not width * height:
             raise RequestError(field, "has no pixels; send an image of at least 1 x 1")
-        return _as_rgb(PIL.ImageOps.exif_transpose(source) or source)
+        return _as_rgb(_upright(source))
     except RequestError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
@@ -72,11 +81,21 @@ def _check_size(size: int, field: str, settings: Settings) -> None:
         raise RequestError(field, f"is too large: it has {size} bytes and {limit}; send a smaller file")
 
 
+def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's `exif_transpose` writes all tags anew, and so fails on any that a camera got wrong."""
+    image.load()
+    try:
+        turn = _TURNS.get(image.getexif().get(PIL.ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a picture whose metadata they cannot read.
+        return image
+    return image if turn is None else image.transpose(turn)
+
+
 def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's own conversion clips at 255, which turns a depth map white.
         values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-        white = max(float(values.max()), 1.0) if image.mode == "F" else 65535.0
+        white = max(float(values.max()), 1.0 if image.mode == "F" else 65535.0)
         image = PIL.Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))
     if image.mode in ("RGBA", "RGBa", "LA", "PA") or "transparency" in image.info:
         image = PIL.Image.alpha_composite(PIL.Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

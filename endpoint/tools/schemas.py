@@ -6,6 +6,7 @@ from typing import Any
 
 from endpoint.constraint import Constraint
 from endpoint.decoding.compiling import Budget, check_size
+from endpoint.decoding.keeping import SizedCache, estimated_bytes
 from endpoint.decoding.schema import Schema
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
@@ -26,12 +27,20 @@ _PLAIN_KEYWORDS = {
 
 
 class Schemas:
-    def __init__(self, tools: Tools, answer: Constraint | None, built_ins: bool, settings: Settings) -> None:
+    def __init__(
+        self,
+        tools: Tools,
+        answer: Constraint | None,
+        built_ins: bool,
+        settings: Settings,
+        kept: SizedCache[Schema],
+    ) -> None:
         if answer is not None and answer.kind != "json":
             reason = 'only a JSON schema can go with tools; remove the grammar, or set tool_choice to "none"'
             raise RequestError("grammar", reason)
         # One budget for all, or the time to refuse a request would grow with its number of tools.
         self._settings, self._budget = settings, Budget(settings)
+        self._kept = kept
         self.warnings: list[str] = []
         self.arguments: dict[str, Schema] = {}
         for place, tool in enumerate(tools.offered):
@@ -46,12 +55,16 @@ class Schemas:
 
     def _compile(self, source: str, field: str) -> Schema:
         try:
-            check_size(source, self._settings)
-            schema = Schema(source, self._settings, self._budget)
+            schema = self._kept.recall(source, lambda: self._translate(source))
         except RequestError as error:
             raise RequestError(field, error.reason) from None
         self.warnings += [f"{field}: {warning}" for warning in schema.warnings]
         return schema
+
+    def _translate(self, source: str) -> tuple[Schema, int]:
+        check_size(source, self._settings)
+        schema = Schema(source, self._settings, self._budget)
+        return schema, estimated_bytes(schema.pattern_count, len(source) + len(schema.lark))
 
 
 def _schema_of(tool: Tool, built_ins: bool, field: str) -> dict[str, Any]:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from endpoint.constraint import Constraint
+from endpoint.decoding.keeping import SizedCache
+from endpoint.decoding.schema import Schema
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
 from endpoint.events import Event
@@ -44,6 +46,8 @@ class ToolUse:
         self.format: Format = _detect(prompter.template_source, has_tag) if chosen == "auto" else chosen
         markers = [PYTHON_TAG] if self.format == "llama3" else [OPEN_CALL, CLOSE_CALL]
         self._tokens = {name: special[name.encode()] for name in markers if name.encode() in special}
+        # Every turn of a conversation sends the same tools again.
+        self._schemas = SizedCache[Schema](settings.grammar_cache_mb / 4)
         self._conversation = Conversation(prompter, self.format)
 
     def prepare(self, request: Request) -> ToolPlan:
@@ -69,7 +73,7 @@ class ToolUse:
             reason = 'need a chat and a chat template; send messages, or a string with template "chat"'
             raise RequestError("tools", reason)
         prompt = self._conversation.build(request, messages, tools.offered)
-        schemas = Schemas(tools, request.constraint, self.format == "llama3", self._settings)
+        schemas = Schemas(tools, request.constraint, self.format == "llama3", self._settings, self._schemas)
         forms = forms_of([tool for tool in tools.offered if tool.name in schemas.arguments], self.format)
         if schemas.answer:
             # A call that starts as bare JSON could not be told from the answer.

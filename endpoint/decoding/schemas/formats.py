@@ -1,5 +1,11 @@
 """What each `format` means, as a pattern or a range."""
 
+from functools import cache
+
+from endpoint.decoding.compiling import Budget
+from endpoint.decoding.regex_syntax import Group, parse_regex
+from endpoint.settings import Settings
+
 _HEX = "[0-9a-fA-F]"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
@@ -102,3 +108,13 @@ RANGES |= {f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)}
 LABELS = frozenset(
     {"binary", "password", "path", "file-path", "directory-path", "text", "textarea", "string", "markdown"}
 )
+
+
+def parsed(pattern: str) -> Group | None:
+    """None unless it is a format's pattern. Those are long and recur, so each is read once."""
+    return _parsed(pattern) if pattern in PATTERNS.values() else None
+
+
+@cache
+def _parsed(pattern: str) -> Group:
+    return parse_regex(pattern, Budget(Settings()), in_schema=True)

@@ -7,14 +7,17 @@ engine, take more than linear time, or misjudge decimals.
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from fractions import Fraction
+from functools import cache
 from typing import Any
 
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from endpoint.decoding.compiling import Budget
 from endpoint.decoding.program import Program, feed
+from endpoint.decoding.schemas import formats
 from endpoint.decoding.schemas.nodes import Node, exact, identity, kind_of
 from endpoint.decoding.terminals import Terminals
+from endpoint.settings import Settings
 
 
 class Validator:
@@ -29,11 +32,8 @@ class Validator:
 
     def prepare(self, pattern: str, budget: Budget) -> None:
         if pattern not in self._patterns:
-            terminals = Terminals(budget)
-            name = terminals.regex(pattern, search=True)
-            self._patterns[pattern] = (
-                terminals.compiled(name) if name and terminals.is_inhabited(name) else None
-            )
+            is_format = pattern in formats.PATTERNS.values()
+            self._patterns[pattern] = _format_program(pattern) if is_format else _program(pattern, budget)
 
     def matches(self, pattern: str, text: str) -> bool:
         program, tokens = self._patterns[pattern], list(text.encode(errors="replace"))
@@ -47,6 +47,17 @@ class Validator:
             return _Validator(node).is_valid(value)
         finally:
             _RUN.reset(running)
+
+
+def _program(pattern: str, budget: Budget) -> Program | None:
+    terminals = Terminals(budget)
+    name = terminals.regex(pattern, search=True, parsed=formats.parsed(pattern))
+    return terminals.compiled(name) if name and terminals.is_inhabited(name) else None
+
+
+@cache
+def _format_program(pattern: str) -> Program | None:
+    return _program(pattern, Budget(Settings()))
 
 
 _RUN: ContextVar[tuple[Validator, dict[tuple[Node, int], bool]]] = ContextVar("validation")

@@ -7,6 +7,7 @@ from typing import Any
 from endpoint.decoding.compiling import Budget
 from endpoint.decoding.lark import literal, quantifier
 from endpoint.decoding.rules import Item, Rule
+from endpoint.decoding.schemas import formats
 from endpoint.decoding.schemas.numbers import number_lark
 from endpoint.decoding.schemas.shapes import Except, Pattern, Shape, Size, Term
 from endpoint.decoding.schemas.solving import Solver
@@ -103,7 +104,7 @@ class Writer:
         wanted: list[str] = []
         unwanted = [self.texts([*fact.values]) for fact in shape.all(Except)]
         for fact in shape.all(Pattern):
-            if name := self.terminals.regex(fact.source, search=True):
+            if name := self.terminals.regex(fact.source, search=True, parsed=formats.parsed(fact.source)):
                 (wanted if fact.wanted else unwanted).append(name)
             elif fact.wanted:
                 return None

@@ -21,6 +21,7 @@ from endpoint.errors import RequestError
 _MARK = "\ufdd0\ufdef\ufdd1"
 # Templates look for these in earlier replies, and they open no turn.
 _REASONING_TAG = re.compile(r"</?think(ing)?>|\[/?THINK\]")
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"]+)\1\s*,\s*(?:''|"")""")
 
 
 def unescape(text: str) -> str:
@@ -53,12 +54,16 @@ class Encoder:
         names = [name for name in self._controls if len(name.strip()) > 1]
         self._control = re.compile(_any_of(names))
         # Matches only the first character, so that overlapping tokens are all broken.
-        self._inside_control = re.compile(f"(?=(?:{self._control.pattern}))(?s:.)")
+        self._inside_control = re.compile(f"(?=(?:{self._control.pattern}))[\\s\\S]")
+        self._initials = {ord(name[0]): name[0] + _MARK for name in names}
+        self._deleted = [found[2] for found in _DELETION.finditer(template_source)]
         self._normalizer = getattr(self._backend, "normalizer", None)
         self._lock = threading.Lock()
         self.opening, self.closing = self._added_around_text()
 
     def escape(self, text: str) -> str:
+        if self._joins_a_control(text):
+            return text.translate(self._initials)
         escaped = self._inside_control.sub(rf"\g<0>{_MARK}", text)
         # Normalizing can turn a look-alike into a control token. The twin does not match those.
         if self._normalizer is not None and self._control.search(self._normalizer.normalize_str(escaped)):
@@ -98,10 +103,17 @@ class Encoder:
         }
         for token in spec["added_tokens"]:
             token["normalized"] &= token["content"] not in self._controls
-        _make_unreachable(spec["model"], self._controls)
+        _make_unreachable(spec, self._controls, self._inside_control.pattern)
         twin = copy.copy(self.tokenizer)
         twin._tokenizer = Tokenizer.from_str(json.dumps(spec))
         return twin
+
+    def _joins_a_control(self, text: str) -> bool:
+        """A template that deletes a switch such as /no_think joins the text on its two sides."""
+        for switch in self._deleted:
+            if switch in text and self._control.search(text := text.replace(switch, "")):
+                return True
+        return False
 
     def _added_around_text(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer itself puts before and after a text, such as BOS."""
@@ -132,10 +144,19 @@ def _any_of(names: list[str]) -> str:
     return "(?:" + "|".join(re.escape(first) + _any_of(rest) for first, rest in rests.items()) + ")"
 
 
-def _make_unreachable(model: dict[str, Any], controls: set[str]) -> None:
+def _make_unreachable(spec: dict[str, Any], controls: set[str], inside_control: str) -> None:
     """A vocabulary may also list a control token as an ordinary piece, which plain text would then reach."""
+    model = spec["model"]
     if model["type"] == "Unigram":
-        model["vocab"] = [[piece, -1e6 if piece in controls else score] for piece, score in model["vocab"]]
+        # No piece spans a split. A low score would not do, since an unknown character scores lower still.
+        split = {
+            "type": "Split",
+            "pattern": {"Regex": inside_control},
+            "behavior": "MergedWithPrevious",
+            "invert": False,
+        }
+        steps = [*filter(None, [spec["pre_tokenizer"]]), split]
+        spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
     elif model["type"] == "BPE":
         model["merges"] = [pair for pair in model["merges"] if "".join(pair) not in controls]
         if not controls.isdisjoint(model["vocab"]):

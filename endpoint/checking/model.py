@@ -31,7 +31,7 @@ def check_model(path: str, settings: Settings, report: Report, *, weights: bool)
     needed = explained("the model cannot be built", lambda: _describe_memory(plan, settings, report))
     untried = "the engine path" + " and the adapter's effect" * bool(plan.adapters)
     if not weights:
-        report.fact("not tried", f"{untried}, which need the weights")
+        report.fact("not tried", f"{untried}: the weights were not read")
     elif plan.precision.device == "cpu" and needed > (free := psutil.virtual_memory().available):
         report.problem(
             f"the weights need {_size(needed)} and this machine has {_size(free)} free, so {untried} "

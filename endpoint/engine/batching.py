@@ -99,8 +99,8 @@ class Batching:
         self._tokens += sum(row.count for row in rows)
         if rows[0].has_images:
             return self._runner.run(work, adapters, rows[0].job.prompt.media)
-        if self._compiled and rows[0].count == 1 and set(adapters) == {self._loaded.adapters.default}:
-            logits = self._compiled.run(work)
+        if self._compiled and rows[0].count == 1:
+            logits = self._compiled.run(work, adapters)
             if logits is not None:
                 return logits
         return self._runner.run(work, adapters, keep=1 + max(len(row.guess) for row in rows))

@@ -33,12 +33,15 @@ class CompiledStep:
             for layer in runner.pool.layers.values():
                 for store in layer:
                     torch._dynamo.mark_static_address(store)
-        self.run([(Sequence(None, [0] * 9, array("q", [ZERO_SLOT] * 8 + [JUNK_SLOT]), 8), 1)] * 3)
+        self.run(
+            [(Sequence(None, [0] * 9, array("q", [ZERO_SLOT] * 8 + [JUNK_SLOT]), 8), 1)] * 3,
+            [loaded.adapters.default] * 3,
+        )
         self.steps = 0
 
-    def run(self, work: list[Work]) -> Tensor | None:
+    def run(self, work: list[Work], adapters: list[str]) -> Tensor | None:
         """Logits for rows of one token each on the default adapter, or None if eager mode must do it."""
-        if self.failure:
+        if self.failure or set(adapters) != {self._loaded.adapters.default}:
             return None
         inputs = self._padded(work)
         try:

@@ -11,11 +11,13 @@ from endpoint.engine import checks
 from endpoint.engine.batching import Batching
 from endpoint.engine.compiled import CompiledStep
 from endpoint.engine.fallback import Fallback
+from endpoint.engine.native import NativeRunner
 from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.engine.runner import Runner, unwrapped
 from endpoint.errors import SetupError
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.prompt import Prompt
+from endpoint.native.library import UnavailableError
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -62,33 +64,49 @@ def _batching(loaded: LoadedModel, settings: Settings, trial: Runner, context: i
     if capacity < context:
         log.warning("The key/value pool limits the context to %d of the model's %d tokens", capacity, context)
         context = capacity
-    runner = Runner(loaded, capacity)
+    compiles = _compiles(loaded, settings, len(sizes))
+    not_native = "the step is compiled" if compiles else _native_obstacle(loaded, settings)
+    runner = Runner(loaded, capacity) if not_native else NativeRunner(loaded, capacity)
     # The first pass allocates the pool, so that a lack of memory shows now.
     first = Sequence(None, [0])
     PrefixTree(capacity).allocate(first)
     runner.run([(first, 1)], [loaded.adapters.default])
     # Attention may repeat the copy for each query head that shares a key head, usually up to eight.
     max_history = int(min(fitting.values()) * _HISTORY_SHARE * len(trial.pool.layers) / len(sizes) / 8)
-    compiles = _compiles(loaded, settings, len(sizes))
     # A pass with guesses is never compiled, and bitsandbytes has a faster kernel for a single token.
-    guesses = 0 if compiles or _quantized(loaded) else 9
+    guesses = 0 if compiles or (not_native and _quantized(loaded)) else 9
     return Batching(
         loaded,
         runner,
         CompiledStep(loaded, runner, context) if compiles else None,
+        not_native=not_native,
         context_length=context,
         width=settings.max_batch_size,
         chunk=settings.prefill_chunk or (256 if loaded.device.type == "cpu" else 2048),
-        max_history=max_history,
+        max_history=max_history if not_native else None,
         guesses=guesses if settings.draft_tokens is None else settings.draft_tokens,
     )
+
+
+def _native_obstacle(loaded: LoadedModel, settings: Settings) -> str | None:
+    if settings.native == "off" or not settings.packed_weights:
+        return "a setting turns it off"
+    if loaded.device.type != "cpu" or loaded.dtype != torch.float32:
+        return "it is for float32 on a CPU"
+    try:
+        reason = checks.obstacle(loaded, NativeRunner(loaded, checks.trial_slots(None)), None)
+    except UnavailableError as error:
+        reason = str(error)
+    if reason:
+        log.info("The decoder blocks run in torch, not in the faster native kernels: %s", reason)
+    return reason
 
 
 def _compiles(loaded: LoadedModel, settings: Settings, devices: int) -> bool:
     if settings.compile != "auto":
         return settings.compile == "on"
-    # On a CPU it costs minutes for little, and bitsandbytes breaks the graph in some versions.
-    return loaded.device.type == "cuda" and devices == 1 and not _quantized(loaded)
+    # Most of the gain comes from CUDA graphs, which need the whole step on one GPU.
+    return loaded.device.type == "cuda" and devices == 1
 
 
 def _quantized(loaded: LoadedModel) -> bool:

@@ -22,14 +22,16 @@ class Batching:
         runner: Runner,
         compiled: CompiledStep | None,
         *,
+        not_native: str | None,
         context_length: int,
         width: int,
         chunk: int,
-        max_history: int,
+        max_history: int | None,
         guesses: int,
     ) -> None:
         self._loaded, self._runner, self._compiled = loaded, runner, compiled
         self.context_length, self.width = context_length, width
+        self._native = f"off: {not_native}" if not_native else "on"
         self._tree = PrefixTree(runner.pool.capacity)
         self._scheduler = Scheduler(
             self._tree,
@@ -51,7 +53,12 @@ class Batching:
     def info(self) -> dict[str, Any]:
         compiled = self._compiled
         status = "off" if compiled is None else f"failed: {compiled.failure}" if compiled.failure else "on"
-        return {"engine": "batching", "compile": status, "cache_tokens": self._tree.capacity}
+        return {
+            "engine": "batching",
+            "compile": status,
+            "native": self._native,
+            "cache_tokens": self._tree.capacity,
+        }
 
     def stats(self) -> dict[str, int]:
         return {
@@ -62,6 +69,7 @@ class Batching:
             "computed_tokens": self._tokens,
             "reused_tokens": self._scheduler.reused_tokens,
             "compiled_graphs": self._compiled.graphs if self._compiled else 0,
+            "cuda_graphs": self._compiled.cuda_graphs if self._compiled else 0,
             "compiled_steps": self._compiled.steps if self._compiled else 0,
         }
 

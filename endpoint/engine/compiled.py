@@ -2,86 +2,131 @@
 
 import logging
 from array import array
-from collections.abc import Callable
-from types import FunctionType
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from endpoint.engine.prefixes import JUNK_SLOT, ZERO_SLOT, Sequence
-from endpoint.engine.runner import Inputs, Runner, Work, build_inputs
+from endpoint.engine.blocks import BlockCompiler, CompiledCache
+from endpoint.engine.prefixes import JUNK_SLOT, Sequence
+from endpoint.engine.recording import RecordedStep, waits_on_device
+from endpoint.engine.runner import Runner, Work, build_inputs, unwrapped
 from endpoint.model.loaded import LoadedModel
 
 log = logging.getLogger(__name__)
 
+# torch compiles a size of 1 apart from all others. Few of a model's own sizes are multiples of 11.
+_WARM_UP_ROWS = (11, 1)
+_SHORTEST_HISTORY, _SHORTEST_RECORDED_HISTORY = 13, 256
+
 
 class CompiledStep:
-    """One graph with a dynamic batch and history. Build and call it on one thread: CUDA graphs need that."""
+    """Compiled blocks with a dynamic batch and history, and on a GPU, CUDA graphs of the whole step."""
 
     def __init__(self, loaded: LoadedModel, runner: Runner, context_length: int) -> None:
-        self._loaded, self._context_length = loaded, context_length
-        self._cuda = loaded.device.type == "cuda"
-        self.graphs = self.steps = 0
+        self._loaded, self._runner, self._context_length = loaded, runner, context_length
+        self._compiler = BlockCompiler()
+        self._recorded: RecordedStep | None = None
+        self._bucketed = _on_one_gpu(loaded)
+        self.steps = 0
         # Why decoding went back to eager mode, if it did.
         self.failure: str | None = None
-        # torch counts recompiles for each code object, and other models in this process are not ours.
-        own_forward = FunctionType(_forward.__code__.replace(), _forward.__globals__)
-        self._step = torch.compile(own_forward, backend=self._compile)
-        self._runner = runner
-        if self._cuda:
-            for layer in runner.pool.layers.values():
-                for store in layer:
-                    torch._dynamo.mark_static_address(store)
-        self.run(
-            [(Sequence(None, [0] * 9, array("q", [ZERO_SLOT] * 8 + [JUNK_SLOT]), 8), 1)] * 3,
-            [loaded.adapters.default] * 3,
-        )
-        self.steps = 0
-
-    def run(self, work: list[Work], adapters: list[str]) -> Tensor | None:
-        """Logits for rows of one token each on the default adapter, or None if eager mode must do it."""
-        if self.failure or set(adapters) != {self._loaded.adapters.default}:
-            return None
-        inputs = self._padded(work)
         try:
-            with self._loaded.adapters.applied([self._loaded.adapters.default] * len(inputs.ids)):
-                logits = self._step(self._runner, *inputs)
+            self._warm_up()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            log.warning("the compiled step failed, so decoding is eager from now on: %s", self.failure)
+            self._give_up(error)
+
+    @property
+    def graphs(self) -> int:
+        return self._compiler.graphs
+
+    @property
+    def cuda_graphs(self) -> int:
+        return len(self._recorded.recordings) if self._recorded else 0
+
+    def run(self, work: list[Work], adapters: list[str]) -> Tensor | None:
+        """Logits for rows of one token each, or None if eager mode must do it."""
+        if self.failure or not self._loaded.adapters.numbers.keys() >= set(adapters):
+            return None
+        try:
+            logits = self._logits(work, adapters)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._give_up(error)
             return None
         self.steps += 1
+        return logits
+
+    def _warm_up(self) -> None:
+        self._compiler.install(self._loaded.model, self._runner.pool)
+        default = self._loaded.adapters.default
+        for rows in _WARM_UP_ROWS:
+            table = self._table(_trial_work(0, rows), [default] * rows).to(self._loaded.device)
+            self._forward(table)
+        self._compiler.warming_up = False
+        if not self.graphs:
+            raise RuntimeError("found no list of decoder blocks to compile")
+        if self._bucketed and waits_on_device(lambda: self._forward(table)):
+            log.warning("this model reads values from the GPU within a step, so it runs without CUDA graphs")
+            self._bucketed = False
+        if self._bucketed:
+            self._recorded = RecordedStep(self._forward, self._loaded.device)
+        for rows in _WARM_UP_ROWS:
+            # The second token is new to the recording.
+            for token in (5, 6):
+                self._compare_with_eager(_trial_work(token, rows), [default] * rows)
+
+    def _compare_with_eager(self, work: list[Work], adapters: list[str]) -> None:
+        found, eager = self._logits(work, adapters), self._runner.run(work, adapters)
+        found, eager = found[eager.isfinite()], eager[eager.isfinite()]
+        error = float((found - eager).norm() / (eager - eager.mean()).norm().clamp(min=1e-9))
+        quantized = getattr(unwrapped(self._loaded.model), "is_quantized", False)
+        if not error <= (5e-4 if self._loaded.dtype == torch.float32 and not quantized else 0.1):
+            raise RuntimeError(f"its logits differ from eager ones by {error:.2%}")
+
+    def _logits(self, work: list[Work], adapters: list[str]) -> Tensor:
+        table = self._table(work, adapters)
+        logits = self._recorded(table) if self._recorded else self._forward(table.to(self._loaded.device))
         return logits[: len(work)]
 
-    def _padded(self, work: list[Work]) -> Inputs:
-        # torch compiles a size of 1 apart from all others, so a lone row gets a blank neighbour.
-        rows, length = max(2, len(work)), max(2, *(sequence.cached + 1 for sequence, _ in work))
-        if self._cuda:
+    def _table(self, work: list[Work], adapters: list[str]) -> Tensor:
+        """All that changes between steps, so that one copy takes it to the device."""
+        rows, length = len(work), max(_SHORTEST_HISTORY, *(sequence.cached + 1 for sequence, _ in work))
+        if self._bucketed:
             # Each shape records a CUDA graph of its own, so keep them few.
-            rows, length = _bucket(rows), min(_bucket(max(length, 256)), self._context_length)
-        inputs = build_inputs(work, self._loaded.device, rows, length)
-        for tensor in inputs:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        torch._dynamo.maybe_mark_dynamic(inputs.reads, 1)
-        return inputs
+            rows, length = _bucket(rows), _bucket(max(length, _SHORTEST_RECORDED_HISTORY))
+        inputs = build_inputs(work, torch.device("cpu"), rows, min(length, self._context_length))
+        names = adapters + adapters[:1] * (rows - len(work))
+        return torch.cat(
+            [torch.tensor([[self._loaded.adapters.numbers[name]] for name in names]), *inputs], 1
+        )
 
-    def _compile(self, graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
-        from torch._inductor.compile_fx import compile_fx
+    def _forward(self, table: Tensor) -> Tensor:
+        # Copies, because the compiler would specialize on the strides and offsets of views.
+        numbers, ids, positions, writes, reads = (
+            part.clone(memory_format=torch.contiguous_format) for part in table.tensor_split([1, 2, 3, 4], 1)
+        )
+        with self._loaded.adapters.applied_by_number(numbers[:, 0]):
+            return self._runner.forward(ids, positions, writes, reads, 1, CompiledCache)
 
-        self.graphs += 1
-        # Passed here, because changing torch's global settings would reach the host's other code.
-        options = {"triton.cudagraphs": self._cuda, "size_asserts": False}
-        return compile_fx(graph, examples, config_patches=options)  # type: ignore[return-value]
+    def _give_up(self, error: Exception) -> None:
+        self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        self._recorded = None
+        log.warning("the compiled step failed, so decoding is eager from now on: %s", self.failure)
 
 
-def _forward(runner: Runner, ids: Tensor, positions: Tensor, writes: Tensor, reads: Tensor) -> Tensor:
-    return runner.forward(ids, positions, writes, reads, 1)
+def _trial_work(token: int, rows: int) -> list[Work]:
+    """The rows are alike, so they can all write to the slot that no real sequence reads."""
+    return [(Sequence(None, [token], array("q", [JUNK_SLOT])), 1)] * rows
+
+
+def _on_one_gpu(loaded: LoadedModel) -> bool:
+    return loaded.device.type == "cuda" and all(p.device == loaded.device for p in loaded.model.parameters())
 
 
 def _bucket(size: int) -> int:
-    """The next of 2, 3, 4, 6, 8, 12, 16 and so on."""
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power

@@ -47,9 +47,8 @@ class PooledCache(CacheBase):
 
     def __init__(self, pool: Pool, reads: Tensor, writes: Tensor) -> None:
         super().__init__()
-        self._pool, self._reads, self._writes = pool, reads.flatten(), writes.flatten()
-        self._rows, self._length = reads.shape
-        self._past = reads.shape[1] - writes.shape[1]
+        # Sizes are always read from these: a compiled block would take stored ints for constants.
+        self.pool, self.reads, self.writes = pool, reads, writes
 
     def __bool__(self) -> bool:
         return True
@@ -57,22 +56,22 @@ class PooledCache(CacheBase):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        keys, values = self._pool.layer(layer_idx, key_states, value_states)
+        keys, values = self.pool.layer(layer_idx, key_states, value_states)
         return self._exchange(keys, key_states), self._exchange(values, value_states)
 
     def get_seq_length(self, layer_idx: int | None = 0) -> int:
-        return self._past
+        return self.reads.shape[1] - self.writes.shape[1]
 
     def get_mask_sizes(self, query: Any, layer_idx: int) -> tuple[int, int]:
-        return self._length, 0
+        return self.reads.shape[1], 0
 
     def get_max_cache_shape(self, layer_idx: int = 0) -> None:
         return None
 
     def _exchange(self, store: Tensor, states: Tensor) -> Tensor:
-        reads, writes = self._reads, self._writes
+        reads, writes = self.reads.flatten(), self.writes.flatten()
         if reads.device != store.device:
             reads, writes = reads.to(store.device), writes.to(store.device)
         store.index_copy_(0, writes, states.transpose(1, 2).flatten(0, 1).to(store.dtype))
-        history = store.index_select(0, reads).view(self._rows, self._length, *store.shape[1:])
+        history = store.index_select(0, reads).view(*self.reads.shape, *store.shape[1:])
         return history.transpose(1, 2).to(states.dtype)

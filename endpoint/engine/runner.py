@@ -34,7 +34,9 @@ def build_inputs(work: list[Work], device: torch.device, min_rows: int = 0, min_
         start, end = sequence.cached, sequence.cached + count
         ids[row, -count:], positions[row, -count:] = sequence.tokens[start:end], range(start, end)
         writes[row, -count:], reads[row, -end:] = sequence.slots[start:end], sequence.slots[:end]
-    return Inputs(*(torch.from_numpy(part).to(device) for part in (ids, positions, writes, reads)))
+    # A blocking copy waits on the device. CUDA has read unpinned memory by the time that it returns.
+    parts, non_blocking = (ids, positions, writes, reads), device.type == "cuda"
+    return Inputs(*(torch.from_numpy(part).to(device, non_blocking=non_blocking) for part in parts))
 
 
 def on_device(loaded: LoadedModel, media: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -65,13 +67,20 @@ class Runner:
         """The logits after each row's last `keep` tokens, as [row, token, vocabulary]."""
         inputs = build_inputs(work, self._loaded.device)
         with self._loaded.adapters.applied(adapters):
-            return self.forward(*inputs, keep, **on_device(self._loaded, media or {}))
+            return self.forward(*inputs, keep, PooledCache, **on_device(self._loaded, media or {}))
 
     def forward(
-        self, ids: Tensor, positions: Tensor, writes: Tensor, reads: Tensor, keep: int, **media: Tensor
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        writes: Tensor,
+        reads: Tensor,
+        keep: int,
+        cache_type: type[PooledCache] = PooledCache,
+        **media: Tensor,
     ) -> Tensor:
         arguments: dict[str, Any] = {
-            self._cache_name: PooledCache(self.pool, reads, writes),
+            self._cache_name: cache_type(self.pool, reads, writes),
             "use_cache": True,
         }
         if self._takes_positions:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from endpoint.model.loaded import BASE
 from endpoint.model.lora_install import install_loras
 from endpoint.model.lora_keys import match_lora
 from endpoint.model.peft_install import PeftSwitch
-from endpoint.model.routing import RoutedLayer
+from endpoint.model.routing import RoutedLayer, Router
 from endpoint.model.saved_adapter import SavedAdapter
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,8 @@ class AdapterSet:
     _select: Callable[[Sequence[str]], None] = lambda rows: None
     # peft takes milliseconds to switch, so its choice stays from one good step to the next.
     _lingers: bool = False
+    numbers: Mapping[str, int] = field(default_factory=lambda: {BASE: 0})
+    _router: Router | None = None
 
     def resolve(self, name: str | None) -> str:
         if name is None:
@@ -58,6 +60,13 @@ class AdapterSet:
             if not stays:
                 self._select([self.default])
 
+    @contextmanager
+    def applied_by_number(self, rows: Tensor) -> Iterator[None]:
+        with self.applied([self.default]):
+            if self._router:
+                self._router.select_by_number(tuple(self.numbers), rows if self.mixable else rows[:1])
+            yield
+
 
 def attach_adapters(
     model: Any, saved: Mapping[str, SavedAdapter], default: str, takes_images: bool
@@ -67,13 +76,19 @@ def attach_adapters(
     loras = {name: lora for name in saved if (lora := match_lora(saved[name], tensors[name], model))}
     runner = model
     if len(loras) == len(saved):
-        adapters = AdapterSet(default, (*saved, BASE), _select=install_loras(model, loras).select)
+        router = install_loras(model, loras)
+        # Python chooses an adapter's own copy of a module, so a graph holds for that adapter alone.
+        plain_names = [name for name in loras if not loras[name].replacements] + [BASE]
+        numbers = {name: n for n, name in enumerate(plain_names if default in plain_names else [default])}
+        adapters = AdapterSet(default, (*saved, BASE), _select=router.select, numbers=numbers, _router=router)
     else:
         switch = PeftSwitch(model, saved, tensors)
         names = (*saved, BASE) if switch.base_is_intact else tuple(saved)
         if default == BASE and not switch.base_is_intact:
             raise next(iter(saved.values())).fault("changes the weights of its base; deploy it as the model")
-        adapters = AdapterSet(default, names, False, switch.adds_tokens, switch.select, _lingers=True)
+        adapters = AdapterSet(
+            default, names, False, switch.adds_tokens, switch.select, _lingers=True, numbers={default: 0}
+        )
         runner = switch.wrapped if switch.adds_tokens else model
 
     adapters._select([BASE])

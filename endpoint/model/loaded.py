@@ -23,12 +23,17 @@ class Adapters(Protocol):
     mixable: bool
     # Prompt-learning adapters add tokens of their own, which only `generate` accounts for.
     adds_tokens: bool
+    # The adapters that one compiled graph serves, `default` among them.
+    numbers: Mapping[str, int]
 
     def resolve(self, name: str | None) -> str:
         """Raises `RequestError`, listing the known names, for an unknown one."""
 
     def applied(self, rows: Sequence[str]) -> AbstractContextManager[None]:
         """Inside, the model runs row i of a batch with adapter `rows[i]`. For the model thread only."""
+
+    def applied_by_number(self, rows: torch.Tensor) -> AbstractContextManager[None]:
+        """`applied` for a tensor of `numbers` on the device. The same operators run whatever it holds."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ class _Selection:
     masks: list[Tensor]
     # For each layout: the range of columns in use, or None.
     spans: list[slice | None]
+    # If so only `masks` tell the rows apart, and `rows` holds a name that may stand for them all.
+    numbered: bool = False
 
 
 class Router:
@@ -44,6 +46,8 @@ class Router:
         self.selection = _Selection((), [], [])
         self._layouts: dict[_Layout, int] = {}
         self._selection_for = lru_cache(maxsize=256)(self._build)
+        # Never dropped, since CUDA graphs read them by address.
+        self._tables: dict[tuple[str, ...], _Selection] = {}
 
     def register(self, owners: Sequence[str], device: torch.device) -> int:
         self._selection_for.cache_clear()
@@ -51,6 +55,16 @@ class Router:
 
     def select(self, rows: Sequence[str]) -> None:
         self.selection = self._selection_for((rows[0],) if len(set(rows)) == 1 else tuple(rows))
+
+    def select_by_number(self, names: tuple[str, ...], rows: Tensor) -> None:
+        """Row i gets `names[rows[i]]`. The names must not differ in which copies of modules they use."""
+        if names not in self._tables:
+            self._tables[names] = self._build(names)
+        table = self._tables[names]
+        masks = [mask[rows.to(mask.device)] for mask in table.masks]
+        for mask in masks:
+            torch._dynamo.maybe_mark_dynamic(mask, 0)
+        self.selection = _Selection(names[:1], masks, table.spans, numbered=True)
 
     def _build(self, rows: tuple[str, ...]) -> _Selection:
         masks, spans = [], []
@@ -93,13 +107,13 @@ class RoutedLayer(Wrapper):
 
     def _per_row(self, mask: Tensor, like: Tensor) -> Tensor:
         """`mask`, which is [rows, 1, n], shaped to broadcast over `like`."""
-        rows = len(mask)
+        rows = mask.shape[0]
         if rows == 1:
             return mask[0, 0]
-        if self.rows_are and len(like) == rows:
+        if self.rows_are and like.shape[0] == rows:
             return mask if like.ndim == 3 else mask.view(rows, *[1] * (like.ndim - 2), -1)
-        if self.rows_are == "merged" and like.ndim == 2 and len(like) % rows == 0:
-            return mask[:, 0].repeat_interleave(len(like) // rows, dim=0)
+        if self.rows_are == "merged" and like.ndim == 2 and like.shape[0] % rows == 0:
+            return mask[:, 0].repeat_interleave(like.shape[0] // rows, dim=0)
         raise RuntimeError(f"{rows} rows with different adapters cannot share a tensor of {list(like.shape)}")
 
 
@@ -154,7 +168,7 @@ class RoutedLora(RoutedLayer):
                 hidden = functional.linear(inputs.to(down), down)
             else:
                 hidden = functional.embedding(inputs.to(down.device), down.T)
-            if compiling or len(selection.rows) > 1:
+            if compiling or selection.numbered or len(selection.rows) > 1:
                 hidden *= self._per_row(mask, hidden)
             outputs += hidden @ up
         return outputs

@@ -1,0 +1,88 @@
+"""CUDA graphs of a whole step, one for each shape of its input."""
+
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A table with a row for each sequence, to logits. Whatever else it reads must keep its address.
+Step = Callable[[Tensor], Tensor]
+
+
+class _Recording(NamedTuple):
+    table: Tensor
+    replay: Callable[[], None]
+
+
+class RecordedStep:
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._recorder = Recorder(device)
+        self.recordings: dict[torch.Size, _Recording] = {}
+        # By number of rows. Shared, because a large vocabulary times a hundred shapes is much memory.
+        self._outputs: dict[int, Tensor] = {}
+
+    def __call__(self, table: Tensor) -> Tensor:
+        """`table` is on the host."""
+        if table.shape not in self.recordings:
+            try:
+                self.recordings[table.shape] = self._record(table.to(self._device, copy=True))
+            except torch.OutOfMemoryError:
+                # The graphs' memory is returned only when the last of them goes.
+                self.recordings, self._recorder = {}, Recorder(self._device)
+                raise
+        recording = self.recordings[table.shape]
+        recording.table.copy_(table, non_blocking=True)
+        recording.replay()
+        # The next replay overwrites the buffer.
+        return self._outputs[len(table)].clone()
+
+    def _record(self, table: Tensor) -> _Recording:
+        def run() -> None:
+            logits = self._step(table)
+            if len(table) not in self._outputs:
+                self._outputs[len(table)] = torch.empty_like(logits)
+            self._outputs[len(table)].copy_(logits)
+
+        return _Recording(table, self._recorder.record(run))
+
+
+class Recorder:
+    """All the calls to CUDA itself."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Graphs that share a pool may be replayed in any order, as long as no result is left in it.
+        self._stream, self._memory = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+        """`run` is also run for real, so running it twice must do no harm."""
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(usual)
+        try:
+            # Also restores the usual stream after a failed capture, which `torch.cuda.graph` does not.
+            with torch.cuda.stream(self._stream):
+                run()  # Compiling, tuning and cuBLAS's setup for this stream cannot happen in a capture.
+                # Other threads may use CUDA meanwhile.
+                with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+                    run()
+        finally:
+            usual.wait_stream(self._stream)
+        return graph.replay
+
+
+def waits_on_device(run: Callable[[], object]) -> bool:
+    """Asked beforehand, because a wait breaks a capture and can leave CUDA's state unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return False

@@ -53,18 +53,20 @@ def choose_method(request: Request, settings: Settings, model: Sampling) -> tupl
 
 
 def token_budget(request: Request, settings: Settings, prompt_tokens: int, context: int) -> int:
+    # Named only where raising it would help.
+    limit = f"{context} (max_total_tokens)" if context == settings.max_total_tokens else str(context)
     room, asked = context - prompt_tokens, request.max_new_tokens
     if room < 1:
         raise RequestError(
             "inputs",
             f"the prompt has {prompt_tokens} tokens, too many for a context of "
-            f"{context}; shorten it or set truncate",
+            f"{limit}; shorten it or set truncate",
         )
     if asked is not None and asked > room and not request.fill_context:
         raise RequestError(
             "max_new_tokens",
             f"{shown(asked)} new tokens after a prompt of {prompt_tokens} do not fit the context of "
-            f"{context}; ask for at most {room}, shorten the prompt or set truncate",
+            f"{limit}; ask for at most {room}, shorten the prompt or set truncate",
         )
     least = request.sampling.min_new_tokens or 0
     default = room if request.fill_context else max(settings.max_new_tokens, least)

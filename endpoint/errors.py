@@ -18,7 +18,7 @@ class SetupError(ValueError):
 
 
 class OverloadedError(RuntimeError):
-    """The queue is full. The same request may succeed later."""
+    """The queue is full or the machine too busy. The same request may succeed later."""
 
 
 class GenerationError(RuntimeError):

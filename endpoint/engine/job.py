@@ -28,6 +28,7 @@ class Job:
     on_failure: Callable[[Exception], None]
     cancelled: bool = False
     done: bool = False
+    rests_until: float = 0.0
     # The paths that the decoder waits for, and the logits found so far.
     wanted: list[Path] = field(default_factory=list)
     _found: dict[Path, Floats] | None = None

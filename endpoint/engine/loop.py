@@ -15,6 +15,10 @@ from endpoint.errors import GenerationError, OverloadedError
 
 log = logging.getLogger(__name__)
 
+# A request whose own decoding takes longer than this in a step, as under a very ambiguous grammar, then
+# sits out while others run, so that it gets at most a fifth of the thread.
+_SLOW_DECODING, _REST_FACTOR = 0.1, 4
+
 
 class Engine:
     def __init__(self, build: Callable[[], Backend], device: torch.device, max_queue: int) -> None:
@@ -89,14 +93,21 @@ class Engine:
     def _step(self, backend: Backend) -> None:
         self._end_overdue()
         running = [job for job in self._jobs if not job.done][: backend.width]
-        for job in running:
-            job.advance()
+        self._advance(running)
         self._sweep(backend)
         running = [job for job in running if not job.done]
         backend.step(running, self._end_overdue)
         if any(job.done for job in running):
             # After a fault, this raises if the device itself is lost, and that stops the engine.
             torch.zeros(1, device=self._device).item()
+
+    def _advance(self, running: list[Job]) -> None:
+        now = time.monotonic()
+        for job in [job for job in running if job.rests_until <= now] or running:
+            started = time.thread_time()
+            job.advance()
+            if (spent := time.thread_time() - started) > _SLOW_DECODING:
+                job.rests_until = time.monotonic() + _REST_FACTOR * spent
 
     def _end_overdue(self) -> None:
         now = time.monotonic()

@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 import endpoint
 from endpoint import defaults
 from endpoint.decoding.decode import decode
@@ -61,7 +63,8 @@ def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
     def load() -> None:
         try:
             loaded = load_model(path, settings)
-            result.set_result((loaded, pack_linear_layers(loaded.model) if settings.packed_weights else 0))
+            packs = settings.packed_weights and loaded.device.type == "cpu" and loaded.dtype == torch.float32
+            result.set_result((loaded, pack_linear_layers(loaded.model, settings.native) if packs else 0))
         except BaseException as error:
             result.set_exception(error)
 
@@ -78,7 +81,7 @@ class Service:
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
         self.grammars = GrammarCache(self.vocabulary, settings)
         ids_by_piece(self.vocabulary)  # Built now, or the first request to need it would stall the others.
-        self._tool_use = ToolUse(self.prompter, self.vocabulary, settings)
+        self.tool_use = ToolUse(self.prompter, self.vocabulary, settings)
         self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
         pictured = self.prompter.probe()
         self._engine = Engine(
@@ -173,7 +176,7 @@ class Service:
     def _prepare(self, request: Request) -> _Prepared:
         defaults.check_limits(request, self.settings)
         adapter = self.loaded.adapters.resolve(request.adapter)
-        plan = self._tool_use.prepare(request)
+        plan = self.tool_use.prepare(request)
         for_tools_alone = plan.constraint is not None and request.constraint is None
         # The deployment's default alignment is for a caller's own grammar.
         alignment = request.alignment or ("mask" if for_tools_alone else None)

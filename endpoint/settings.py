@@ -40,6 +40,7 @@ class Settings:
     # How to run it
     compile: Literal["auto", "on", "off"] = "auto"
     engine: Literal["auto", "batching", "generate"] = "auto"
+    native: Literal["auto", "on", "off"] = "auto"
     packed_weights: bool = True
     max_batch_size: int = 32
     prefill_chunk: int | None = None
@@ -59,7 +60,7 @@ class Settings:
     max_new_tokens_limit: int | None = None
     max_time_limit: float = 3600.0
     max_total_tokens: int | None = None
-    max_prompt_chars: int = 2_000_000
+    max_prompt_chars: int = 1_000_000
     max_inputs: int = 256
     max_n: int = 1000
     max_stop_strings: int = 64
@@ -68,7 +69,7 @@ class Settings:
     max_grammar_rules: int = 10_000
     max_grammar_depth: int = 500
     max_schema_depth: int = 64
-    max_compile_time: float = 2.0
+    max_compile_time: float = 1.5
     max_mask_time: float = 0.25
     max_images: int = 8
     max_image_bytes: int = 20_000_000

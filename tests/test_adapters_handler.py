@@ -48,14 +48,17 @@ def ask_together(handler, names):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "device"),
+    ("quantization", "device", "native"),
     [
-        ("none", "cpu"),
-        pytest.param("4bit", "cpu", marks=needs_cpu_quantization),
-        pytest.param("4bit", "cuda:0", marks=pytest.mark.gpu),
+        ("none", "cpu", "on"),
+        ("none", "cpu", "off"),
+        pytest.param("4bit", "cpu", "auto", marks=needs_cpu_quantization),
+        pytest.param("4bit", "cuda:0", "auto", marks=pytest.mark.gpu),
     ],
 )
-def test_adapters_share_batches_and_give_pefts_tokens(base, tmp_path, monkeypatch, quantization, device):
+def test_adapters_share_batches_and_give_pefts_tokens(
+    base, tmp_path, monkeypatch, quantization, device, native
+):
     adapters = {
         "a": lora.save(tmp_path / "a", base, 1),
         "b": lora.save(tmp_path / "b", base, 2, r=2, modules_to_save=["lm_head"]),
@@ -63,7 +66,9 @@ def test_adapters_share_batches_and_give_pefts_tokens(base, tmp_path, monkeypatc
     options = {"quantization": quantization, "device": device}
     expected = expected_tokens(base, adapters, **options)
     names = ["a", "base", "b"] * 3
-    with EndpointHandler(base, adapters=adapters, dtype="float32", compile="off", **options) as handler:
+    with EndpointHandler(
+        base, adapters=adapters, dtype="float32", compile="off", native=native, **options
+    ) as handler:
         loaded, batches = handler.service.loaded, []
         applied = loaded.adapters.applied
         monkeypatch.setattr(
@@ -75,7 +80,7 @@ def test_adapters_share_batches_and_give_pefts_tokens(base, tmp_path, monkeypatc
         def fail(*_):
             raise RuntimeError("a failed step")
 
-        hook = loaded.model.model.layers[1].register_forward_hook(fail)
+        hook = loaded.model.model.norm.register_forward_hook(fail)
         with pytest.raises(GenerationError):
             ask_together(handler, names)
         hook.remove()

@@ -50,11 +50,12 @@ if "lfm2" in CONFIG_MAPPING:
 PROMPTS = ["hello", "the quick brown fox jumps over the lazy dog 0 1 0 1", "red green blue"]
 
 
+@pytest.mark.parametrize("native", ["auto", "off"])
 @pytest.mark.parametrize("model_type", POOLED)
-def test_pooled_logits_equal_an_uncached_forward(model_type, tmp_path):
+def test_pooled_logits_equal_an_uncached_forward(model_type, native, tmp_path):
     model = tiny.make_model(model_type, shape=POOLED[model_type])
     with (
-        EndpointHandler(tiny.save(tmp_path, model), device="cpu", prefill_chunk=8) as handler,
+        EndpointHandler(tiny.save(tmp_path, model), device="cpu", prefill_chunk=8, native=native) as handler,
         torch.no_grad(),
     ):
         assert handler.info()["engine"] == "batching", handler.info()

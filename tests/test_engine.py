@@ -1,9 +1,12 @@
 import gc
+import itertools
 import random
 import threading
 import time
 import weakref
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpoint import EndpointHandler, GenerationError, OverloadedError
+from endpoint.decoding.matcher import Matcher
 from endpoint.dialects.inference import parse
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import RESERVED_SLOTS, PrefixTree, Sequence
@@ -23,27 +27,33 @@ LONG = {"inputs": "hello", "min_new_tokens": 900, "max_new_tokens": 900}
 PROMPTS = [" ".join(str(7 * i + j) for j in range(1 + 5 * i)) for i in range(7)]
 
 
-@pytest.fixture(params=["batching", "generate"])
+PATHS = {"native": {"native": "on"}, "torch": {"native": "off"}, "generate": {"engine": "generate"}}
+
+
+@pytest.fixture(params=PATHS)
 def handler(request, tiny_folder):
-    with EndpointHandler(tiny_folder, engine=request.param, device="cpu") as handler:
+    with EndpointHandler(tiny_folder, device="cpu", **PATHS[request.param]) as handler:
         yield handler
 
 
-@pytest.fixture
-def pooled(tiny_folder):
+@pytest.fixture(params=["native", "torch"])
+def pooled(request, tiny_folder):
     """Without drafting, so that tokens and passes can be counted."""
-    with EndpointHandler(tiny_folder, prefill_chunk=32, draft_tokens=0, device="cpu") as handler:
+    with EndpointHandler(
+        tiny_folder, prefill_chunk=32, draft_tokens=0, device="cpu", **PATHS[request.param]
+    ) as handler:
         yield handler
 
 
 def on_forward(handler, hook):
-    """Calls `hook(ids, output)` after each forward pass."""
-    model = handler.service.loaded.model
-
-    def after(module, args, kwargs, output):
-        hook(kwargs["input_ids"], output)
-
-    return model.register_forward_hook(after, with_kwargs=True)
+    """Calls `hook(ids, logits)` at the end of each forward pass. Closing the result stops that."""
+    model, hooks, ids = handler.service.loaded.model, ExitStack(), []
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    hooks.enter_context(first.register_forward_pre_hook(lambda _, inputs: ids.append(inputs[0])))
+    hooks.enter_context(
+        last.register_forward_hook(lambda _, inputs, logits: hook(ids.pop(), logits) and None)
+    )
+    return hooks
 
 
 def test_greedy_equals_generate(handler):
@@ -131,7 +141,7 @@ def test_a_small_pool_changes_nothing_but_speed(tiny_folder, pooled):
 def test_tokens_arrive_while_generation_runs(handler):
     gate, passes = threading.Event(), []
 
-    def hold_the_third_pass(ids, output):
+    def hold_the_third_pass(ids, logits):
         passes.append(ids)
         if len(passes) == 3:
             gate.wait(30)
@@ -169,9 +179,9 @@ def test_a_fault_fails_only_its_own_request(handler, fault):
     prompts, poison = ["red", "green ~", "blue"], tiny.make_tokenizer().encode("~")[0]
     expected = greedy_ids(handler, prompts[::2])
 
-    def sabotage(ids, output):
+    def sabotage(ids, logits):
         if fault == "nan":
-            output.logits[(ids == poison).any(1)] = torch.nan
+            logits[(ids == poison).any(1)] = torch.nan
         elif (ids == poison).any():
             raise (RuntimeError if fault == "exception" else torch.OutOfMemoryError)("injected")
 
@@ -188,7 +198,7 @@ def test_a_fault_fails_only_its_own_request(handler, fault):
     with pytest.raises(GenerationError, match="NaN" if fault == "nan" else "injected"):
         handler({"inputs": "~"})
     settled(handler)
-    hook.remove()
+    hook.close()
     assert greedy_ids(handler, prompts[1:2]) == [plain_greedy(tiny.make_model(), prompts[1])]
 
 
@@ -262,7 +272,15 @@ def test_slots_always_hold_their_own_prefix_and_all_return(actions):
     assert len(set(everything.slots)) == 12
 
 
-@pytest.mark.parametrize("options", [{"max_batch_size": 1}, {"max_batch_size": 2}, {"cache_tokens": 100}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_batch_size": 1},
+        {"max_batch_size": 2},
+        {"cache_tokens": 100},
+        {"cache_tokens": 100, "native": "off"},
+    ],
+)
 def test_every_decoder_gets_the_logits_of_the_path_it_asked_for(tiny_folder, monkeypatch, options):
     model, answer, errors, rng = tiny.make_model(), Job.answer, [], random.Random(0)
 
@@ -310,3 +328,22 @@ def test_work_that_needs_no_logits_lets_others_run(pooled, grammar):
         busy_tokens += isinstance(event, Token) and event.item == 0
     assert event.item == 1
     assert busy_tokens < (200 if isinstance(grammar, str) else 1)
+
+
+def test_a_request_with_slow_masks_sits_out_while_others_run(pooled, monkeypatch):
+    allowed = Matcher.allowed
+
+    def slow(matcher):
+        until = time.thread_time() + 0.15
+        while time.thread_time() < until:
+            pass
+        return allowed(matcher)
+
+    monkeypatch.setattr(Matcher, "allowed", slow)
+    limits = {"inputs": "a", "min_new_tokens": 30, "max_new_tokens": 30}
+    calls = [parse(limits | {"grammar": grammar}, Settings()) for grammar in ("root ::= [a-z]+", None)]
+    events = pooled.service.stream([call.requests[0] for call in calls])
+    before = itertools.takewhile(lambda event: not isinstance(event, Finished), events)
+    tokens = Counter(event.item for event in before if isinstance(event, Token))
+    assert tokens[1] == 30
+    assert tokens[0] < 15

@@ -19,9 +19,10 @@ PLAIN = {
 MAY_IMPORT = dict.fromkeys(PLAIN, PLAIN) | {
     "dialects": PLAIN,
     "decoding": PLAIN,
-    "model": PLAIN | {"decoding"},
+    "native": set(),
+    "model": PLAIN | {"decoding", "native"},
     "tools": PLAIN | {"model", "decoding"},
-    "engine": PLAIN | {"model", "decoding"},
+    "engine": PLAIN | {"model", "decoding", "native"},
     "service": PLAIN | {"model", "decoding", "tools", "engine"},
     "handler": PLAIN | {"service", "dialects"},
 }

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from endpoint import EndpointHandler
-from endpoint.model import packed
+from endpoint.model import fbgemm, packed
 from tests import tiny
 from tests.calls import settled, token_ids
 
-needs_fbgemm = pytest.mark.skipif(not packed._supported(), reason="this processor has no FBGEMM")
+needs_fbgemm = pytest.mark.skipif(not fbgemm.supported(), reason="this processor has no FBGEMM")
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +22,13 @@ def half_precision(tmp_path_factory):
     return folder, model.float()
 
 
-@needs_fbgemm
-def test_a_16_bit_checkpoint_is_packed_and_gives_the_same_logprobs(half_precision):
+@pytest.mark.parametrize("native", ["auto", pytest.param("off", marks=needs_fbgemm)])
+def test_a_16_bit_checkpoint_is_packed_and_gives_the_same_logprobs(half_precision, native):
     payload, found = {"inputs": "hello world", "details": True, "max_new_tokens": 16}, {}
     for packing in (True, False):
-        with EndpointHandler(half_precision[0], device="cpu", packed_weights=packing) as handler:
+        with EndpointHandler(
+            half_precision[0], device="cpu", packed_weights=packing, native=native
+        ) as handler:
             assert handler.info()["packed_layers"] == (15 if packing else 0)
             found[packing] = [token["logprob"] for token in handler(payload)[0]["details"]["tokens"]]
     assert found[True] == pytest.approx(found[False], abs=1e-4)
@@ -34,10 +36,10 @@ def test_a_16_bit_checkpoint_is_packed_and_gives_the_same_logprobs(half_precisio
 
 @needs_fbgemm
 @pytest.mark.parametrize(("weight", "packs"), [(0.5, 1), (0.1, 0), (2.0**17, 0), (2.0**-30, 0)])
-def test_only_weights_that_16_bits_hold_are_packed(weight, packs):
+def test_fbgemm_gets_only_weights_that_16_bits_hold(weight, packs):
     model = nn.Sequential(nn.Linear(8, 8))
     nn.init.constant_(model[0].weight, weight)
-    assert packed.pack_linear_layers(model) == packs
+    assert packed.pack_linear_layers(model, native="off") == packs
     assert torch.equal(model[0].weight, torch.full((8, 8), weight))
 
 

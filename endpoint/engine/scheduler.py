@@ -38,8 +38,16 @@ class Scheduler:
     """Slots are taken as tokens come. A sequence that finds none gives up its own and waits its turn."""
 
     def __init__(
-        self, tree: PrefixTree, *, max_rows: int, chunk: int, max_history: int, guesses: int, mixable: bool
+        self,
+        tree: PrefixTree,
+        *,
+        max_rows: int,
+        chunk: int,
+        max_history: int | None,
+        guesses: int,
+        mixable: bool,
     ) -> None:
+        """`max_history` bounds the padded history of a pass. None is for a runner that pads nothing."""
         self._tree, self._max_rows, self._chunk = tree, max_rows, chunk
         self._max_history, self._guesses, self._mixable = max_history, guesses, mixable
         self._sequences: dict[Job, dict[Path, Sequence]] = {}
@@ -163,6 +171,8 @@ class Scheduler:
         first = group[0]
         if first.has_images or row.has_images or not (self._mixable or first.job.adapter == row.job.adapter):
             return False
+        if self._max_history is None:
+            return True
         rows = [*group, row]
         tokens, history = first.count * len(rows), max(row.length for row in rows) * len(rows)
         return (

@@ -17,8 +17,10 @@ from endpoint.model import compat
 from endpoint.model.adapters import AdapterSet, attach_adapters, probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
+from endpoint.model.quantized import keep_stored_layout
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
+from endpoint.native.library import UnavailableError, kernels
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -32,9 +34,13 @@ def load_model(path: str, settings: Settings) -> LoadedModel:
 
 def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     facts = plan.facts()
+    if settings.native == "on":
+        _require_native(plan, settings)
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
     model, adapters = _load_base(plan, settings), AdapterSet()
     device = _input_device(model)
+    if settings.native == "on":
+        keep_stored_layout(model)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
@@ -59,9 +65,18 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         default_sampling=plan.default_sampling,
         device=device,
         dtype=plan.precision.dtype,
-        fingerprints=_fingerprints(plan),
+        fingerprints=_fingerprints(plan, settings),
         facts=facts | {"device": str(device), "devices": spread if len(spread) > 1 else [str(device)]},
     )
+
+
+def _require_native(plan: LoadPlan, settings: Settings) -> None:
+    if plan.precision.device != "cpu" or plan.precision.dtype != torch.float32 or not settings.packed_weights:
+        raise SetupError("native is on, which needs a CPU, float32 and packed_weights; set native to auto")
+    try:
+        kernels()
+    except UnavailableError as error:
+        raise SetupError(f"native is on, but {error}") from None
 
 
 def _load_base(plan: LoadPlan, settings: Settings) -> Any:
@@ -112,10 +127,11 @@ def _input_device(model: Any) -> torch.device:
     return torch.device(embedding._hf_hook.execution_device) if device.type == "meta" else device
 
 
-def _fingerprints(plan: LoadPlan) -> dict[str, str]:
+def _fingerprints(plan: LoadPlan, settings: Settings) -> dict[str, str]:
+    other_numbers = settings.native == "on" and plan.precision.quantization != "none"
     shared = (
         plan.base.weights_digest(),
-        plan.precision.quantization,
+        plan.precision.quantization + " native" * other_numbers,
         plan.precision.dtype_name,
         tokenizer_digest(plan.tokenizer),
     )

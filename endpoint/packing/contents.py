@@ -10,7 +10,7 @@ import endpoint
 
 PACKAGE = Path(endpoint.__file__).absolute().parent
 _TEMPLATES = PACKAGE / "packing" / "templates"
-_SUFFIXES = {".py", ".typed", ".html", ".css", ".js", ".txt", ".md"}
+_SUFFIXES = {".py", ".c", ".h", ".typed", ".html", ".css", ".js", ".txt", ".md"}
 _SETTINGS_HEADER = """\
 # This deployment's settings. ENDPOINT_* variables outrank them. Some that are often wanted:
 #   base_model = "org/model"   the base to load instead of the one that an adapter records

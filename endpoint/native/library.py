@@ -1,0 +1,79 @@
+"""Building the kernels for this processor, once for each machine."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC")
+
+
+class UnavailableError(Exception):
+    """The kernels cannot run here, or cannot run this model. The message says why."""
+
+
+def kernels() -> ctypes.CDLL:
+    found = _load(os.environ.get("CC") or "gcc")
+    if isinstance(found, str):
+        raise UnavailableError(found)
+    return found
+
+
+def available() -> bool:
+    try:
+        kernels()
+    except UnavailableError:
+        return False
+    return True
+
+
+@cache
+def _load(compiler: str) -> ctypes.CDLL | str:
+    try:
+        program, *options = shlex.split(compiler)
+        command = [program, "-march=native", *_FLAGS, *options]
+        # The predefined macros name the compiler's version and the processor's features.
+        digest = hashlib.sha256(_run([*command, "-dM", "-E", "-x", "c", os.devnull]) + repr(command).encode())
+        for source in sorted(_SOURCES.glob("*.[ch]")):
+            digest.update(source.read_bytes())
+        name = f"kernels-{digest.hexdigest()[:24]}.so"
+        try:
+            home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            return _built(command, home / "grammar-endpoint" / name)
+        except (OSError, RuntimeError):
+            # The cache cannot be written, or holds a damaged file.
+            with tempfile.TemporaryDirectory() as folder:
+                return _built(command, Path(folder, name))
+    except (OSError, ValueError, subprocess.SubprocessError, UnavailableError) as error:
+        return f"building the kernels needs GCC with OpenMP, and {compiler!r} failed: {error}"
+
+
+def _built(command: list[str], file: Path) -> ctypes.CDLL:
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        # Renamed when whole, since other processes may be starting too.
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
+            partial = Path(folder, file.name)
+            _run([*command, "-shared", str(_SOURCES / "kernels.c"), "-o", str(partial), "-lm"])
+            partial.replace(file)
+    library = ctypes.CDLL(str(file))
+    address, size, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
+    library.run_product.argtypes, library.run_product.restype = (
+        (address, address, address, size, number),
+        None,
+    )
+    library.run_blocks.argtypes = (address, address, number)
+    return library
+
+
+def _run(command: list[str]) -> bytes:
+    done = subprocess.run(command, capture_output=True, timeout=300, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").splitlines()
+        raise UnavailableError(next((line for line in lines if "error" in line), f"status {done.returncode}"))
+    return done.stdout

@@ -1,0 +1,112 @@
+"""Weights in the layout that matmul.h reads.
+
+Outputs are cut into panels of two vectors. Within a panel the weights go input by input, and each 32-bit lane
+holds as many as fit, lowest bits first: the first vector's, the second's, then those of the next input.
+Arithmetic is float32 in every format, on exactly the weights that were given.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from ctypes import c_int64, c_void_p
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from endpoint.native.library import kernels
+
+# Inputs that share a scale in the 4-bit format.
+CODE_BLOCK = 64
+# Checking and converting a piece at a time keeps the temporary copies small.
+_ROWS_AT_ONCE = 1024
+
+
+class Format(IntEnum):
+    FLOAT32 = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    CODE4 = 4
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("format", "inputs", "outputs")),
+        *((name, c_void_p) for name in ("words", "scales", "bias", "codes")),
+    )
+
+
+class Matrix:
+    """`entries` is [output, input]. `scales` is [output, 1], or [output, block] for the 4-bit format."""
+
+    def __init__(
+        self,
+        format: Format,
+        entries: Tensor,
+        bias: Tensor | None = None,
+        scales: Tensor | None = None,
+        codes: Tensor | None = None,
+    ) -> None:
+        self._library = kernels()
+        self.format, (self.outputs, self.inputs) = format, entries.shape
+        lanes = self._library.lanes()
+        panels = _in_panels(entries, lanes)
+        if format is not Format.FLOAT32:
+            per_lane = 8 if format is Format.CODE4 else 4 // entries.itemsize
+            panels = panels.reshape(len(panels), -1, per_lane, lanes).transpose(2, 3)
+        if format is Format.CODE4:
+            panels = panels[..., 0::2] | panels[..., 1::2] << 4
+        parts = (
+            panels,
+            None if scales is None else _in_panels(scales.float(), lanes),
+            None if bias is None else _in_panels(bias.float()[:, None], lanes),
+            None if codes is None else codes.float(),
+        )
+        self._parts = [None if part is None else part.contiguous() for part in parts]
+        addresses = (None if part is None else part.data_ptr() for part in self._parts)
+        self._structure = _Matrix(format, self.inputs, self.outputs, *addresses)
+        self.address = ctypes.addressof(self._structure)
+
+    @classmethod
+    def lossless(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
+        """Float32 weights, in 16 bits if that holds every one of them."""
+        if all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(_ROWS_AT_ONCE)):
+            return cls(Format.BFLOAT16, weight.bfloat16(), bias)
+        if all(torch.equal(halves.float() * scales, rows) for rows, halves, scales in _as_halves(weight)):
+            _, halves, scales = zip(*_as_halves(weight), strict=True)
+            return cls(Format.FLOAT16, torch.cat(halves), bias, torch.cat(scales))
+        return cls(Format.FLOAT32, weight, bias)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != self.inputs:
+            raise ValueError(f"expected float32 rows of {self.inputs} on the CPU, not {x.dtype} {x.shape}")
+        x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self.outputs))
+        rows, threads = x.numel() // self.inputs, torch.get_num_threads()
+        self._library.run_product(self.address, x.data_ptr(), out.data_ptr(), rows, threads)
+        return out
+
+    def unpacked(self) -> Tensor:
+        panels, scales, _, codes = self._parts
+        assert panels is not None
+        if self.format is Format.CODE4:
+            panels = torch.stack((panels & 15, panels >> 4), dim=-1).flatten(-2)
+        if self.format is not Format.FLOAT32:
+            panels = panels.transpose(2, 3).reshape(len(panels), self.inputs, -1)
+        weights = panels.float() if codes is None else codes[panels.long()]
+        if scales is not None:
+            weights *= scales.repeat_interleave(self.inputs // scales.shape[1], dim=1)
+        return weights.transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()
+
+
+def _in_panels(table: Tensor, lanes: int) -> Tensor:
+    """[output, column] as [panel, column, output in the panel], with zeros to fill the last panel."""
+    padded = functional.pad(table.detach(), (0, 0, 0, -len(table) % (2 * lanes)))
+    return padded.reshape(-1, 2 * lanes, table.shape[1]).transpose(1, 2)
+
+
+def _as_halves(weight: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Rows are scaled to the top of float16's range: subnormal numbers are slow on some processors."""
+    for rows in weight.split(_ROWS_AT_ONCE):
+        scales = 2.0 ** (rows.abs().amax(1, keepdim=True).frexp().exponent - 15).clamp(-100, 100)
+        yield rows, (rows / scales).half(), scales

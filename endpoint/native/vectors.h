@@ -1,0 +1,61 @@
+// GCC's portable vectors, as wide as the processor has them.
+#pragma once
+#include <stdint.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__)
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+enum { LANES = 4, REGISTERS = 32 };
+#else
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+#define VECTOR __attribute__((vector_size(4 * LANES), aligned(4), may_alias))
+typedef float floats VECTOR;
+typedef int32_t ints VECTOR;
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define AT(address) (*(floats *)(address))
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
+INLINE floats all(float value) { return value - (floats){0}; }
+INLINE floats choose(ints where, floats a, floats b) { return (floats)((where & (ints)a) | (~where & (ints)b)); }
+
+INLINE ints lane_numbers(void) {
+    ints numbers = {0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+INLINE float total(floats parts) {
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) parts += __builtin_shuffle(parts, lane_numbers() ^ gap);
+    return parts[0];
+}
+
+// Lane i of the result is the total of parts[i]. Overwrites parts.
+INLINE floats totals(floats parts[LANES]) {
+    ints even = 2 * lane_numbers();
+    UNROLLED for (int count = LANES / 2; count; count /= 2)
+        UNROLLED for (int i = 0; i < count; i++) {
+            floats a = parts[2 * i], b = parts[2 * i + 1];
+            parts[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+        }
+    return parts[0];
+}
+
+// To float32's precision between -87 and 88, zero below and constant above. NaN stays NaN.
+INLINE floats exponential(floats x) {
+    ints vanishes = x < -87.0f;
+    x = choose(x > 88.0f, all(88), x);
+    // Adding this leaves the nearest whole number in the low bits.
+    const float rounder = 0x1.8p23f;
+    floats shifted = x * 1.44269504f + rounder, power = shifted - rounder;
+    floats rest = x - power * 0.693359375f + power * 2.12194440e-4f, series = all(1);
+    UNROLLED for (int term = 7; term; term--) series = 1.0f + series * (rest * (1.0f / term));
+    return choose(vanishes, all(0), series * (floats)(((ints)shifted + 127) << 23));
+}

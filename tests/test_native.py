@@ -1,0 +1,235 @@
+"""The native kernels against torch, at each vector width that this processor can run."""
+
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+
+from endpoint import EndpointHandler, SetupError
+from endpoint.engine.native import NativeRunner
+from endpoint.engine.prefixes import PrefixTree, Sequence
+from endpoint.model import fbgemm
+from endpoint.native import library
+from endpoint.native.matrix import Format, Matrix
+from tests import lora, tiny
+from tests.calls import greedy_ids, plain_greedy
+from tests.test_adapters import needs_cpu_quantization
+
+NARROWER = ["gcc -mno-avx512f", "gcc -mno-avx2"] if platform.machine() == "x86_64" else []
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True, "head_dim": 80, "num_key_value_heads": 4},
+    "mistral": {"sliding_window": 21, "head_dim": 16},
+    "qwen2": {"num_key_value_heads": 1, "tie_word_embeddings": True},
+    "qwen3": {"head_dim": 128, "intermediate_size": 48},
+}
+
+
+@pytest.fixture(params=["gcc", *NARROWER])
+def any_width(request, monkeypatch):
+    monkeypatch.setenv("CC", request.param)
+
+
+def uneven_model(family):
+    """Biases and norms start at zero and one, where a mistake with them would not show."""
+    model = tiny.make_model(family, initializer_range=0.08, **FAMILIES[family])
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def logits_of(loaded, rows, steps, keep=1):
+    """Runs `rows` of tokens, with `steps` giving how many of each at a time. Yields (row, end, logits)."""
+    runner, tree = NativeRunner(loaded, 2000), PrefixTree(2000)
+    sequences = [Sequence(row, []) for row in range(len(rows))]
+    for counts in steps:
+        work = [(sequence, count) for sequence, count in zip(sequences, counts, strict=True) if count]
+        for sequence, count in work:
+            sequence.tokens = rows[sequence.namespace][: sequence.cached + count]
+            tree.allocate(sequence)
+        for (sequence, count), logits in zip(
+            work, runner.run(work, ["base"] * len(work), keep=keep), strict=True
+        ):
+            tree.commit(sequence, count)
+            yield sequence.namespace, sequence.cached, logits[-count:]
+
+
+@pytest.mark.usefixtures("any_width")
+@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+@pytest.mark.parametrize("outputs", [1, 37, 96])
+def test_a_matrix_holds_its_weights_exactly_and_multiplies_like_torch(format, outputs):
+    torch.manual_seed(0)
+    bias, scales, codes = torch.randn(outputs), torch.rand(outputs, 2), torch.randn(16)
+    # Down to where float16 has only subnormal numbers.
+    weight = torch.randn(outputs, 128) * torch.logspace(-7, 0, 128)
+    if format is Format.INT8:
+        entries = torch.randint(-128, 128, weight.shape, dtype=torch.int8)
+        matrix, weight = Matrix(format, entries, bias, scales[:, :1] / 127), entries * (scales[:, :1] / 127)
+    elif format is Format.CODE4:
+        entries = torch.randint(16, weight.shape, dtype=torch.uint8)
+        matrix = Matrix(format, entries, bias, scales, codes)
+        weight = codes[entries.long()] * scales.repeat_interleave(64, dim=1)
+    else:
+        weight = weight.to(getattr(torch, format.name.lower())).float()
+        matrix = Matrix.lossless(weight, bias)
+    assert matrix.format is format
+    assert torch.equal(matrix.unpacked(), weight)
+    assert torch.equal(matrix.multiply(torch.eye(128)), weight.T + bias)
+    for rows in (*range(14), 25, 200):
+        x = torch.randn(128, rows).T
+        torch.testing.assert_close(matrix.multiply(x), x @ weight.T + bias, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 7), torch.ones(2, 8).double(), torch.ones(2, 8, device="meta")])
+def test_a_matrix_refuses_rows_that_it_would_misread(x):
+    with pytest.raises(ValueError, match="float32 rows of 8"):
+        Matrix.lossless(torch.ones(4, 8)).multiply(x)
+
+
+@pytest.mark.usefixtures("any_width")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_native_logits_equal_an_uncached_forward(family, tmp_path):
+    model = uneven_model(family)
+    rows = torch.randint(3, 300, (3, 260)).tolist()
+    steps = [(1, 130, 0), (8, 1, 9), (17, 1, 1), (1, 1, 1), (40, 103, 2), (1, 1, 33)]
+    with EndpointHandler(tiny.save(tmp_path, model), device="cpu") as handler, torch.no_grad():
+        assert handler.info()["native"] == "on"
+        plain = model(torch.tensor(rows)).logits
+        for row, end, logits in logits_of(handler.service.loaded, rows, steps, keep=11):
+            torch.testing.assert_close(logits, plain[row, end - len(logits) : end], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3"])
+def test_logits_do_not_depend_on_the_batch_or_the_chunks_by_one_bit(family, tmp_path):
+    rows = torch.randint(3, 300, (3, 70)).tolist()
+    with EndpointHandler(tiny.save(tmp_path, uneven_model(family)), device="cpu") as handler, torch.no_grad():
+        alone, stepwise, shared = (
+            torch.cat(
+                [logits for row, _, logits in logits_of(handler.service.loaded, rows, steps, 70) if not row]
+            )
+            for steps in ([(70, 0, 0)], [(1, 0, 0)] * 70, [(13, 50, 1), (50, 1, 20), (7, 9, 3)])
+        )
+    assert torch.equal(alone, stepwise)
+    assert torch.equal(alone, shared)
+
+
+def test_a_nan_spreads_only_to_the_tokens_after_it(tmp_path):
+    model = tiny.make_model()
+    model.get_input_embeddings().weight.data[200] = torch.nan
+    folder = tiny.save(tmp_path, model)
+    with EndpointHandler(folder, device="cpu") as handler, torch.no_grad():
+        rows = [[5, 6, 200, 7], [5, 6, 7, 8]]
+        found = [
+            logits.isnan().any(1).tolist()
+            for *_, logits in logits_of(handler.service.loaded, rows, [(4, 4)], 4)
+        ]
+    assert found == [[False, False, True, True], [False] * 4]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("phi3", {}, "not a Llama"),
+        ("llama", {"hidden_act": "gelu"}, "activation"),
+        ("llama", {"intermediate_size": 70}, "multiples of"),
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 64}, "sliding"),
+    ],
+)
+def test_other_blocks_run_in_torch(family, changes, reason, tmp_path):
+    model = tiny.make_model(family, head_dim=16, **changes)
+    with EndpointHandler(tiny.save(tmp_path, model), device="cpu") as handler:
+        assert reason in handler.info()["native"]
+        tokenizer = handler.service.loaded.tokenizer
+        assert greedy_ids(handler, ["red"]) == [plain_greedy(model, "red", tokenizer=tokenizer)]
+
+
+def test_blocks_that_the_kernels_get_wrong_are_noticed(tiny_folder, monkeypatch):
+    llama = type(tiny.make_model().model.layers[0].mlp)
+    forward = llama.forward
+    monkeypatch.setattr(llama, "forward", lambda self, x: 1.01 * forward(self, x))
+    with EndpointHandler(tiny_folder, device="cpu") as handler:
+        assert "differ from a plain forward" in handler.info()["native"]
+
+
+def test_adapters_on_every_kind_of_layer_mix_natively(tiny_folder, tmp_path):
+    shapes = {
+        "wide": {"r": 100},
+        "other": {"r": 37, "target_modules": ["q_proj", "down_proj", "embed_tokens", "lm_head"]},
+    }
+    adapters = {
+        name: lora.save(tmp_path / name, tiny_folder, strength=0.03, **options)
+        for name, options in shapes.items()
+    }
+    models = {name: lora.reference(tiny_folder, path) for name, path in adapters.items()} | {
+        "base": tiny.make_model()
+    }
+    with EndpointHandler(tiny_folder, adapters=adapters, device="cpu") as handler, torch.no_grad():
+        assert handler.info()["native"] == "on"
+        for names in (["wide", "base", "other"], ["other"] * 3, ["base"] * 3):
+            tree, runner = PrefixTree(99), NativeRunner(handler.service.loaded, 99)
+            sequences = [Sequence(None, list(range(10, 10 + length))) for length in (3, 20, 1)]
+            assert all(map(tree.allocate, sequences))
+            found = runner.run([(sequence, len(sequence.tokens)) for sequence in sequences], names)
+            for name, sequence, logits in zip(names, sequences, found, strict=True):
+                plain = models[name](torch.tensor([sequence.tokens])).logits[0, -1:]
+                torch.testing.assert_close(logits, plain, atol=2e-4, rtol=1e-4)
+
+
+@needs_cpu_quantization
+@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
+def test_quantized_weights_run_natively_when_asked(tiny_folder, quantization):
+    from bitsandbytes.functional import dequantize_4bit
+
+    plain, stored = tiny.make_model(), lora.load_base(tiny_folder, quantization)
+    for name, weight in stored.named_parameters():
+        if hasattr(weight, "quant_state"):
+            plain.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state)
+        elif hasattr(weight, "SCB"):
+            plain.get_parameter(name).data = weight.data * weight.SCB[:, None] / 127
+    rows = [list(range(10, 40))]
+    with EndpointHandler(tiny_folder, quantization=quantization, device="cpu", native="on") as handler:
+        assert handler.info()["native"] == "on"
+        with torch.no_grad():
+            [(_, _, logits)] = logits_of(handler.service.loaded, rows, [(30,)], 30)
+            torch.testing.assert_close(logits, plain(torch.tensor(rows)).logits[0], atol=2e-4, rtol=1e-4)
+            assert not torch.allclose(logits, tiny.make_model()(torch.tensor(rows)).logits[0], atol=1e-2)
+
+
+@needs_cpu_quantization
+@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
+def test_by_default_quantized_weights_keep_bitsandbytes_numbers(tiny_folder, quantization):
+    ids = torch.arange(10, 40)[None]
+    with EndpointHandler(tiny_folder, quantization=quantization, device="cpu") as handler, torch.no_grad():
+        expected = lora.load_base(tiny_folder, quantization)(ids).logits
+        torch.testing.assert_close(handler.service.loaded.model(ids).logits, expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "gcc -nostdinc", "'"])
+def test_without_a_compiler_torch_does_the_work(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    model = tiny.make_model().bfloat16()
+    folder = tiny.save(tmp_path, model)
+    with EndpointHandler(folder, device="cpu") as handler:
+        assert "needs GCC" in handler.info()["native"]
+        assert handler.info()["packed_layers"] == (15 if fbgemm.supported() else 0)
+        assert greedy_ids(handler, ["red"]) == [plain_greedy(lora.load_base(folder), "red")]
+    with pytest.raises(SetupError, match=r"native is on, but .* needs GCC"):
+        EndpointHandler(folder, device="cpu", native="on")
+
+
+def test_a_build_is_kept_and_a_damaged_or_unwritable_cache_is_survived(tmp_path, monkeypatch):
+    def load(cache):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+        return library._load.__wrapped__("gcc -O0")
+
+    built = Path(load(tmp_path / "good")._name)
+    assert list(built.parent.iterdir()) == [built]
+    assert built.is_relative_to(tmp_path)
+    written = built.stat().st_mtime_ns
+    assert Path(load(tmp_path / "good")._name).stat().st_mtime_ns == written
+
+    damaged = tmp_path / "damaged" / built.relative_to(tmp_path / "good")
+    damaged.parent.mkdir(parents=True)
+    damaged.write_bytes(b"")
+    assert load(tmp_path / "damaged").lanes() == load(damaged).lanes() == library.kernels().lanes()

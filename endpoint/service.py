@@ -226,6 +226,8 @@ class Service:
             strip_leading_space=new_text and not constraint and self.vocabulary.strips_leading_space,
             logprobs=request.logprobs,
             width=max(1, min(self._engine.backend.width, room)),
+            # What `distinct` rules out depends on when it is asked.
+            overlaps=self._engine.backend.overlaps and not request.distinct,
         )
 
     def _setup(self, prepared: _Prepared) -> Setup:

@@ -78,3 +78,12 @@ def test_100_essays_validate_at_40_tokens():
     for item in items:
         jsonschema.validate(json.loads(item["generated_text"]), schema)
     assert sum(item["finish_reason"] == "length" and item["valid"] for item in items) > 50
+
+
+def test_a_branch_that_can_close_is_closed_though_another_never_could(handler):
+    schema = {"anyOf": [{"type": "array", "minItems": 500, "items": TEXT}, record(a=TEXT)]}
+    payload = {"inputs": "hi", "grammar": {"type": "json", "value": schema}, "n": 24, "seed": 0}
+    items = handler(payload | {"max_new_tokens": 40, "temperature": 3})
+    assert items == handler(payload | {"max_new_tokens": 40, "temperature": 3})
+    found = {(item["generated_text"].lstrip()[0], item["valid"]) for item in items}
+    assert found == {("[", False), ("{", True)}

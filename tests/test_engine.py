@@ -334,7 +334,7 @@ def test_a_request_with_slow_masks_sits_out_while_others_run(pooled, monkeypatch
     allowed = Matcher.allowed
 
     def slow(matcher):
-        until = time.thread_time() + 0.15
+        until = time.thread_time() + 0.06
         while time.thread_time() < until:
             pass
         return allowed(matcher)

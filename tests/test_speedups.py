@@ -1,13 +1,21 @@
 """Packing and drafting must really happen, and must not change the answers."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
-from endpoint import EndpointHandler
+from endpoint import EndpointHandler, RequestError
+from endpoint.decoding.matcher import Matcher
+from endpoint.dialects.inference import parse
+from endpoint.engine.job import Job
+from endpoint.events import Ended, Failed
 from endpoint.model import fbgemm, packed
+from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids
+from tests.toy import fit
 
 needs_fbgemm = pytest.mark.skipif(not fbgemm.supported(), reason="this processor has no FBGEMM")
 
@@ -75,3 +83,55 @@ def test_right_guesses_save_forward_passes(tiny_folder):
         [item] = handler({"inputs": "hi", "logit_bias": {"100": 100}, "max_new_tokens": 60, "details": True})
         assert token_ids(item) == [100] * 60
         assert settled(handler)["forward_passes"] < 20
+
+
+def test_drafting_leaves_the_sampled_distribution_as_it_was(tiny_folder):
+    """The toy is the tiny model held to two tokens, and its prompt makes every step guess."""
+    model, ids = tiny.make_model(), tiny.make_tokenizer().encode("~^~~^^~^^^~~~")
+    pair, truth = sorted(set(ids)), {}
+    for path in itertools.product((0, 1), repeat=4):
+        with torch.no_grad():
+            logits = model(torch.tensor([ids + [pair[side] for side in path]])).logits[0, -5:-1, pair]
+        truth[tuple(pair[side] for side in path)] = float((logits / 2).softmax(-1)[range(4), path].prod())
+    payload = {"inputs": "~^~~^^~^^^~~~", "template": "raw", "grammar": "root ::= [~^]+", "details": True}
+    payload |= {"alignment": "mask", "temperature": 2, "min_new_tokens": 4, "max_new_tokens": 4}
+    with EndpointHandler(tiny_folder, max_batch_size=1) as handler:
+        drawn = [tuple(token_ids(item)) for item in handler(payload | {"n": 1000, "seed": 0})]
+        assert settled(handler)["forward_passes"] < 2700, "right guesses saved few of the 3,000 passes"
+    assert fit(drawn, truth) > 0.01
+    assert fit(drawn, dict.fromkeys(truth, 1)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "grammar", ['root ::= ([a-z] "~~~")+ "!"', {"type": "json", "value": SCHEMA}], ids=["forced runs", "JSON"]
+)
+def test_masks_computed_during_a_pass_change_no_sample(tiny_folder, monkeypatch, grammar):
+    payload = {"inputs": ["a", "b"], "grammar": grammar, "n": 4, "seed": 3, "max_new_tokens": 40}
+    payload["alignment"] = "mask"
+    work, early = Job.work, []
+    monkeypatch.setattr(Job, "work", lambda job, piece: early.append(piece.__name__) or work(job, piece))
+    with EndpointHandler(tiny_folder, device="cpu") as handler:
+        expected = handler(payload)
+        assert "meanwhile" not in early
+        handler.service._engine.backend.overlaps = True
+        assert handler(payload) == expected
+        assert "meanwhile" in early
+
+
+def test_a_mask_that_fails_during_a_pass_fails_its_own_request_alone(tiny_folder, monkeypatch):
+    def refuse(matcher):
+        raise RequestError("grammar", "is too complex")
+
+    calls = [
+        parse({"inputs": "a", "max_new_tokens": 5, "grammar": g}, Settings())
+        for g in ("root ::= [a-z]+", None)
+    ]
+    with EndpointHandler(tiny_folder, device="cpu", draft_tokens=0) as handler:
+        handler.service._engine.backend.overlaps = True
+        monkeypatch.setattr(Matcher, "allowed", refuse)
+        events = list(handler.service.stream([call.requests[0] for call in calls]))
+        assert [(e.item, type(e)) for e in events if isinstance(e, Ended | Failed)] == [
+            (0, Failed),
+            (1, Ended),
+        ]
+        settled(handler)

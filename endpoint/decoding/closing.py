@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Generator
+from weakref import WeakKeyDictionary
 
+from endpoint.decoding.grammar import Grammar
 from endpoint.decoding.matcher import Matcher
 from endpoint.decoding.sampling import Floats
 from endpoint.decoding.spelling import ByteView, fewest_tokens, takes
@@ -18,17 +20,21 @@ _IN_STRINGS = (b'" ' + _ALPHANUMERIC, b'"@.-:/_Z' + _ALPHANUMERIC)
 _BYTES_PER_TOKEN = 6
 _MOST_FAILED_SEARCHES = 3
 _BYTES_BETWEEN_PAUSES = 24
+# First tokens and budgets with no ending. That search is the longest, and most samples start alike.
+_hopeless: WeakKeyDictionary[Grammar, set[tuple[int, int]]] = WeakKeyDictionary()
+_MOST_REMEMBERED = 64
 
 
 class Closer:
     """Follows one sample. Searching is costly, so it looks ahead less often the more room there is."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, grammar: Grammar) -> None:
+        self._vocabulary, self._hopeless = vocabulary, _hopeless.setdefault(grammar, set())
         self._view = ByteView.of(vocabulary)
         self._last: Path = ()
         self._here: Path = ()
         self._wait = self._failures = 0
+        self._lost = False
 
     def instead_of(
         self, token: int, matcher: Matcher, path: Path, data: bytes, room: int
@@ -37,17 +43,22 @@ class Closer:
         self._wait -= 1
         if self._wait > 0 or self._failures >= _MOST_FAILED_SEARCHES or token in self._vocabulary.end_tokens:
             return None
-        self._here, after = path, matcher.copy()
-        after.consume(token)
-        ending = yield from self._ending(after, data + self._vocabulary.pieces[token], room - 1)
-        if ending is not None:
-            self._last, slack = ending, room - 1 - len(ending)
-            self._wait = slack // 4 if slack > 64 else 0
-            return None
-        ending = yield from self._ending(matcher, data, room)
-        if ending is None:
-            self._failures, self._wait = self._failures + 1, room // 3
-        return ending
+        if path or (token, room) not in self._hopeless:
+            self._here, after = path, matcher.copy()
+            after.consume(token)
+            ending = yield from self._ending(after, data + self._vocabulary.pieces[token], room - 1)
+            if ending is not None:
+                self._last, self._lost, slack = ending, False, room - 1 - len(ending)
+                self._wait = slack // 4 if slack > 64 else 0
+                return None
+            # This token can have put an ending out of reach only if one was in reach before.
+            if not self._lost and (ending := (yield from self._ending(matcher, data, room))) is not None:
+                return ending
+            if not path and len(self._hopeless) < _MOST_REMEMBERED:
+                self._hopeless.add((token, room))
+        # The model may yet take a shorter way than the search did.
+        self._failures, self._wait, self._lost = self._failures + 1, room // 2, True
+        return None
 
     def _ending(self, matcher: Matcher, data: bytes, room: int) -> Generator[Path, Floats, Path | None]:
         if matcher.complete:
@@ -56,7 +67,7 @@ class Closer:
             return self._last
         for attempt in range(len(_IN_STRINGS)):
             probe = matcher.copy()
-            found = yield from self._search(probe, data, _BYTES_PER_TOKEN * room, attempt)
+            found = yield from self._search(probe, data, room, attempt)
             tokens = fewest_tokens(self._vocabulary, found) if probe.complete else None
             if tokens and len(tokens) <= room:
                 return tokens
@@ -69,12 +80,17 @@ class Closer:
         return all(takes(matcher, token) for token in tokens) and matcher.complete
 
     def _search(
-        self, matcher: Matcher, data: bytes, limit: int, attempt: int
+        self, matcher: Matcher, data: bytes, room: int, attempt: int
     ) -> Generator[Path, Floats, bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
+        limit = _BYTES_PER_TOKEN * room
         while not matcher.complete and len(found) < limit:
-            if len(found) % _BYTES_BETWEEN_PAUSES == _BYTES_BETWEEN_PAUSES - 1:
+            if found and len(found) % _BYTES_BETWEEN_PAUSES == 0:
+                # Less one, for a token that the pause may have cut in two.
+                room -= len(fewest_tokens(self._vocabulary, bytes(found[-_BYTES_BETWEEN_PAUSES:])) or ()) - 1
+                if room < 0:
+                    break
                 yield self._here
             liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
             byte = liked[0]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Generator
-from functools import partial
+from functools import cached_property
 
 import numpy as np
 
@@ -76,25 +76,48 @@ def remaining(draft: Draft, outbox: Outbox, allowed: Mask | None) -> Mask | None
     return outbox.drawn.restrict(draft.data, allowed) if outbox.drawn and allowed is not None else allowed
 
 
+class _Next(Guessable):
+    draft: Draft
+    outbox: Outbox
+    guesser: Guesser
+
+    @cached_property
+    def allowed(self) -> Mask | None:
+        return remaining(self.draft, self.outbox, self.draft.allowed())
+
+    def guess(self, limit: int) -> Path:
+        return self.guesser.guess(self.allowed, limit)
+
+    def meanwhile(self) -> None:
+        _ = self.allowed
+
+
 class _Sample:
     def __init__(self, task: Task, outbox: Outbox, rng: np.random.Generator) -> None:
         self._task, self._outbox, self._rng = task, outbox, rng
         self.draft = Draft(task)
-        self._guesser = Guesser(task, self.draft)
-        self._closer = Closer(task.vocabulary) if task.json and not task.stop_endings else None
+        self._guesser, self._was_forced = Guesser(task, self.draft), False
+        self._closer = (
+            Closer(task.vocabulary, task.grammar)
+            if task.grammar and task.json and not task.stop_endings
+            else None
+        )
 
     def advance(self) -> Advance:
         task, draft = self._task, self.draft
-        allowed = remaining(draft, self._outbox, draft.allowed())
+        path = _Next(draft.path)
+        path.draft, path.outbox, path.guesser = draft, self._outbox, self._guesser
+        # Asking before the mask is known wastes a pass only at the start of a forced run.
+        logits = (yield path) if task.overlaps and not self._was_forced else None
+        allowed = path.allowed
         if allowed is not None and not allowed.any():
             return False
-        odds = None
+        odds, token = None, _forced(task, allowed)
+        self._was_forced = token is not None
         # A long forced run still comes back to the engine now and then, which lets other requests run.
         pause = len(draft.path) % _LONGEST_RUN == _LONGEST_RUN - 1
-        if task.scored or pause or (token := _forced(task, allowed)) is None:
-            path = Guessable(draft.path)
-            path.guess = partial(self._guesser.guess, allowed)
-            odds = Odds(task, draft.path, (yield path), allowed)
+        if task.scored or pause or token is None:
+            odds = Odds(task, draft.path, (yield path) if logits is None else logits, allowed)
             token = masked_token(task, odds, allowed, self._rng)
         if self._closer and draft.matcher:
             room = task.max_new_tokens - len(draft.path)

@@ -18,9 +18,15 @@ Walk = Generator[Path, Floats, None]
 
 
 class Guessable(Path):
-    """A path that can guess up to a number of tokens after it, for an engine with room to score them."""
+    """A path whose decoder offers work that an engine may take up or ignore."""
 
-    guess: Callable[[int], Path]
+    def guess(self, limit: int) -> Path:
+        """Up to `limit` tokens that may follow, for a pass with room to score them."""
+        raise NotImplementedError
+
+    def meanwhile(self) -> None:
+        """Does what needs no logits, while a device computes them."""
+        raise NotImplementedError
 
 
 class TimeUp(Exception):

@@ -36,6 +36,8 @@ class Task:
     logprobs: int | None = None
     # How many paths the engine can serve at once.
     width: int = 1
+    # The engine can compute masks while its device runs a pass.
+    overlaps: bool = False
     # On the monotonic clock.
     deadline: float = math.inf
 

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from endpoint.decoding.sampling import Floats
+from endpoint.decoding.steps import Guessable
 from endpoint.engine.compiled import CompiledStep
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
@@ -31,6 +32,8 @@ class Batching:
     ) -> None:
         self._loaded, self._runner, self._compiled = loaded, runner, compiled
         self.context_length, self.width = context_length, width
+        # On a CPU the pass itself keeps every core busy.
+        self.overlaps = loaded.device.type != "cpu"
         self._native = f"off: {not_native}" if not_native else "on"
         self._tree = PrefixTree(runner.pool.capacity)
         self._scheduler = Scheduler(
@@ -77,7 +80,7 @@ class Batching:
         if not rows:
             return
         try:
-            logits = self._forward(rows).cpu().numpy()
+            logits = self._wait_for(self._forward(rows), rows)
         except Exception as error:
             if len(rows) == 1:
                 rows[0].job.fail(error)
@@ -89,6 +92,12 @@ class Batching:
         # Halves need less memory and single out the row at fault. By now the failed pass is freed.
         for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
             self._run([row for row in half if not row.job.done])
+
+    def _wait_for(self, logits: Tensor, rows: list[Row]) -> Floats:
+        for row in rows if self.overlaps else ():
+            if isinstance(row.path, Guessable):
+                row.job.work(row.path.meanwhile)
+        return logits.cpu().numpy()
 
     def _hand_out(self, row: Row, logits: Floats) -> None:
         if not np.isfinite(logits.max()):

@@ -17,7 +17,7 @@ _TOKENS_PER_CALL = 1024
 
 
 class Fallback:
-    width = 1
+    width, overlaps = 1, False
 
     def __init__(self, loaded: LoadedModel, reason: str) -> None:
         self._loaded, self._reason = loaded, reason

@@ -1,6 +1,7 @@
 """A request inside the engine. Only the model thread changes one, apart from `cancelled`."""
 
 import logging
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -12,6 +13,10 @@ from endpoint.errors import GenerationError, RequestError
 from endpoint.model.prompt import Prompt
 
 log = logging.getLogger(__name__)
+
+# A request whose own decoding takes longer than this in a step, as under a very ambiguous grammar, then
+# sits out while others run, so that it gets at most a fifth of the thread.
+_SECONDS_PER_STEP, _SECONDS_PER_PATH, _REST_FACTOR = 0.015, 0.005, 4
 
 
 def not_finite() -> GenerationError:
@@ -29,6 +34,8 @@ class Job:
     cancelled: bool = False
     done: bool = False
     rests_until: float = 0.0
+    _spent: float = 0.0
+    _was_slow: bool = False
     # The paths that the decoder waits for, and the logits found so far.
     wanted: list[Path] = field(default_factory=list)
     _found: dict[Path, Floats] | None = None
@@ -48,6 +55,25 @@ class Job:
 
     def foresee(self, path: Path, logits: Floats) -> None:
         self._foreseen[path] = logits
+
+    def work(self, decoding: Callable[[], None]) -> None:
+        """Runs a piece of this job's decoding, and charges the time or a failure to it."""
+        started = time.thread_time()
+        try:
+            decoding()
+        except Exception as error:
+            self.fail(error)
+        self._spent += time.thread_time() - started
+
+    def take_turn(self) -> None:
+        if self.pending:
+            return
+        usual = _SECONDS_PER_STEP + _SECONDS_PER_PATH * len(self.wanted)
+        self.work(self.advance)
+        # One slow step may be the garbage collector's.
+        if self._spent > usual and self._was_slow:
+            self.rests_until = time.monotonic() + _REST_FACTOR * self._spent
+        self._was_slow, self._spent = self._spent > usual, 0.0
 
     def advance(self) -> None:
         """Lets the decoder go on if it has all it asked for, and on again for each right guess."""

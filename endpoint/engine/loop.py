@@ -15,10 +15,6 @@ from endpoint.errors import GenerationError, OverloadedError
 
 log = logging.getLogger(__name__)
 
-# A request whose own decoding takes longer than this in a step, as under a very ambiguous grammar, then
-# sits out while others run, so that it gets at most a fifth of the thread.
-_SLOW_DECODING, _REST_FACTOR = 0.1, 4
-
 
 class Engine:
     def __init__(self, build: Callable[[], Backend], device: torch.device, max_queue: int) -> None:
@@ -104,10 +100,7 @@ class Engine:
     def _advance(self, running: list[Job]) -> None:
         now = time.monotonic()
         for job in [job for job in running if job.rests_until <= now] or running:
-            started = time.thread_time()
-            job.advance()
-            if (spent := time.thread_time() - started) > _SLOW_DECODING:
-                job.rests_until = time.monotonic() + _REST_FACTOR * spent
+            job.take_turn()
 
     def _end_overdue(self) -> None:
         now = time.monotonic()

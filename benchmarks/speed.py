@@ -1,110 +1,101 @@
-"""Decoding speed against plain float32 `model.generate`: python -m benchmarks.speed
+"""Speed on a CPU beside plain `generate`, transformers' batching and llama.cpp: python -m benchmarks.speed
 
-Each round times every case once, so that a ratio compares neighbours in time. Medians are reported.
+Each engine has its own process, and they run one at a time. The report is Markdown on standard output.
 """
 
 import argparse
-import statistics
+import os
+import platform
+import re
 import time
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
 
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import psutil
 
-from endpoint import EndpointHandler
+LIBRARIES = ("torch", "transformers", "llguidance", "numpy")
 
-PROMPT = "List the countries of Europe as JSON, with each one's capital and a sentence about it."
-COUNTRY = {"name": {"type": "string"}, "capital": {"type": "string"}, "about": {"type": "string"}}
-SCHEMA = {
-    "type": "array",
-    "minItems": 30,
-    "items": {
-        "type": "object",
-        "properties": COUNTRY,
-        "required": list(COUNTRY),
-        "additionalProperties": False,
-    },
-}
+
+def processor():
+    cpuinfo = Path("/proc/cpuinfo")
+    text = cpuinfo.read_text() if cpuinfo.exists() else ""
+    name = re.search(r"model name\s*: (.*)", text)
+    vectors = [flag for flag in ("avx2", "avx512f", "amx_tile", "sve") if flag in text.split()]
+    return " ".join(
+        [name[1] if name else platform.machine(), *([f"({', '.join(vectors)})"] if vectors else [])]
+    )
+
+
+def usable_cores():
+    cores = psutil.cpu_count(logical=False) or os.cpu_count()
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def setting(text):
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form name=value")
+    return name, value
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_arguments(workloads):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--gguf", type=Path, metavar="FILE", help="the same model in F16, for llama.cpp")
+    parser.add_argument(
+        "--only", nargs="+", choices=workloads, default=workloads, help="the workloads to run"
+    )
+    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--tokens", type=positive, default=96, help="the length of a chat reply")
+    parser.add_argument("--threads", type=positive, default=usable_cores(), help="for every engine")
+    parser.add_argument(
+        "--set",
+        type=setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a setting of the handler",
+    )
+    args = parser.parse_args()
+    if args.gguf and not args.gguf.is_file():
+        parser.error(f"--gguf: {args.gguf} is not a file")
+    return args
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", default="auto")
-    args = parser.parse_args()
+    # Every engine's process imports this module again, and llama.cpp's must not be charged for transformers.
+    from benchmarks.pairing import NOT_RUN, Bench, megabytes, print_table, progress
+    from benchmarks.workloads import WORKLOADS
 
-    # Without drafting, whose gain depends on how much the text repeats. benchmarks.extraction measures that.
-    handler = EndpointHandler(
-        args.model, compile=args.compile, dtype="float32", draft_tokens=0, max_time=3600
+    args, start = parse_arguments(list(WORKLOADS)), time.perf_counter()
+    python = platform.python_version()
+    libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
+    print(f"# {args.model}\n\n{processor()}, {args.threads} threads. Python {python}, {libraries}.")
+    print(
+        f"Rounds: {args.rounds}. Figures are medians. Ratios are taken within a round, and show their range."
     )
-    device = handler.service.loaded.device
-    model = AutoModelForCausalLM.from_pretrained(args.model).float().to(device)
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
-
-    def chat(text):
-        messages = [{"role": "user", "content": text}]
-        options = {"add_generation_prompt": True, "return_dict": True, "return_tensors": "pt"}
-        return tokenizer.apply_chat_template(messages, **options).to(device)
-
-    def plain(tag, tokens):
-        model.generate(
-            **chat(f"{tag}. {PROMPT}"), min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False
-        )
-        return tokens
-
-    def ours(streams, **options):
-        def run(tag, tokens):
-            # Every prompt is new from its first word on, so only the template's own opening is cached.
-            prompts = [f"{tag}{stream}. {PROMPT}" for stream in range(streams)]
-            limits = {"min_new_tokens": tokens, "max_new_tokens": tokens, "temperature": 0, "details": True}
-            return sum(
-                reply[0]["details"]["generated_tokens"]
-                for reply in handler({"inputs": prompts} | limits | options)
-            )
-
-        return run
-
-    cases = {
-        "plain generate, 1 stream": plain,
-        "1 stream": ours(1),
-        "1 stream, JSON grammar": ours(1, grammar={"type": "json", "value": SCHEMA}),
-        "16 streams": ours(16),
-        "16 streams, JSON grammar": ours(16, grammar={"type": "json", "value": SCHEMA}),
-        "16 streams, sampled with top-p": ours(16, temperature=0.8, top_p=0.95),
-    }
-    rates = {name: [] for name in cases}
-    for number in range(args.rounds + 1):
-        for letter, (name, run) in zip("ABCDEF", cases.items(), strict=True):
-            start = time.perf_counter()
-            tokens = run(f"{letter}{number}", args.tokens if number else 4)
-            if number:
-                rates[name].append(tokens / (time.perf_counter() - start))
-
-    def ratio(top, bottom):
-        return statistics.median(a / b for a, b in zip(rates[top], rates[bottom], strict=True))
-
-    print(f"{args.model} on {device}, {torch.get_num_threads()} threads, compile {handler.info()['compile']}")
-    print("| Case | Tokens/s | Against plain |\n|---|---|---|")
-    for name in cases:
-        speedup = ratio(name, "plain generate, 1 stream")
-        print(f"| {name} | {statistics.median(rates[name]):.1f} | {speedup:.2f}x |")
-    for name in ("1 stream", "16 streams"):
-        print(f"{name}: time per token under the grammar {ratio(name, f'{name}, JSON grammar') - 1:+.1%}")
-
-    inputs = chat(PROMPT)
-    output = model.generate(
-        **inputs, max_new_tokens=args.tokens, output_logits=True, return_dict_in_generate=True
-    )
-    tokens = handler({"inputs": PROMPT, "max_new_tokens": args.tokens, "details": True})[0]["details"][
-        "tokens"
-    ]
-    same = [token["id"] for token in tokens] == output.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-    pairs = zip(tokens, output.logits, strict=False)
-    error = max(
-        abs(token["logprob"] - float(logits[0].log_softmax(-1)[token["id"]])) for token, logits in pairs
-    )
-    print(f"greedy tokens equal plain generate's: {same}; largest log-probability difference {error:.1e}")
+    print("Peak MB is the most resident memory that the engine's process has had so far, loading included.\n")
+    with closing(
+        Bench(args.model, args.gguf, dict(args.set), args.threads, args.rounds, args.tokens)
+    ) as bench:
+        for name in args.only:
+            WORKLOADS[name](bench)
+        rows = [
+            [name, worker.description, megabytes(worker.peak_bytes())]
+            for name, worker in bench.workers.items()
+        ]
+        rows += [[name, reason, NOT_RUN] for name, reason in bench.unavailable.items()]
+    if rows:
+        print("## Engines\n")
+        print_table(["Engine", "Setup", "Peak MB"], rows)
+    progress(f"done in {time.perf_counter() - start:.0f} s")
 
 
 if __name__ == "__main__":

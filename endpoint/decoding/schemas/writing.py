@@ -111,7 +111,11 @@ class Writer:
         if not wanted or shape.size() != Size():
             wanted.append(self._run(self.terminals.character, shape.size()))
         name = self.terminals.define(" & ".join([*wanted, *(f"~{name}" for name in unwanted)]))
-        return name if self.terminals.is_inhabited(name) else None
+        # Asking means compiling, and a format on its own always has strings.
+        lone_format = (
+            len(wanted) == 1 and not unwanted and any(formats.parsed(p.source) for p in shape.all(Pattern))
+        )
+        return name if lone_format or self.terminals.is_inhabited(name) else None
 
     def texts(self, texts: list[str]) -> str:
         return self.terminals.define(

@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 # tests/server and tests/deploy need packages that the stock Inference Endpoints image does not have.
 HANDLER_TESTS = tests --ignore tests/server --ignore tests/deploy
 
-.PHONY: demo test test-old lint
+.PHONY: demo test test-old lint gpu gpu-tests gpu-benchmark
 
 demo: .venv/.ready
 	.venv/bin/endpoint generate "Ada Lovelace, 36, writes programs and studies mathematics. Describe her as JSON." \
@@ -20,6 +20,17 @@ lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# These install nothing: a machine with a GPU brings its own torch, so PYTHON must have the dependencies.
+gpu: gpu-tests
+	$(MAKE) gpu-benchmark
+
+gpu-tests:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $$(grep -l mark.gpu tests/test_*.py) $(PYTEST_FLAGS)
+
+gpu-benchmark:
+	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv

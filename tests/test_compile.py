@@ -1,13 +1,71 @@
 """Compiling must really happen, and must not change the answers."""
 
+import statistics
+import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
+from torch._dynamo.utils import counters
 
+from benchmarks import gpu as gpu_benchmark
 from endpoint import EndpointHandler
-from tests import tiny
-from tests.calls import greedy_ids, plain_greedy, settled
+from endpoint.engine import compiled, recording
+from endpoint.engine.loop import Engine
+from endpoint.model import compat
+from tests import lora, tiny
+from tests.calls import greedy_ids, plain_greedy, settled, token_ids
+from tests.device import HostReads, Tape, TapeRecorder
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+needs_cpu_quantization = pytest.mark.skipif(not compat.QUANTIZES_ON_CPU, reason="needs transformers 5")
+
+
+@pytest.fixture
+def traced_only(monkeypatch):
+    """Runs each graph as it was traced, which saves the C++ compiler's time."""
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph.forward)
+
+
+@pytest.fixture
+def taped(monkeypatch, traced_only):
+    """The GPU's route, with a tape of operators for each CUDA graph."""
+    monkeypatch.setenv("ENDPOINT_NATIVE", "off")  # A tape sees only torch's own operators.
+    monkeypatch.setattr(compiled, "_on_one_gpu", lambda loaded: True)
+    monkeypatch.setattr(compiled, "waits_on_device", lambda run: Tape(run).waits())
+    monkeypatch.setattr(recording, "Recorder", TapeRecorder)
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny_folder, tmp_path_factory):
+    options = {
+        "a": {"target_modules": ["q_proj", "down_proj"]},
+        "b": {"r": 8, "target_modules": ["q_proj", "v_proj", "lm_head"]},
+        "own_head": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    }
+    return {
+        name: lora.save(tmp_path_factory.mktemp(name), tiny_folder, seed, **options[name])
+        for seed, name in enumerate(options)
+    }
+
+
+def greedy_together(handler, names, monkeypatch):
+    """One row for each adapter, in one batch."""
+    waiting, submit = [], Engine.submit
+
+    def submit_with_the_last(engine, jobs):
+        waiting.extend(jobs)
+        if len(waiting) == len(names):
+            submit(engine, waiting)
+
+    def ask(name):
+        options = {"template": "raw", "temperature": 0, "min_new_tokens": 8, "max_new_tokens": 8}
+        return token_ids(handler({"inputs": "hello", "adapter_id": name, "details": True} | options)[0])
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(len(names)) as threads:
+        patch.setattr(Engine, "submit", submit_with_the_last)
+        return list(threads.map(ask, names))
 
 
 @pytest.fixture(scope="module")
@@ -20,13 +78,13 @@ def half_precision(tmp_path_factory):
     return folder, model.float()
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_compiled_step_runs_and_new_lengths_do_not_recompile(half_precision, device):
     folder, model = half_precision
     with EndpointHandler(folder, compile="on", device=device, dtype="float32") as handler:
         assert handler.info()["compile"] == "on"
         graphs = handler.info()["stats"]["compiled_graphs"]
-        assert graphs >= 1
+        assert graphs == 2, "one for a lone row and one for more, whatever the number of layers"
         calls = [
             (["~" * 5], 4),
             (["~" * 37], 9),
@@ -42,6 +100,106 @@ def test_a_compiled_step_runs_and_new_lengths_do_not_recompile(half_precision, d
         stats = settled(handler)
         assert (handler.info()["compile"], stats["compiled_graphs"]) == ("on", graphs)
         assert stats["compiled_steps"] >= sum(budget - 1 for _, budget in calls)
+        assert bool(stats["cuda_graphs"]) == (device == "cuda")
+
+    # The pool's size differs from one start to the next, as the free memory does.
+    before = counters["inductor"].copy()
+    with EndpointHandler(folder, compile="on", device=device, dtype="float32", cache_tokens=777) as handler:
+        assert greedy_ids(handler, ["hello"]) == [plain_greedy(model, "hello")]
+    since = counters["inductor"] - before
+    assert (since["fxgraph_cache_hit"], since["fxgraph_cache_miss"]) == (graphs, 0)
+
+
+@pytest.mark.parametrize(
+    ("route", "quantization"),
+    [
+        ("traced_only", "none"),
+        ("taped", "none"),
+        pytest.param("taped", "4bit", marks=needs_cpu_quantization),
+        pytest.param("cuda", "none", marks=pytest.mark.gpu),
+        pytest.param("cuda", "4bit", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_same_graphs_serve_named_and_mixed_adapters(
+    tiny_folder, adapters, route, quantization, request, monkeypatch
+):
+    if route != "cuda":
+        request.getfixturevalue(route)
+    device = "cuda" if route == "cuda" else "cpu"
+    options = {"adapters": adapters, "quantization": quantization, "device": device, "dtype": "float32"}
+    with EndpointHandler(tiny_folder, compile="off", native="off", **options) as handler:
+        eager = {name: greedy_together(handler, [name], monkeypatch)[0] for name in (*adapters, "base")}
+    assert len({tuple(tokens) for tokens in eager.values()}) == len(eager)
+    batches = [
+        ["a"],
+        ["b"],
+        ["base"],
+        ["a", "b"],
+        ["b", "b"],
+        ["b", "base", "a", "a", "b"],
+        ["a", "own_head"],
+    ]
+    with EndpointHandler(tiny_folder, compile="on", **options) as handler:
+        for names in batches:
+            before = settled(handler)["compiled_steps"]
+            assert greedy_together(handler, names, monkeypatch) == [eager[name] for name in names]
+            steps = settled(handler)["compiled_steps"] - before
+            assert steps == 0 if "own_head" in names else steps >= 7
+        stats = settled(handler)
+        assert (handler.info()["compile"], stats["compiled_graphs"]) == ("on", 2)
+        assert bool(stats["cuda_graphs"]) == (route != "traced_only")
+
+
+@pytest.mark.parametrize("kind", [{"modules_to_save": ["lm_head"]}, {"use_dora": True}])
+def test_any_adapter_is_compiled_when_it_is_the_default(tiny_folder, tmp_path, taped, kind):
+    folder = lora.save(tmp_path, tiny_folder, target_modules=["q_proj"], **kind)
+    with EndpointHandler(folder, compile="on", device="cpu") as handler:
+        on_base = handler(
+            {
+                "inputs": "hello",
+                "template": "raw",
+                "temperature": 0,
+                "max_new_tokens": 12,
+                "adapter_id": "base",
+                "details": True,
+            }
+        )
+        assert token_ids(on_base[0]) == plain_greedy(tiny.make_model(), "hello")
+        assert settled(handler)["compiled_steps"] == 0
+        assert greedy_ids(handler, ["hello"]) == [plain_greedy(lora.reference(tiny_folder, folder), "hello")]
+        assert settled(handler)["compiled_steps"] >= 11
+
+
+def test_recordings_are_few_and_follow_a_growing_history(half_precision, taped):
+    folder, model = half_precision
+    with EndpointHandler(folder, compile="on", device="cpu", max_total_tokens=300) as handler:
+        before = settled(handler)["cuda_graphs"]
+        # Without the cap, 256 tokens of history would be followed by 384.
+        assert greedy_ids(handler, ["~" * 250], 20) == [plain_greedy(model, "~" * 250, 20)]
+        assert settled(handler)["cuda_graphs"] == before + 1
+
+
+def test_a_model_that_waits_on_the_device_is_compiled_but_not_recorded(tmp_path, taped):
+    model = tiny.make_model(rope_scaling={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with EndpointHandler(tiny.save(tmp_path, model), compile="on", device="cpu") as handler:
+        [tokens] = greedy_ids(handler, ["hello"])
+        assert tokens == plain_greedy(model, "hello")
+        stats = settled(handler)
+        assert stats["compiled_steps"] >= len(tokens) - 1 > 0 and stats["cuda_graphs"] == 0
+
+
+def test_a_recording_that_gives_stale_logits_is_caught_while_loading(half_precision, taped, monkeypatch):
+    monkeypatch.setattr(Tape, "replay", lambda tape: None)
+    with EndpointHandler(half_precision[0], compile="on", device="cpu") as handler:
+        assert "differ from eager" in handler.info()["compile"]
+        assert greedy_ids(handler, ["hello"]) == [plain_greedy(half_precision[1], "hello")]
+
+
+def test_a_replay_leaves_earlier_logits_alone(monkeypatch):
+    monkeypatch.setattr(recording, "Recorder", TapeRecorder)
+    step = recording.RecordedStep(lambda table: table * 2, torch.device("cpu"))
+    results = [step(torch.tensor([[value]])) for value in (1, 2, 3)]
+    assert [result.item() for result in results] == [2, 4, 6]
 
 
 def test_a_failed_compile_is_reported_and_decoding_goes_on(half_precision, monkeypatch):
@@ -65,3 +223,76 @@ def test_a_gpu_batches_at_each_precision(half_precision, options):
         replies = handler({"inputs": ["a", "b c d"], "n": 4, "grammar": 'root ::= "car" | "bus"'})
         assert all(item["valid"] for reply in replies for item in reply)
         assert not handler.info()["compile"].startswith("failed")
+
+
+@contextmanager
+def counting_waits(device, counts):
+    if device == "cpu":
+        with HostReads() as reads:
+            yield
+        counts.append(reads.count)
+        return
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    counts.append(sum("called a synchronizing" in str(each.message) for each in caught))
+
+
+@pytest.mark.parametrize("compiling", ["off", "on"])
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_step_waits_on_the_device_as_often_for_any_number_of_rows(
+    tiny_folder, adapters, device, compiling, request, monkeypatch
+):
+    if device == "cpu":
+        request.getfixturevalue("taped")
+    step, counts, usual = Engine._step, [], {}
+
+    def counted(engine, backend):
+        with counting_waits(device, counts):
+            step(engine, backend)
+
+    options = {
+        "adapters": adapters,
+        "device": device,
+        "compile": compiling,
+        "native": "off",
+        "draft_tokens": 0,
+    }
+    with EndpointHandler(tiny_folder, **options) as handler:
+        monkeypatch.setattr(Engine, "_step", counted)
+        for rows in (2, 24):
+            payload = {"inputs": [f"{row:02}" for row in range(rows)], "adapter_id": "a", "details": True}
+            payload |= {
+                "temperature": 1,
+                "top_p": 0.9,
+                "seed": 0,
+                "alignment": "mask",
+                "grammar": "root ::= [a-z]{200}",
+                "max_new_tokens": 8,
+            }
+            # The first call records the graphs.
+            for _ in range(2):
+                counts.clear()
+                handler(payload)
+                settled(handler)
+            usual[rows] = statistics.median(counts)
+        assert handler.info()["compile"] == compiling
+    assert 1 <= usual[2] == usual[24] <= 3
+
+
+@pytest.mark.parametrize("case", ["bf16", pytest.param("nf4-lora-compiled", marks=needs_cpu_quantization)])
+def test_the_gpu_benchmark_runs_on_a_tiny_shape(case, traced_only, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    gpu_benchmark.main(f"--shape tiny --device cpu --tokens 4 --rounds 1 --cases {case}".split())
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [row[:2] for row in rows] == [[f"| {case}", "1"], [f"| {case}", "32"]]
+    assert all(float(row[3]) > 0 for row in rows)
+
+
+def test_the_gpu_benchmark_fails_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="sees no CUDA device"):
+        gpu_benchmark.main([])

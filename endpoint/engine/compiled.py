@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from endpoint.engine.blocks import BlockCompiler, CompiledCache
-from endpoint.engine.prefixes import JUNK_SLOT, Sequence
+from endpoint.engine.prefixes import RESERVED_SLOTS, Sequence
 from endpoint.engine.recording import RecordedStep, waits_on_device
 from endpoint.engine.runner import Runner, Work, build_inputs, unwrapped
 from endpoint.model.loaded import LoadedModel
@@ -118,8 +118,8 @@ class CompiledStep:
 
 
 def _trial_work(token: int, rows: int) -> list[Work]:
-    """The rows are alike, so they can all write to the slot that no real sequence reads."""
-    return [(Sequence(None, [token], array("q", [JUNK_SLOT])), 1)] * rows
+    """The rows are alike, so they can share the first slot, which nobody owns while loading."""
+    return [(Sequence(None, [token], array("q", [RESERVED_SLOTS])), 1)] * rows
 
 
 def _on_one_gpu(loaded: LoadedModel) -> bool:

@@ -7,14 +7,22 @@ import torch
 from torch import nn
 
 from endpoint import EndpointHandler, RequestError
+from endpoint.constraint import parse_constraint
+from endpoint.decoding.draft import Draft
+from endpoint.decoding.grammar import GrammarCache
+from endpoint.decoding.guessing import Guesser
 from endpoint.decoding.matcher import Matcher
+from endpoint.decoding.task import Task
+from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.dialects.inference import parse
 from endpoint.engine.job import Job
 from endpoint.events import Ended, Failed
 from endpoint.model import fbgemm, packed
+from endpoint.request import Sampling
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids
+from tests.test_closing import TEXT, record
 from tests.toy import fit
 
 needs_fbgemm = pytest.mark.skipif(not fbgemm.supported(), reason="this processor has no FBGEMM")
@@ -135,3 +143,26 @@ def test_a_mask_that_fails_during_a_pass_fails_its_own_request_alone(tiny_folder
             (1, Ended),
         ]
         settled(handler)
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        ('{"from": "x",', ' "to": "'),
+        ('{\n\t"from": "x",', '\n\t"to": "'),
+        ('{\n   "from": "x",\n ', '  "to": "'),
+        ('{"from": "Uni', "ted States"),
+        ('{"from": "~^', ""),
+    ],
+)
+def test_guesses_follow_the_layout_so_far_and_quote_the_prompt(written, expected):
+    tokenizer = tiny.make_tokenizer()
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
+    schema = record(**{"from": TEXT, "to": TEXT})
+    grammar = GrammarCache(vocabulary, Settings()).get(parse_constraint({"type": "json", "value": schema}))
+    prompt = tuple(tokenizer.encode("The United States"))
+    draft = Draft(task := Task(vocabulary, prompt, Sampling(), 99, 0, grammar, json=True))
+    for token in tokenizer.encode(written):
+        draft.push(token, None)
+    guess = Guesser(task, draft).guess(draft.allowed(), 20)
+    assert tokenizer.decode(guess) == expected

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.truth import BINARY_LANGUAGE, frequencies, total_variation, true_odds
 from endpoint import EndpointHandler
 from tests.conftest import REAL_MODEL, SHARED, needs_shared
+from tests.test_adapters import needs_cpu_quantization
 
 pytestmark = pytest.mark.real_model
 
@@ -53,3 +54,11 @@ def test_exact_samples_match_the_enumerated_truth(handler, plain):
     assert all(item["alignment"]["exact"] for item in items)
     found = frequencies([item["generated_text"] for item in items])
     assert total_variation(found, true_odds(*plain, prompt, BINARY_LANGUAGE)) < 0.06
+
+
+@needs_cpu_quantization
+def test_8_bit_rounding_is_not_taken_for_a_fault_of_the_pool():
+    with EndpointHandler(REAL_MODEL, quantization="8bit", device="cpu") as handler:
+        assert handler.info()["engine"] == "batching"
+        [item] = handler({"inputs": "The capital of France is", "template": "raw", "max_new_tokens": 2})
+        assert "Paris" in item["generated_text"]

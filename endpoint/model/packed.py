@@ -3,7 +3,9 @@
 Decoding on a CPU is bound by reading weights, so halving their size nearly halves a step.
 """
 
+import ctypes
 import itertools
+import sys
 import weakref
 from functools import cached_property
 from typing import Any
@@ -58,6 +60,9 @@ def pack_linear_layers(model: nn.Module, native: str) -> int:
         if matrix := _matrix(layer, native):
             setattr(parent, own_name, PackedLinear(layer, matrix))
             packed += 1
+    # glibc would keep the freed float32 weights, which are twice the size of the packed ones.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
     return packed
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from endpoint.engine.blocks import BlockCompiler, CompiledCache
+from endpoint.engine.checks import _rounding
 from endpoint.engine.prefixes import RESERVED_SLOTS, Sequence
 from endpoint.engine.recording import RecordedStep, waits_on_device
-from endpoint.engine.runner import Runner, Work, build_inputs, unwrapped
+from endpoint.engine.runner import Runner, Work, build_inputs
 from endpoint.model.loaded import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -82,8 +83,7 @@ class CompiledStep:
         found, eager = self._logits(work, adapters), self._runner.run(work, adapters)
         found, eager = found[eager.isfinite()], eager[eager.isfinite()]
         error = float((found - eager).norm() / (eager - eager.mean()).norm().clamp(min=1e-9))
-        quantized = getattr(unwrapped(self._loaded.model), "is_quantized", False)
-        if not error <= (5e-4 if self._loaded.dtype == torch.float32 and not quantized else 0.1):
+        if not error <= _rounding(self._loaded):
             raise RuntimeError(f"its logits differ from eager ones by {error:.2%}")
 
     def _logits(self, work: list[Work], adapters: list[str]) -> Tensor:

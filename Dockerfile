@@ -2,8 +2,8 @@
 # PyPI's torch brings its own CUDA libraries, so the base needs none.
 FROM python:3.11-slim
 
-# torch.compile builds its kernels when the model loads.
-RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
+# Kernels are built when the model loads: ours for a CPU, and Triton's, by gcc, and torch.compile's by g++.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc g++ && rm -rf /var/lib/apt/lists/*
 
 # The large dependencies have a layer of their own, which a change to the code leaves alone.
 ARG TORCH=torch==2.13.0
@@ -17,6 +17,10 @@ RUN useradd --create-home --uid 1000 endpoint
 USER 1000
 WORKDIR /home/endpoint
 ENV HOME=/home/endpoint PYTHONUNBUFFERED=1 NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Those kernels and any downloads go here, so one volume keeps them all between starts.
+ENV XDG_CACHE_HOME=/home/endpoint/.cache
+ENV TORCHINDUCTOR_CACHE_DIR=/home/endpoint/.cache/inductor TRITON_CACHE_DIR=/home/endpoint/.cache/triton
+RUN mkdir /home/endpoint/.cache
 
 EXPOSE 8080
 HEALTHCHECK --start-period=10m \

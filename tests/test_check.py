@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import jsonschema
@@ -42,7 +43,23 @@ def test_a_model_is_described(check, tiny_folder):
     # Keys and values, two layers, two heads of 16 numbers, four bytes each, 1,024 positions.
     assert f"{2 * 2 * 2 * 16 * 4 * 1024 / 1000:.1f} kB of keys" in report["memory"]
     assert report["engine"].startswith("batching")
+    assert report["engine"].endswith("\nnative CPU kernels on")
     assert report["result"] == "no problems, no warnings"
+
+
+@pytest.mark.parametrize(
+    ("flags", "compiler", "reason"),
+    [
+        ([], "no-such-compiler", "needs GCC"),
+        (["--native", "off"], "gcc", "a setting"),
+        (["--compile", "on"], "gcc", "compiled"),
+    ],
+)
+def test_it_says_why_the_native_kernels_are_off(check, tiny_folder, monkeypatch, flags, compiler, reason):
+    monkeypatch.setenv("CC", compiler)
+    status, report = check("--model", tiny_folder, *flags)
+    assert status == 0
+    assert reason in report["engine"].partition("\nnative CPU kernels off: ")[2]
 
 
 def test_the_slow_engine_path_is_explained(check, tiny_folder):
@@ -65,6 +82,49 @@ def test_an_untrained_adapter_is_a_problem(check, tiny_folder, tmp_path):
     status, report = check("--model", lora.save(tmp_path, tiny_folder, strength=0))
     assert status == 1
     assert "does not change the logits" in report["error"]
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("strength", [0, 0.1])
+def test_added_tokens_do_not_pass_for_training(check, tiny_folder, tmp_path, strength):
+    tokenizer, model = tiny.make_tokenizer(), lora.load_base(tiny_folder)
+    tokenizer.add_tokens(["<a>", "<b>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    lora.train(model, strength=strength, modules_to_save=["embed_tokens", "lm_head"]).save_pretrained(
+        tmp_path
+    )
+    tokenizer.save_pretrained(tmp_path)
+    _, report = check("--model", tmp_path)
+    if strength:
+        assert 0.1 < float(report["logits"].rpartition(" ")[2]) < 100
+    else:
+        assert "logits" not in report and "changes no other logit" in report["warning"]
+
+
+@pytest.mark.parametrize(
+    ("base", "setting", "warns"),
+    [("tuned-base", False, True), ("tuned/b", False, True), ("tuned/b", True, False)],
+)
+def test_a_base_that_the_host_will_lack_warns(check, tiny_folder, tmp_path, base, setting, warns):
+    adapter = lora.save(tmp_path / "tuned", str(shutil.copytree(tiny_folder, tmp_path / base)))
+    if setting:
+        Path(adapter, "endpoint.toml").write_text('base_model = "b"')
+    status, report = check("--model", adapter, "--no-weights")
+    assert (status, "a host will not have" in report.get("warning", "")) == (0, warns)
+
+
+def test_a_clone_without_its_weights_warns(check, tmp_path):
+    Path(tiny.save(tmp_path), "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert (
+        "model.safetensors is a Git LFS pointer" in check("--model", tmp_path, "--no-weights")[1]["warning"]
+    )
+
+
+def test_a_template_that_drops_the_message_is_a_problem(check, tiny_folder):
+    other_keys = "{% for turn in messages %}{{ turn['from'] }}: {{ turn['value'] }}{% endfor %}"
+    status, report = check("--model", tiny_folder, "--chat-template", other_keys, "--no-weights")
+    assert status == 1
+    assert "leaves out the user's message" in report["error"]
 
 
 def test_a_missing_base_names_its_remedy(check, tiny_folder, tmp_path):

@@ -54,18 +54,24 @@ WEB_FRAMEWORKS = {"fastapi", "starlette", "uvicorn", "ray"}
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory, tiny_folder):
-    folder = lora.save(tmp_path_factory.mktemp("packed"), tiny_folder)
-    assert main(["pack", folder, "--max-new-tokens", "12"]) == 0
+    """Laid out as in the Hub's cache, where each file is a link to a blob."""
+    cache = tmp_path_factory.mktemp("packed") / "my modèle 很"
+    folder = lora.save(cache / "snapshot", tiny_folder)
+    assert main(["pack", folder, "--max-new-tokens", "12", "--native", "on"]) == 0
+    for number, file in enumerate([file for file in Path(folder).rglob("*") if file.is_file()]):
+        file.symlink_to(file.rename(cache / f"blob{number}"))
     return folder
 
 
 @pytest.fixture(scope="module", params=["toolkit", "hf-serve"])
 def replies(request, packed, tmp_path_factory):
     # -S and -P hide the checkout, which an editable install or the script's folder would make importable.
+    # The two hosts share a cache of their own, so the first must build the kernels from the packed sources.
+    env = {"PYTHONPATH": os.pathsep.join(site.getsitepackages()), "XDG_CACHE_HOME": str(Path(packed).parent)}
     done = subprocess.run(
         [sys.executable, "-S", "-P", ROOT / "tests/host.py", request.param, packed],
         input=json.dumps(PAYLOADS),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(site.getsitepackages())},
+        env=os.environ | env,
         cwd=tmp_path_factory.mktemp("app"),
         capture_output=True,
         text=True,
@@ -77,6 +83,10 @@ def replies(request, packed, tmp_path_factory):
 def test_the_packed_code_runs_without_a_web_framework(replies, packed):
     assert Path(replies["package"]) == Path(packed, "endpoint/__init__.py")
     assert WEB_FRAMEWORKS.isdisjoint(replies["modules"])
+
+
+def test_the_packed_sources_build_the_native_kernels(replies, packed):
+    assert list(Path(packed).parent.glob("grammar-endpoint/*.so"))
 
 
 def test_the_adapter_gives_a_valid_answer(replies, packed):

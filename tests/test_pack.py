@@ -1,13 +1,16 @@
 import hashlib
 import json
+import shlex
 import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
+from huggingface_hub.utils import filter_repo_objects
 
 from endpoint.cli import main
+from endpoint.packing import contents as packed_contents
 from endpoint.settings import load_settings
 from tests import lora
 
@@ -105,6 +108,8 @@ def test_relative_paths_still_work_from_the_folder(tmp_path, trained, tiny_folde
         (["--model", "./no/such/folder"], "neither a folder"),
         (["--model", "org/model", "--api-key", "sesame"], "ENDPOINT_API_KEY"),
         (["--model", "org/model", "--quantization", "5bit"], "4bit"),
+        (["--model", "org/model", "--chat-template", "typo.jinja"], "neither a file"),
+        (["--model", __file__], "is a file"),
     ],
 )
 def test_a_refusal_writes_nothing(tmp_path, capsys, flags, remedy):
@@ -145,6 +150,93 @@ def test_packing_again_upgrades_and_keeps_edits(adapter):
     assert pack(adapter) == 0
     assert contents(adapter) == wanted
     assert pack(adapter, "--max-n", "4") == 1
+
+
+def test_packing_with_the_folders_own_copy_does_not_adopt_its_edits(adapter, monkeypatch):
+    assert pack(adapter) == 0
+    for name in ("service.py", "plugin.py"):
+        (adapter / "endpoint" / name).write_text("mine\n")
+    with monkeypatch.context() as patch:  # As `python -m endpoint pack .` there.
+        patch.setattr(packed_contents, "PACKAGE", adapter / "endpoint")
+        assert pack(adapter, "--max-n", "4") == 0
+    assert pack(adapter) == 1
+    assert pack(adapter, "--force") == 0
+    assert (adapter / "endpoint/service.py.orig").read_text() == "mine\n"
+    assert (adapter / "endpoint/plugin.py").read_text() == "mine\n"
+
+
+def test_what_force_and_new_flags_replace_is_said(adapter, capsys):
+    (adapter / "requirements.txt").write_text("torch==2.1\nsentencepiece>=0.2\n")
+    (adapter / "endpoint.toml").write_text('adapters = {sql = "org/sql"}')
+    assert pack(adapter) == 1
+    assert "replaces your README.md too" in capsys.readouterr().err
+    assert pack(adapter, "--force", "--adapters", "poems=org/poems") == 0
+    printed = capsys.readouterr().out
+    assert "no longer has sentencepiece>=0.2;" in printed
+    assert "adapters was {'sql': 'org/sql'}" in printed
+
+
+def uploaded(folder, printed):
+    words = shlex.split(printed[printed.index("  hf upload") : printed.index("Deploy it")])
+    excluded = [words[place + 1] for place, word in enumerate(words) if word == "--exclude"]
+    return set(filter_repo_objects(contents(folder), ignore_patterns=excluded))
+
+
+def test_the_upload_has_the_checkpoint_in_use_and_no_secrets(trained, tmp_path, capsys):
+    for step in (50, 500):
+        shutil.copytree(trained, tmp_path / f"checkpoint-{step}")
+    (tmp_path / ".env").write_text("HF_TOKEN=sesame")
+    assert pack(tmp_path) == 1
+    assert "checkpoint-50, checkpoint-500" in capsys.readouterr().err
+    assert pack(tmp_path, "--model", tmp_path / "checkpoint-500") == 0
+    printed = capsys.readouterr().out
+    assert "pack with --base-model" in printed
+    left = contents(tmp_path).keys() - uploaded(tmp_path, printed)
+    assert {Path(name).parts[0] for name in left} == {".env", "checkpoint-50"}
+    assert pack(tmp_path, "--model", "org/model") == 0
+    left = contents(tmp_path).keys() - uploaded(tmp_path, capsys.readouterr().out)
+    assert {Path(name).parts[0] for name in left} == {".env", "checkpoint-50", "checkpoint-500"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "warning"),
+    [
+        (".gitignore", "*.pyc\nwandb/\n", None),
+        (".gitignore", "model/\n", ".gitignore keeps endpoint/model/"),
+        (".gitignore", "*.safetensors\n", ".gitignore keeps adapter_model.safetensors out"),
+        ("adapter_model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("adapter_model.safetensors", None, "has no weights"),
+        ("endpoint.toml", 'chat_template = "{{ messages }}"\nadapters = "a=org/a"', None),
+        ("endpoint.toml", 'chat_template = "../chat.jinja"', "will not have the chat template"),
+        ("endpoint.toml", 'base_model = "../other"', "cannot load '../other'"),
+        ("endpoint.toml", 'base_model = "inner"', None),
+        ("endpoint.toml", 'adapters = {a = "../other"}', "'a' is outside"),
+        ("adapter_config.json", '{"base_model_name_or_path": "./inner"}', "cannot load './inner'"),
+        ("README.md", "---\nbase_model:\n- /my models/base\n---\n", "base_model is '/my models/base'"),
+        ("README.md", "---\nbase_model: [org/a, org/b]\n---\n", None),
+        ("README.md", "---\nbase_model:\nlicense: mit\n---\n", None),
+        ("requirements.txt", "OURS\nsentencepiece", None),
+        ("requirements.txt", "OURS\nFastAPI>=0.168", "FastAPI>=0.168"),
+    ],
+)
+def test_what_would_fail_on_the_host_warns(adapter, capsys, name, text, warning):
+    lora.edit_json(adapter, base_model_name_or_path="org/base")
+    for unwanted in ("README.md", name):
+        (adapter / unwanted).unlink(missing_ok=True)
+    for folder in ("inner", "../other"):
+        (adapter / folder).mkdir()
+    (adapter / "../chat.jinja").write_text("{{ messages }}")
+    if text is not None:
+        (adapter / name).write_text(text.replace("OURS", (ROOT / "requirements.txt").read_text()))
+    assert pack(adapter) == 0
+    warnings = [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
+    assert [warning in line for line in warnings] == [True] if warning else warnings == []
+
+
+def test_a_folder_reached_through_a_link_keeps_its_inner_paths(adapter, trained, tmp_path):
+    (tmp_path / "link").symlink_to(adapter)
+    assert pack(tmp_path / "link", "--adapters", f"sql={shutil.copytree(trained, adapter / 'sql')}") == 0
+    assert tomllib.loads((adapter / "endpoint.toml").read_text()) == {"adapters": {"sql": "sql"}}
 
 
 def test_nothing_outside_the_folder_is_touched(adapter, tmp_path):

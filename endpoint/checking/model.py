@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from accelerate import init_empty_weights
 
+from endpoint.checking.files import is_inside, lfs_pointers
 from endpoint.checking.report import Report
 from endpoint.engine.checks import plain_logits
 from endpoint.errors import SetupError
@@ -22,11 +24,14 @@ from endpoint.settings import Settings
 
 # With the scales that bitsandbytes stores beside each block.
 _QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1.0}
+# A token that only one of two compared models has gets a logit far below this in the other.
+_ABSENT_LOGIT = -5000
 
 
 def check_model(path: str, settings: Settings, report: Report, *, weights: bool) -> None:
     plan = plan_load(path, settings)
     _describe(plan, report)
+    _warn_of_files(path, plan, settings, report)
     _describe_prompts(plan, settings, report)
     needed = explained("the model cannot be built", lambda: _describe_memory(plan, settings, report))
     untried = "the engine path" + " and the adapter's effect" * bool(plan.adapters)
@@ -51,17 +56,23 @@ def _describe(plan: LoadPlan, report: Report) -> None:
     for name, adapter in plan.adapters.items():
         rank = f", rank {adapter.options['r']}" if "r" in adapter.options else ""
         report.fact("adapter", f"{name}: {_named(adapter.source)} ({adapter.options['peft_type']}{rank})")
-    if (
-        plan.source.is_adapter
-        and not plan.base.sha
-        and not plan.base.location.startswith(plan.source.location)
-    ):
-        report.warn("the base is a folder here, which a host will not have; set base_model to its Hub id")
     precision = plan.precision
     quantized = "not quantized" if precision.quantization == "none" else precision.quantization
     report.fact("precision", f"{precision.dtype_name}, {quantized}, on device {precision.device}")
     report.fact("context", f"{plan.context_length:,} tokens")
     report.fact("tokenizer", f"{plan.tokenizer_source.location} ({len(plan.tokenizer):,} tokens)")
+
+
+def _warn_of_files(path: str, plan: LoadPlan, settings: Settings, report: Report) -> None:
+    """They load here, and would not on a host."""
+    if plan.source.is_adapter and not plan.base.sha:
+        folder = Path(path or plan.source.location).expanduser()
+        # A setting's path can start at the uploaded folder, and a recorded one cannot.
+        if not (settings.base_model and is_inside(Path(plan.base.location), folder)):
+            report.warn("the base is a folder here, which a host will not have; set base_model to its Hub id")
+    for source in (plan.base, *(adapter.source for adapter in plan.adapters.values())):
+        for name in lfs_pointers(source):
+            report.warn(f"{source.path(name)} is a Git LFS pointer; run `git lfs pull` to fetch it")
 
 
 def _describe_prompts(plan: LoadPlan, settings: Settings, report: Report) -> None:
@@ -70,6 +81,11 @@ def _describe_prompts(plan: LoadPlan, settings: Settings, report: Report) -> Non
         prompt = Prompter(tokenizer, plan.processor, plan.config, settings).build(Request("Hello"))
         kind = "chat" if prompt.is_chat else "raw" if tokenizer.chat_template else "none, so no chats"
         report.fact("template", f"{kind}; 'Hello' becomes {len(prompt.ids)} tokens:\n{prompt.text!r}")
+        if "hello" not in prompt.text.lower():
+            report.problem(
+                "the template leaves out the user's message; set chat_template to one that reads "
+                "each message's role and content"
+            )
     known = sorted(token for token in plan.end_tokens if token < len(tokenizer))
     names = [f"{tokenizer.convert_ids_to_tokens(token)} ({token})" for token in known]
     report.fact("end tokens", ", ".join(names) or "none")
@@ -127,10 +143,7 @@ def _try(path: str, settings: Settings, report: Report) -> None:
     service = Service(path, replace(settings, compile="off"))
     service.close()  # From here the model is this thread's.
     info, loaded = service.info(), service.loaded
-    if info["engine"] == "batching":
-        report.fact("engine", f"batching, with room for {info['cache_tokens']:,} tokens on this machine")
-    else:
-        report.fact("engine", f"generate, one request at a time, because {info['engine_reason']}")
+    report.fact("engine", _engine_path(info, settings))
     pictured = service.prompter.probe()
     if not (plain := _logits(loaded, loaded.adapters.names[-1], pictured)).isfinite().any():
         raise SetupError("the model's logits are not finite; set dtype to float32, or check its weights")
@@ -139,10 +152,29 @@ def _try(path: str, settings: Settings, report: Report) -> None:
             continue
         if BASE not in loaded.adapters.names:
             report.fact("logits", f"{name} changes the base's own weights, so the two cannot be compared")
-        elif change := float((_logits(loaded, name, pictured) - plain).nan_to_num().abs().max()):
-            report.fact("logits", f"the adapter {name} changes the logits, by up to {change:.3g}")
         else:
-            report.problem(f"the adapter {name} does not change the logits; use a trained checkpoint")
+            _compare(name, _logits(loaded, name, pictured), plain, report)
+
+
+def _engine_path(info: dict[str, Any], settings: Settings) -> str:
+    if info["engine"] != "batching":
+        return f"generate, one request at a time, because {info['engine_reason']}"
+    path = f"batching, with room for {info['cache_tokens']:,} tokens on this machine"
+    if info["device"] != "cpu":
+        return path
+    # A check never compiles, so what it loaded differs from the deployment in this.
+    native = "off: the step is compiled" if settings.compile == "on" else info["native"]
+    return f"{path}\nnative CPU kernels {native}"
+
+
+def _compare(name: str, adapted: torch.Tensor, plain: torch.Tensor, report: Report) -> None:
+    in_adapted, in_plain = adapted > _ABSENT_LOGIT, plain > _ABSENT_LOGIT
+    if change := float((adapted - plain).where(in_adapted & in_plain, 0).abs().max()):
+        report.fact("logits", f"the adapter {name} changes the logits, by up to {change:.3g}")
+    elif (in_adapted & ~in_plain).any():
+        report.warn(f"the adapter {name} adds tokens but changes no other logit; see that it was trained")
+    else:
+        report.problem(f"the adapter {name} does not change the logits; use a trained checkpoint")
 
 
 def _logits(loaded: LoadedModel, adapter: str, pictured: Prompt | None) -> torch.Tensor:

@@ -16,7 +16,8 @@ _NEXT_STEPS = """
 Check it:
   endpoint check --model {folder}
 Upload it:
-  hf upload {repo} {folder} . --private --exclude '*.pyc' --exclude '*.orig' --exclude 'checkpoint-*'
+  hf upload {repo} {folder} . --private \\
+    {exclusions}
 Deploy it (this is billed; `hf endpoints hardware` lists other machines):
   hf endpoints deploy {name} --repo {repo} --framework pytorch --task custom \\
     --accelerator gpu --instance-type nvidia-l4 --instance-size x1 --region us
@@ -27,7 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Settings given as flags go into endpoint.toml. Run it again to upgrade the folder."
     parser.add_argument("folder", help="a model or adapter folder or, with --model, an empty or new one")
     parser.add_argument("--repo", metavar="USER/NAME", help="the Hub repository, for the printed commands")
-    parser.add_argument("--force", action="store_true", help="replace your own files, keeping NAME.orig")
+    parser.add_argument(
+        "--force", action="store_true", help="replace your files and README.md, keeping NAME.orig"
+    )
     options.add_settings_flags(parser)
 
 
@@ -38,12 +41,15 @@ def run(args: argparse.Namespace) -> int:
     flags = {each.name: value for each in fields(Settings) if (value := getattr(args, each.name))}
     read = load_settings(**flags)
     try:
-        notes = pack(folder, {name: getattr(read, name) for name in flags}, args.force)
+        packed = pack(folder, {name: getattr(read, name) for name in flags}, args.force)
     except OSError as error:
         raise SetupError(f"cannot write to {error.filename or folder}: {error.strerror}") from None
-    print(f"Packed {args.folder} with grammar-endpoint {endpoint.__version__}.", *notes, sep="\n")
+    print(f"Packed {args.folder} with grammar-endpoint {endpoint.__version__}.", *packed.notes, sep="\n")
+    for warning in packed.warnings:
+        print(f"Warning: {warning}.")
     name = re.sub(r"[^a-z0-9]+", "-", (args.repo or folder.name).rpartition("/")[2].lower())[:32].strip("-")
     name = name or "endpoint"
     repo = shlex.quote(args.repo or f"YOUR_NAME/{name}")
-    print(_NEXT_STEPS.format(folder=shlex.quote(str(folder)), repo=repo, name=name))
+    exclusions = shlex.join(word for pattern in packed.exclusions for word in ("--exclude", pattern))
+    print(_NEXT_STEPS.format(folder=shlex.quote(str(folder)), repo=repo, name=name, exclusions=exclusions))
     return 0

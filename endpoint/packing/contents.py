@@ -36,6 +36,20 @@ def requirement_lines(text: str) -> set[str]:
     return {re.sub(r"#.*|\s", "", line) for line in text.splitlines()} - {""}
 
 
+def added_requirements(text: str) -> set[str]:
+    """The lines of a requirements.txt that are not ours."""
+    return requirement_lines(text) - requirement_lines(requirements().decode())
+
+
+def package_of(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0].lower()
+
+
+def is_jinja(chat_template: str) -> bool:
+    """Otherwise the setting names a file."""
+    return "{{" in chat_template or "{%" in chat_template
+
+
 def settings_file(settings: Mapping[str, Any]) -> bytes:
     lines = [f"{name} = {_toml(value)}\n" for name, value in settings.items()]
     return (_SETTINGS_HEADER + "".join(lines)).encode()

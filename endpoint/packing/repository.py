@@ -1,25 +1,35 @@
 """Decides what to write into a folder, and writes all of it or nothing."""
 
 import os
-import re
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from endpoint.checking.files import models_in
 from endpoint.errors import SetupError
 from endpoint.files import read_text
-from endpoint.model.sources import ADAPTER_CONFIG, Source, find_source, is_hub_id
-from endpoint.packing import contents
+from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, find_source, is_hub_id
+from endpoint.packing import advice, contents
 from endpoint.packing.ledger import Ledger
 from endpoint.settings import SETTINGS_FILE, load_settings
 from endpoint.values import canonical_name
 
-_CARD, _SPARE_CARD, _REQUIREMENTS = "README.md", "model_card.md", "requirements.txt"
+_CARD, _SPARE_CARD = "README.md", "model_card.md"
+_HANDLER, _REQUIREMENTS = "handler.py", "requirements.txt"
 
 
-def pack(folder: Path, given: Mapping[str, Any], force: bool) -> list[str]:
-    """`given` are settings for endpoint.toml. Returns notes for the user."""
+@dataclass(frozen=True)
+class Packed:
+    notes: list[str]
+    warnings: list[str]
+    # Patterns of the files that an upload should leave out.
+    exclusions: list[str]
+
+
+def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
+    """`given` are settings for endpoint.toml."""
     if folder.exists() and not folder.is_dir():
         raise SetupError(f"{folder} is a file; give a model folder, an adapter folder or a new folder")
     if "api_key" in given:
@@ -29,45 +39,81 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> list[str]:
     settings = saved | {name: _portable(name, value, folder) for name, value in given.items()}
     _check_model(source, settings, given)
 
-    ledger, notes = Ledger(folder), list[str]()
+    ledger, notes, warnings = Ledger(folder), list[str](), list[str]()
     files = contents.code_files()
-    if not _has_requirements(folder / _REQUIREMENTS) or not ledger.is_users(_REQUIREMENTS):
+    if contents.PACKAGE.parent.resolve() == folder.resolve():
+        # The folder's own copy is running. Were its edits in the ledger, an upgrade would undo them.
+        files = {name: data for name, data in files.items() if name == _HANDLER or not ledger.is_users(name)}
+    added = set[str]()
+    if (folder / _REQUIREMENTS).is_file() and ledger.is_users(_REQUIREMENTS):
+        added = contents.added_requirements(read_text(folder / _REQUIREMENTS))
+    if _has_requirements(folder / _REQUIREMENTS) and ledger.is_users(_REQUIREMENTS):
+        warnings += advice.about_requirements(added)
+    else:
         files[_REQUIREMENTS] = contents.requirements()
+        ours = set(map(contents.package_of, contents.requirement_lines(files[_REQUIREMENTS].decode())))
+        if dropped := sorted(line for line in added if contents.package_of(line) not in ours):
+            warnings.append(
+                f"{_REQUIREMENTS} no longer has {advice.listed(dropped)}; add what the model needs"
+            )
     if settings != saved or SETTINGS_FILE not in source.files:
         files[SETTINGS_FILE] = contents.settings_file(settings)
+    notes += [
+        f"The setting {name} was {value!r}, and is now {settings[name]!r}."
+        for name, value in saved.items()
+        if settings[name] != value
+    ]
 
-    recorded = source.json(ADAPTER_CONFIG).get("base_model_name_or_path")
-    base = settings.get("base_model", recorded) if source.holds_model else settings["model"]
-    on_hub = (
-        isinstance(base, str) and is_hub_id(base) and not (os.path.exists(base) or (folder / base).exists())
-    )
-    card = contents.model_card(base if on_hub else None, source.is_adapter)
-    if force or not ledger.is_users(_CARD, card):
+    model = source
+    if not source.holds_model and advice.is_carried(settings["model"], folder):
+        model = find_source(str(folder / settings["model"]))
+    base = settings.get("base_model") if model.holds_model else settings["model"]
+    if model.is_adapter:
+        base = base or model.json(ADAPTER_CONFIG).get("base_model_name_or_path")
+    on_hub = advice.is_on_hub(base, folder)
+    card = contents.model_card(base if on_hub else None, model.is_adapter)
+    keeps_card = not force and ledger.is_users(_CARD, card)
+    if not keeps_card:
         files[_CARD] = card
+    elif ledger.is_users(_SPARE_CARD, card):
+        notes.append(f"Kept your {_CARD} and {_SPARE_CARD}; --force makes this endpoint's card the {_CARD}.")
     else:
-        if not ledger.is_users(_SPARE_CARD, card):
-            files[_SPARE_CARD] = card
+        files[_SPARE_CARD] = card
         notes.append(f"Kept your {_CARD}. The card for this endpoint is {_SPARE_CARD}; --force swaps it in.")
-        notes += _card_warnings(folder / _CARD)
-    if (source.is_adapter or not source.holds_model) and not on_hub and not _is_inside(base, folder):
-        flag = "--base-model" if source.is_adapter else "--model"
-        notes.append(f"Warning: the host cannot load {base!r}, which is not on the Hub; pack with {flag} ID.")
-    for name, path in settings.get("adapters", {}).items():
-        if os.path.isabs(path):
-            notes.append(
-                f"Warning: the adapter {name!r} is outside the folder; move it in, or give its Hub id."
-            )
+    if keeps_card:
+        warnings += advice.about_card(folder / _CARD)
+    # Only a setting's path starts at the folder. One that an adapter records starts at the working directory.
+    is_carried = "base_model" in settings and advice.is_carried(base, folder)
+    if (model.is_adapter or not model.holds_model) and not (on_hub or is_carried):
+        flag = "--base-model" if model.is_adapter else "--model"
+        warnings.append(f"the host cannot load {base!r}, which is not on the Hub; pack with {flag} ID")
+    warnings += advice.about_paths(settings, folder)
+    if model.holds_model:
+        warnings += advice.about_weights(model)
+    loaded = [os.path.relpath(model.path(name), folder) for name in model.files if _is_loaded(name)]
+    warnings += advice.about_ignored(folder, {*files, *loaded, _REQUIREMENTS, SETTINGS_FILE})
 
     obstacles = ledger.obstacles(files)
     if obstacles and not force:
-        listed = ", ".join(obstacles[:8]) + f" and {len(obstacles) - 8} more" * (len(obstacles) > 8)
-        raise SetupError(
-            f"packing would overwrite your {listed}, so nothing was written; "
-            "pass --force, which keeps each as NAME.orig"
-        )
+        raise SetupError(_refusal(obstacles, keeps_card))
     notes += [f"Your {name} is now {ledger.set_aside(name)}." for name in obstacles]
     ledger.write(files)
-    return notes
+    return Packed(notes, warnings, advice.upload_exclusions(settings, folder))
+
+
+def _is_loaded(name: str) -> bool:
+    return name.startswith(("adapter_", "chat_template", "model", "pytorch_model", "tokenizer")) or (
+        name.endswith(MODEL_CONFIG)
+    )
+
+
+def _refusal(obstacles: list[str], keeps_card: bool) -> str:
+    remedy = "edit it yourself, or " * (obstacles == [SETTINGS_FILE])
+    also = f"replaces your {_CARD} too and " * keeps_card
+    return (
+        f"packing would overwrite your {advice.listed(obstacles)}, so nothing was written; "
+        f"{remedy}pass --force, which {also}keeps each as NAME.orig"
+    )
 
 
 def _saved_settings(folder: Path) -> dict[str, Any]:
@@ -90,10 +136,21 @@ def _portable(name: str, value: Any, folder: Path) -> Any:
         return {key: _portable("an adapter", path, folder) for key, path in value.items()}
     if name not in ("model", "base_model", "an adapter", "chat_template"):
         return list(value) if isinstance(value, tuple) else value
-    if os.path.exists(path := Path(value).expanduser()):
-        path = Path(os.path.abspath(path))
-        return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else str(path)
-    if name != "chat_template" and not is_hub_id(value):
+    is_template = name == "chat_template"
+    if is_template and contents.is_jinja(value):
+        return value
+    path = Path(os.path.abspath(os.path.expanduser(value)))
+    if os.path.isfile(path) if is_template else os.path.isdir(path):
+        # Either may have been reached through a link.
+        for inner, outer in ((path, folder), (path.parent.resolve() / path.name, folder.resolve())):
+            if inner.is_relative_to(outer):
+                return inner.relative_to(outer).as_posix()
+        return str(path)
+    if is_template:
+        raise SetupError(f"chat_template {value!r} is neither a file on this machine nor Jinja text")
+    if os.path.exists(path):
+        raise SetupError(f"{name} {value!r} is a file; give the folder that holds it")
+    if not is_hub_id(value):
         raise SetupError(f"{name} {value!r} is neither a folder on this machine nor a Hub id")
     return value
 
@@ -103,26 +160,13 @@ def _check_model(source: Source, settings: Mapping[str, Any], given: Mapping[str
         remedy = "use --base-model to name its base" if source.is_adapter else "leave it out"
         raise SetupError(f"{source.location} holds its own model, so --model would be unused; {remedy}")
     if not source.holds_model and settings.get("model") in (None, "", "."):
-        raise SetupError(
-            f"{source.location} holds neither config.json nor {ADAPTER_CONFIG}; "
-            "save a model or an adapter there, or name one on the Hub with --model"
-        )
+        remedy = "save a model or an adapter there, or name one on the Hub with --model"
+        if inner := models_in(Path(source.location)):
+            remedy = f"pack one of the folders in it: {advice.listed(inner)}"
+        raise SetupError(f"{source.location} holds neither {MODEL_CONFIG} nor {ADAPTER_CONFIG}; {remedy}")
 
 
 def _has_requirements(file: Path) -> bool:
     """A user may add packages to ours."""
     needed = contents.requirement_lines(contents.requirements().decode())
     return file.is_file() and needed <= contents.requirement_lines(read_text(file))
-
-
-def _is_inside(path: object, folder: Path) -> bool:
-    return isinstance(path, str) and bool(path) and not os.path.isabs(path) and (folder / path).is_dir()
-
-
-def _card_warnings(card: Path) -> list[str]:
-    """peft writes the base's path on the training machine into its card."""
-    text = card.read_text(errors="replace") if card.is_file() else ""
-    found = re.search(r"^base_model: *['\"]?([^\s'\"\[]+)", text.partition("\n---")[0], re.MULTILINE)
-    if found and not is_hub_id(found[1]):
-        return [f"Warning: the Hub refuses a card whose base_model is {found[1]!r}; correct it in {_CARD}."]
-    return []

@@ -52,9 +52,9 @@ def install(folder, requirement):
     return folder / "bin"
 
 
-def generates(commands, model):
-    flags = ["--model", model, "--regex", "[01]{5}"]
-    return re.fullmatch("[01]{5}\n", run(commands / "endpoint", "generate", "hi", *flags, cwd=commands))
+def generates(commands, model, *flags, **options):
+    command = [commands / "endpoint", "generate", "hi", "--model", model, "--regex", "[01]{5}", *flags]
+    return re.fullmatch("[01]{5}\n", run(*command, cwd=commands, **options))
 
 
 def files(folder):
@@ -65,10 +65,27 @@ def files(folder):
 def test_a_wheel_generates_and_packs(source, tiny_folder, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", tmp_path, source)
     commands = install(tmp_path / "environment", next(tmp_path.glob("*.whl")))
-    assert generates(commands, tiny_folder)
+    # With an empty cache, the kernels can come only from the wheel's sources.
+    assert generates(
+        commands, tiny_folder, "--native", "on", env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    )
+    assert list(tmp_path.glob("grammar-endpoint/*.so"))
     run(commands / "endpoint", "pack", "packed", "--model", tiny_folder, cwd=tmp_path)
     assert files(tmp_path / "packed/endpoint") == files(source / "endpoint")
     assert (tmp_path / "packed/handler.py").read_text() == (ROOT / "handler.py").read_text()
+
+
+def test_the_image_has_compilers_and_caches_that_its_user_can_write():
+    as_root, as_user = (ROOT / "Dockerfile").read_text().split("\nUSER 1000\n")
+    assert {"gcc", "g++"} <= set(re.search("apt-get install ([^&]+)", as_root)[1].split())
+    home = "/home/" + re.search(r"useradd --create-home --uid 1000 (\w+)", as_root)[1]
+    variables = dict(re.findall(r"(\w+)=(\S+)", as_user))
+    cache = variables["XDG_CACHE_HOME"]
+    # Docker gives a new volume to root unless the image already has the folder.
+    assert Path(cache).parent == Path(home) and f"RUN mkdir {cache}\n" in as_user
+    assert all(
+        Path(variables[f"{tool}_CACHE_DIR"]).parent == Path(cache) for tool in ("TORCHINDUCTOR", "TRITON")
+    )
 
 
 def test_a_git_url_generates(source, tiny_folder, tmp_path):
@@ -96,4 +113,5 @@ def test_the_model_cards_commands_work_in_a_packed_folder(tiny_folder, tmp_path)
     assert sample["generated_text"] in ("yes", "no")
     assert [sample | {"generated_text": "yes"}] == json.loads(reply)
     assert run("bash", "-ec", local, cwd=folder, env=env).splitlines()[-1] in ("yes", "no")
-    assert run(sys.executable, "-c", python, cwd=folder).count("'valid': True") == 3
+    printed = run(sys.executable, "-c", python + "print(handler.info()['native'])", cwd=folder)
+    assert printed.count("'valid': True") == 3 and printed.endswith("\non\n")

@@ -1,0 +1,32 @@
+"""What a folder's files show without being loaded."""
+
+import os
+from pathlib import Path
+
+from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source
+
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+
+
+def lfs_pointers(source: Source) -> list[str]:
+    """The files that a clone made without Git LFS has only a stand-in for."""
+
+    def is_pointer(name: str) -> bool:
+        with source.path(name).open("rb") as file:
+            return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+    names = () if source.sha else sorted(source.files)
+    return [name for name in names if os.access(source.path(name), os.R_OK) and is_pointer(name)]
+
+
+def models_in(folder: Path) -> list[str]:
+    """The subfolders that hold a model or an adapter, as a trainer's checkpoints do."""
+    return sorted(
+        {file.parent.name for name in (MODEL_CONFIG, ADAPTER_CONFIG) for file in folder.glob(f"*/{name}")}
+    )
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """Whether an upload of `folder` carries `path`. It follows links to files, but not to folders."""
+    real = path.resolve() if path.is_dir() else path.parent.resolve()
+    return real.is_relative_to(folder.resolve())

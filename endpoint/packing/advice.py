@@ -1,0 +1,98 @@
+"""What would go wrong between a packed folder and a running endpoint."""
+
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from endpoint.checking.files import is_inside, lfs_pointers
+from endpoint.model.sources import Source, is_hub_id
+from endpoint.packing import contents
+
+_HOSTS_OWN = {"fastapi", "starlette", "uvicorn", "torch", "transformers"}
+_NEVER_UPLOADED = ["*.pyc", "*.orig", ".env", ".venv/*"]
+_CHECKPOINTS = "checkpoint-*"
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+
+
+def is_on_hub(name: object, folder: Path) -> bool:
+    return (
+        isinstance(name, str) and is_hub_id(name) and not (os.path.exists(name) or (folder / name).exists())
+    )
+
+
+def is_carried(path: object, folder: Path) -> bool:
+    """Whether a path in endpoint.toml still leads somewhere on the host."""
+    if not isinstance(path, str) or not path or os.path.isabs(path):
+        return False
+    return os.path.exists(folder / path) and is_inside(folder / path, folder)
+
+
+def about_paths(settings: Mapping[str, Any], folder: Path) -> Iterator[str]:
+    for name, path in settings.get("adapters", {}).items():
+        if not (is_on_hub(path, folder) or is_carried(path, folder)):
+            yield f"the adapter {name!r} is outside the folder; move it in, or give its Hub id"
+    template = settings.get("chat_template")
+    if template and not contents.is_jinja(template) and not is_carried(template, folder):
+        yield f"the host will not have the chat template {template!r}; move it into the folder"
+
+
+def about_weights(model: Source) -> Iterator[str]:
+    if pointers := lfs_pointers(model):
+        yield (
+            f"Git LFS has not fetched {listed(pointers)}, and `hf upload` would send pointers in their "
+            "place; run `git lfs pull` first, or use `git push`"
+        )
+    stem = "adapter_model." if model.is_adapter else ""
+    weights = (name for name in model.files if name.endswith((".safetensors", ".bin")))
+    if not any(name.startswith(stem) and name != "training_args.bin" for name in weights):
+        yield f"{model.location} has no weights, so the endpoint will not start; save them there"
+
+
+def about_card(card: Path) -> Iterator[str]:
+    """peft writes the base's path on the training machine into its card."""
+    text = card.read_text(errors="replace") if card.is_file() else ""
+    metadata = text.partition("\n---")[0] if text.startswith("---") else ""
+    found = re.search(r"^base_model:\s*[-\[]?\s*['\"]?([^\s'\",\]][^\n'\",\]]*)", metadata, re.MULTILINE)
+    # An empty value is followed by the next key, which has a colon.
+    if found and not is_hub_id(name := found[1].strip()) and not re.match(r"\w\w+:", name):
+        yield f"the Hub refuses a card whose base_model is {name!r}; correct it in {card.name}"
+
+
+def about_requirements(added: Iterable[str]) -> Iterator[str]:
+    if risky := sorted(line for line in added if contents.package_of(line) in _HOSTS_OWN):
+        yield f"requirements.txt has {listed(risky)}, and changing the host's own packages can stop it"
+
+
+def about_ignored(folder: Path, names: Iterable[str]) -> Iterator[str]:
+    """`hf upload` obeys the folder's .gitignore as git does, and a line such as `model/` is common."""
+    if not (folder / ".gitignore").is_file():
+        return
+    try:
+        # A repository of our own, since the folder need not be a clone.
+        with tempfile.TemporaryDirectory() as repository:
+            subprocess.run(["git", "init", "--quiet", "--bare", repository], capture_output=True, check=True)
+            git = ["git", "--git-dir", repository, "--work-tree", ".", "check-ignore", "--stdin", "-z"]
+            paths = b"\0".join(map(os.fsencode, names))
+            found = subprocess.run(git, cwd=folder, input=paths, capture_output=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        return
+    if ignored := sorted(map(os.fsdecode, filter(None, found.split(b"\0")))):
+        yield f".gitignore keeps {listed(ignored)} out of the upload; remove the lines that match them"
+
+
+def upload_exclusions(settings: Mapping[str, Any], folder: Path) -> list[str]:
+    """A trainer's checkpoints stay behind, except those that the settings name."""
+    paths = [settings.get("model"), settings.get("base_model"), *settings.get("adapters", {}).values()]
+    paths.append(settings.get("chat_template"))
+    used = {os.path.normpath(path).split(os.sep)[0] for path in paths if path and is_carried(path, folder)}
+    saved = {each.name for each in folder.glob(_CHECKPOINTS)}
+    return _NEVER_UPLOADED + (
+        [f"{name}/*" for name in sorted(saved - used)] if saved & used else [_CHECKPOINTS]
+    )

@@ -24,6 +24,19 @@ def load_base(base, quantization="none", device="cpu", dtype=torch.float32, auto
     return auto_class.from_pretrained(base, **options).eval()
 
 
+def dequantized(base, quantization):
+    """A float32 model with the weights that quantizing leaves."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    plain = load_base(base)
+    for name, weight in load_base(base, quantization).named_parameters():
+        if hasattr(weight, "quant_state"):
+            plain.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state)
+        elif hasattr(weight, "SCB"):
+            plain.get_parameter(name).data = weight.data * weight.SCB[:, None] / 127
+    return plain
+
+
 def train(model, seed=0, strength=0.1, config=None, **options):
     """Wraps `model` in an adapter and moves everything trainable, as training would."""
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}

@@ -107,6 +107,34 @@ def test_adapters_that_cannot_mix_take_turns(base, tmp_path, config):
         assert ask_together(handler, names) == [expected[name] for name in names]
 
 
+@needs_cpu_quantization
+@pytest.mark.parametrize(("quantization", "tolerance"), [("4bit", 1e-4), ("8bit", 0.1)])
+def test_dora_reads_quantized_weights_rightly(tiny_folder, tmp_path, caplog, quantization, tolerance):
+    """Against the dequantized base, since on some processors plain peft misreads them too."""
+    adapter, ids = lora.save(tmp_path, tiny_folder, use_dora=True), torch.arange(10, 40)[None]
+    plain = peft.PeftModel.from_pretrained(lora.dequantized(tiny_folder, quantization), adapter).eval()
+    with EndpointHandler(adapter, device="cpu", quantization=quantization) as handler, torch.no_grad():
+        found, expected = handler.service.loaded.model(ids).logits, plain(ids).logits
+    assert (found - expected).norm() < tolerance * expected.norm()
+    assert "will be cast" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tied", "options"),
+    [
+        (True, {"target_modules": ["q_proj"], "trainable_token_indices": list(range(3, 380))}),
+        (False, {"target_modules": ["lm_head"], "use_dora": True, "modules_to_save": ["mlp"]}),
+    ],
+    ids=["trainable tokens", "copied modules"],
+)
+def test_packing_leaves_what_peft_wraps_alone(tmp_path, tied, options):
+    base = tiny.save(tmp_path / "base", tiny.make_model(tie_word_embeddings=tied))
+    adapters = {"a": lora.save(tmp_path / "a", base, **options)}
+    expected = expected_tokens(base, adapters)
+    with EndpointHandler(base, adapters=adapters, device="cpu") as handler:
+        assert {name: ask(handler, name) for name in expected} == expected
+
+
 @pytest.mark.real_model
 def test_a_real_model_answers_with_its_adapter(tmp_path):
     trained = lora.train(lora.load_base(REAL_MODEL), strength=0.15)

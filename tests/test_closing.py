@@ -87,3 +87,13 @@ def test_a_branch_that_can_close_is_closed_though_another_never_could(handler):
     assert items == handler(payload | {"max_new_tokens": 40, "temperature": 3})
     found = {(item["generated_text"].lstrip()[0], item["valid"]) for item in items}
     assert found == {("[", False), ("{", True)}
+
+
+@pytest.mark.real_model
+def test_an_ending_of_long_words_that_just_fits_is_found():
+    keys = "id recommendations category requirements classification responsibilities name"
+    keys += " characteristics country"
+    grammar = {"type": "json", "value": record(**dict.fromkeys(keys.split(), TEXT))}
+    with EndpointHandler(REAL_MODEL, json_whitespace=0) as handler:
+        items = handler({"inputs": "hi", "grammar": grammar, "n": 4, "seed": 0, "max_new_tokens": 32})
+    assert all(item["valid"] for item in items)

@@ -57,7 +57,7 @@ def logits_of(loaded, rows, steps, keep=1):
 
 @pytest.mark.usefixtures("any_width")
 @pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
-@pytest.mark.parametrize("outputs", [1, 37, 96])
+@pytest.mark.parametrize("outputs", [1, 96, 1061])
 def test_a_matrix_holds_its_weights_exactly_and_multiplies_like_torch(format, outputs):
     torch.manual_seed(0)
     bias, scales, codes = torch.randn(outputs), torch.rand(outputs, 2), torch.randn(16)
@@ -179,15 +179,7 @@ def test_adapters_on_every_kind_of_layer_mix_natively(tiny_folder, tmp_path):
 @needs_cpu_quantization
 @pytest.mark.parametrize("quantization", ["4bit", "8bit"])
 def test_quantized_weights_run_natively_when_asked(tiny_folder, quantization):
-    from bitsandbytes.functional import dequantize_4bit
-
-    plain, stored = tiny.make_model(), lora.load_base(tiny_folder, quantization)
-    for name, weight in stored.named_parameters():
-        if hasattr(weight, "quant_state"):
-            plain.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state)
-        elif hasattr(weight, "SCB"):
-            plain.get_parameter(name).data = weight.data * weight.SCB[:, None] / 127
-    rows = [list(range(10, 40))]
+    plain, rows = lora.dequantized(tiny_folder, quantization), [list(range(10, 40))]
     with EndpointHandler(tiny_folder, quantization=quantization, device="cpu", native="on") as handler:
         assert handler.info()["native"] == "on"
         with torch.no_grad():
@@ -219,9 +211,11 @@ def test_without_a_compiler_torch_does_the_work(tmp_path, monkeypatch, compiler)
 
 
 def test_a_build_is_kept_and_a_damaged_or_unwritable_cache_is_survived(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-O0"))
+
     def load(cache):
         monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
-        return library._load.__wrapped__("gcc -O0")
+        return library._load.__wrapped__("env gcc")
 
     built = Path(load(tmp_path / "good")._name)
     assert list(built.parent.iterdir()) == [built]
@@ -231,5 +225,25 @@ def test_a_build_is_kept_and_a_damaged_or_unwritable_cache_is_survived(tmp_path,
 
     damaged = tmp_path / "damaged" / built.relative_to(tmp_path / "good")
     damaged.parent.mkdir(parents=True)
-    damaged.write_bytes(b"")
+    damaged.write_bytes(built.read_bytes()[: built.stat().st_size // 2])
     assert load(tmp_path / "damaged").lanes() == load(damaged).lanes() == library.kernels().lanes()
+    assert damaged.stat().st_size == built.stat().st_size
+
+
+@needs_cpu_quantization
+@pytest.mark.parametrize("native", ["auto", "on"])
+def test_a_checkpoint_that_was_quantized_from_bfloat16_runs_in_float32(tiny_folder, tmp_path, native):
+    tiny.save(tmp_path, lora.load_base(tiny_folder, "4bit", dtype=torch.bfloat16))
+    with EndpointHandler(tmp_path, device="cpu", native=native) as handler:
+        assert handler.service.loaded.model.get_input_embeddings().weight.dtype == torch.float32
+        assert native == "auto" or handler.info()["native"] == "on"
+        assert len(greedy_ids(handler, ["red"], 3)[0]) == 3
+
+
+def test_a_switched_off_sliding_window_is_ignored_on_both_paths(tmp_path):
+    tiny.save(tmp_path, tiny.make_model("qwen2"))
+    expected = plain_greedy(tiny.make_model("qwen2", sliding_window=None), "~^" * 20)
+    lora.edit_json(tmp_path, "config.json", sliding_window=4, use_sliding_window=False)
+    for native in ("on", "off"):
+        with EndpointHandler(tmp_path, device="cpu", native=native) as handler:
+            assert greedy_ids(handler, ["~^" * 20]) == [expected]

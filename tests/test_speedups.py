@@ -117,7 +117,9 @@ def test_masks_computed_during_a_pass_change_no_sample(tiny_folder, monkeypatch,
     payload = {"inputs": ["a", "b"], "grammar": grammar, "n": 4, "seed": 3, "max_new_tokens": 40}
     payload["alignment"] = "mask"
     work, early = Job.work, []
-    monkeypatch.setattr(Job, "work", lambda job, piece: early.append(piece.__name__) or work(job, piece))
+    monkeypatch.setattr(
+        Job, "work", lambda job, piece: early.append(getattr(piece, "__name__", "")) or work(job, piece)
+    )
     with EndpointHandler(tiny_folder, device="cpu") as handler:
         expected = handler(payload)
         assert "meanwhile" not in early

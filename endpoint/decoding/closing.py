@@ -18,6 +18,8 @@ _BETWEEN_STRINGS = b'}]:,"n0123456789[{ft-'
 _IN_STRINGS = (b'" ' + _ALPHANUMERIC, b'"@.-:/_Z' + _ALPHANUMERIC)
 # An ending with more bytes than this for each token left is not going to fit.
 _BYTES_PER_TOKEN = 6
+# Part of a word may take this many more tokens than all of it.
+_CUT_WORD_TOKENS = 6
 _MOST_FAILED_SEARCHES = 3
 _BYTES_BETWEEN_PAUSES = 24
 # First tokens and budgets with no ending. That search is the longest, and most samples start alike.
@@ -57,7 +59,7 @@ class Closer:
             if not path and len(self._hopeless) < _MOST_REMEMBERED:
                 self._hopeless.add((token, room))
         # The model may yet take a shorter way than the search did.
-        self._failures, self._wait, self._lost = self._failures + 1, room // 2, True
+        self._failures, self._wait, self._lost = self._failures + 1, room // 3, True
         return None
 
     def _ending(self, matcher: Matcher, data: bytes, room: int) -> Generator[Path, Floats, Path | None]:
@@ -84,14 +86,15 @@ class Closer:
     ) -> Generator[Path, Floats, bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
-        limit = _BYTES_PER_TOKEN * room
+        limit, recount = _BYTES_PER_TOKEN * room, room
         while not matcher.complete and len(found) < limit:
             if found and len(found) % _BYTES_BETWEEN_PAUSES == 0:
-                # Less one, for a token that the pause may have cut in two.
-                room -= len(fewest_tokens(self._vocabulary, bytes(found[-_BYTES_BETWEEN_PAUSES:])) or ()) - 1
-                if room < 0:
-                    break
                 yield self._here
+                if len(found) >= recount:
+                    spent = len(fewest_tokens(self._vocabulary, bytes(found)) or ())
+                    if spent > room + _CUT_WORD_TOKENS:
+                        break
+                    recount = len(found) * 5 // 4
             liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
             byte = liked[0]
             # Inside a string a mask is dear, and the closing quote is usually allowed.

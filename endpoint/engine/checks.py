@@ -42,18 +42,24 @@ def obstacle(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> st
         error = max(_trial(loaded, runner, prompt) for prompt in (None, *([pictured] if pictured else [])))
     except Exception as failure:
         return f"it raised {type(failure).__name__} on the pool: {str(failure).partition(chr(10))[0][:200]}"
-    if not runner.pool.layers or not error <= _rounding(loaded):
+    if not runner.pool.layers or not error <= rounding(loaded):
         return f"its logits on the pool differ from a plain forward pass by {error:.2%}"
     return None
 
 
-def _rounding(loaded: LoadedModel) -> float:
+def rounding(loaded: LoadedModel) -> float:
     """How far rounding alone may move the trial's logits."""
     kinds = {type(module).__name__ for module in loaded.model.modules()}
     if "Linear8bitLt" in kinds:
         # It rounds activations to 8 bits. SmolLM2 moves by 0.2, and by over 0.5 if given wrong positions.
         return 0.35
-    quantized = getattr(unwrapped(loaded.model), "is_quantized", False)
+    # Packed layers do float32 arithmetic, however their weights were stored.
+    all_packed = (
+        "PackedLinear" in kinds
+        and "Linear4bit" not in kinds
+        and loaded.facts["quantization"] in ("4bit", "8bit")
+    )
+    quantized = getattr(unwrapped(loaded.model), "is_quantized", False) and not all_packed
     return 5e-4 if loaded.dtype == torch.float32 and not quantized else 0.1
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from endpoint.engine.blocks import BlockCompiler, CompiledCache
-from endpoint.engine.checks import _rounding
+from endpoint.engine.checks import rounding
 from endpoint.engine.prefixes import RESERVED_SLOTS, Sequence
 from endpoint.engine.recording import RecordedStep, waits_on_device
 from endpoint.engine.runner import Runner, Work, build_inputs
@@ -83,7 +83,7 @@ class CompiledStep:
         found, eager = self._logits(work, adapters), self._runner.run(work, adapters)
         found, eager = found[eager.isfinite()], eager[eager.isfinite()]
         error = float((found - eager).norm() / (eager - eager.mean()).norm().clamp(min=1e-9))
-        if not error <= _rounding(self._loaded):
+        if not error <= rounding(self._loaded):
             raise RuntimeError(f"its logits differ from eager ones by {error:.2%}")
 
     def _logits(self, work: list[Work], adapters: list[str]) -> Tensor:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from endpoint.errors import GenerationError, RequestError
 from endpoint.model.prompt import Prompt
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
 
 # A request whose own decoding takes longer than this in a step, as under a very ambiguous grammar, then
 # sits out while others run, so that it gets at most a fifth of the thread.
@@ -56,14 +58,16 @@ class Job:
     def foresee(self, path: Path, logits: Floats) -> None:
         self._foreseen[path] = logits
 
-    def work(self, decoding: Callable[[], None]) -> None:
+    def work(self, decoding: Callable[[], Result]) -> Result | None:
         """Runs a piece of this job's decoding, and charges the time or a failure to it."""
         started = time.thread_time()
         try:
-            decoding()
+            return decoding()
         except Exception as error:
             self.fail(error)
-        self._spent += time.thread_time() - started
+            return None
+        finally:
+            self._spent += time.thread_time() - started
 
     def take_turn(self) -> None:
         if self.pending:

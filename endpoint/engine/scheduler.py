@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from endpoint.decoding.steps import Guessable, Path
 from endpoint.engine.job import Job
@@ -108,11 +109,7 @@ class Scheduler:
             or row.has_images
         ):
             return row
-        try:
-            guess = row.path.guess(min(room, self._tree.available))
-        except Exception as error:
-            row.job.fail(error)
-            return row
+        guess = row.job.work(partial(row.path.guess, min(room, self._tree.available))) or ()
         sequence.tokens += guess
         self._tree.allocate(sequence)
         return Row(row.job, row.path, sequence, row.count + len(guess), guess)

@@ -44,6 +44,9 @@ def adopt_newer_config(config: Any) -> None:
     for part in vars(config).values():
         if isinstance(part, transformers.PretrainedConfig):
             adopt_newer_config(part)
+    # Its Qwen masks obey a window that the config has switched off.
+    if getattr(config, "use_sliding_window", True) is False:
+        config.sliding_window = None
     rope = dict(getattr(config, "rope_parameters", None) or {})
     if "full_attention" in rope:
         if "sliding_attention" in rope:

@@ -17,7 +17,7 @@ from endpoint.model import compat
 from endpoint.model.adapters import AdapterSet, attach_adapters, probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
-from endpoint.model.quantized import keep_stored_layout
+from endpoint.model.quantized import keep_stored_layout, steady_8bit_layers
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
 from endpoint.native.library import UnavailableError, kernels
@@ -41,6 +41,8 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     device = _input_device(model)
     if settings.native == "on":
         keep_stored_layout(model)
+    if plan.precision.quantization == "8bit":
+        steady_8bit_layers(model)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
@@ -102,10 +104,19 @@ def _load_base(plan: LoadPlan, settings: Settings) -> Any:
             f"{plan.base.location!r} lacks {len(missing)} weights of {type(model).__name__}, such as "
             f"{missing[0]}; it is incomplete, or not a model that generates text"
         )
+    if plan.precision.prequantized and plan.precision.quantization in ("4bit", "8bit"):
+        _cast_unquantized(model, plan.precision.dtype)
     # peft 0.15 takes any device map to mean that there is a GPU.
     if {str(place) for place in getattr(model, "hf_device_map", {}).values()} == {"cpu"}:
         del model.hf_device_map
     return model.eval().requires_grad_(False)
+
+
+def _cast_unquantized(model: Any, dtype: torch.dtype) -> None:
+    """transformers 5 leaves a quantized checkpoint's other weights in their stored half precision."""
+    for weight in model.parameters():
+        if weight.dtype in (torch.float16, torch.bfloat16) and not hasattr(weight, "quant_state"):
+            weight.data = weight.data.to(dtype)
 
 
 @contextmanager

@@ -75,6 +75,8 @@ class NativeBlocks:
 
     def _block(self, layer: Any, window: int) -> structures.Block:
         attention, feed, width = layer.self_attn, layer.mlp, self._width
+        for module in (layer, attention, feed):
+            _require_own(module)
         queries, keys = self._heads * self.head_size, self.key_heads * self.head_size
         return structures.Block(
             query=self._projection(attention.q_proj, width, queries),
@@ -95,7 +97,7 @@ class NativeBlocks:
     def _projection(self, layer: Any, inputs: int, outputs: int) -> structures.Projection:
         loras = []
         if type(layer) is RoutedLora:
-            self._router = layer._router
+            self._router = layer.router
             block: Any
             for block in layer.blocks:
                 rank = len(block.down)
@@ -118,7 +120,14 @@ class NativeBlocks:
     def _norm(self, norm: Any, size: int) -> structures.Norm:
         if norm is None:
             return structures.Norm()
-        if type(norm).__module__ not in _FAMILIES or norm.weight.shape != (size,) or not norm.weight.is_cpu:
-            raise UnavailableError(f"its blocks hold a {type(norm).__name__}")
+        _require_own(norm)
+        if norm.weight.shape != (size,) or not norm.weight.is_cpu:
+            raise UnavailableError("a norm's size or device differs from the model's")
         self._kept.append(weights := norm.weight.float().contiguous())
         return structures.Norm(weights.data_ptr(), norm.variance_epsilon)
+
+
+def _require_own(module: Any) -> None:
+    """An adapter's wrapper would hand out the base's weights as if they were its own."""
+    if type(module).__module__ not in _FAMILIES:
+        raise UnavailableError(f"its blocks hold a {type(module).__name__}")

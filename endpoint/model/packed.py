@@ -4,27 +4,16 @@ Decoding on a CPU is bound by reading weights, so halving their size nearly halv
 """
 
 import ctypes
-import itertools
 import sys
-import weakref
 from functools import cached_property
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from endpoint.model import fbgemm, quantized
-from endpoint.native.library import available
-from endpoint.native.matrix import Matrix
-
-# torch.compile cannot trace packed weights, so a compiled graph finds its layer by number.
-_layers: weakref.WeakValueDictionary[int, "PackedLinear"] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-_library = torch.library.Library("grammar_endpoint", "FRAGMENT")
-if not hasattr(torch.ops.grammar_endpoint, "packed_linear"):
-    _library.define("packed_linear(Tensor x, int layer, int width) -> Tensor")
-    _library.impl("packed_linear", lambda x, layer, width: _layers[layer].matrix.multiply(x), "CPU")
-    _library.impl("packed_linear", lambda x, layer, width: x.new_empty((*x.shape[:-1], width)), "Meta")
+from endpoint.native.matrix import Matrix, sound
 
 
 class PackedLinear(nn.Module):
@@ -32,8 +21,6 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
         self.matrix: Matrix | fbgemm.HalfMatrix = matrix
-        self._number = next(_numbers)
-        _layers[self._number] = self
 
     @cached_property
     def weight(self) -> Tensor:
@@ -41,20 +28,18 @@ class PackedLinear(nn.Module):
         return nn.Parameter(self.matrix.unpacked(), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return torch.ops.grammar_endpoint.packed_linear(x, self._number, self.out_features)
         return self.matrix.multiply(x)
 
 
 def pack_linear_layers(model: nn.Module, native: str) -> int:
     """For a float32 model. Returns how many layers were packed; `native` is the setting of that name."""
-    packed = 0
+    packed, native = 0, native if native != "off" and sound() else "off"
     # By name, so that each layer's own weights are freed before the next is packed.
     for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
         path, _, own_name = name.rpartition(".")
         parent = model.get_submodule(path)
-        # An adapter's own matrices are too small to gain, and are read directly.
-        if isinstance(parent, nn.ModuleDict):
+        # peft reads the weights of its own matrices and of the layers that it wraps.
+        if isinstance(parent, nn.ModuleDict | BaseTunerLayer):
             continue
         layer = getattr(parent, own_name)
         if matrix := _matrix(layer, native):
@@ -69,7 +54,7 @@ def pack_linear_layers(model: nn.Module, native: str) -> int:
 def _matrix(layer: Any, native: str) -> Matrix | fbgemm.HalfMatrix | None:
     if hasattr(layer, "_hf_hook") or not layer.weight.is_cpu or not layer.weight.numel():
         return None
-    natively = native != "off" and available()
+    natively = native != "off"
     if type(layer) is not nn.Linear:
         return quantized.native_matrix(layer, may_differ=native == "on") if natively else None
     if layer.weight.dtype != torch.float32:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from endpoint.model.loaded import BASE
+from endpoint.model.quantized import keep_stored_layout
 from endpoint.model.saved_adapter import SavedAdapter
 
 _PREFIX = "base_model.model."
@@ -18,6 +19,8 @@ class PeftSwitch:
     def __init__(
         self, model: Any, adapters: Mapping[str, SavedAdapter], tensors: Mapping[str, dict[str, Tensor]]
     ) -> None:
+        # DoRA dequantizes its base layers, and would misread rearranged weights.
+        keep_stored_layout(model)
         # peft finds an adapter's keys by looking for its name in them, so no name may contain another.
         self._slots = {name: f"slot{index}x" for index, name in enumerate(adapters)}
         self._current: str | None = None

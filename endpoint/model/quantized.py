@@ -4,6 +4,7 @@ The kernels keep the activations in float32. bitsandbytes rounds them to 8 bits 
 bfloat16 for 4-bit weights on processors with AVX-512 BF16, so there the two give different numbers.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -22,12 +23,30 @@ def keep_stored_layout(model: nn.Module) -> None:
             vars(layer)["support_avx512bf16_for_cpu"] = False
 
 
+def steady_8bit_layers(model: nn.Module) -> None:
+    # bitsandbytes logs this for every layer in every step.
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear8bitLt":
+            layer.register_forward_pre_hook(_restore_scales)
+
+
+def _is_not_about_casting(record: logging.LogRecord) -> bool:
+    return "inputs will be cast" not in str(record.msg)
+
+
+def _restore_scales(layer: Any, inputs: object) -> None:
+    """On a CPU, DoRA replaces the weight with a copy that has lost them."""
+    if layer.weight.CB is not None and layer.weight.SCB is None:
+        layer.weight.SCB = layer.state.SCB
+
+
 def native_matrix(layer: Any, *, may_differ: bool) -> Matrix | None:
     """None unless it is seen to give the layer's own output, or with `may_differ` nearly that."""
     read = {"Linear4bit": _four_bit, "Linear8bitLt": _eight_bit}.get(type(layer).__name__)
     if read is None or (read is _eight_bit and not may_differ) or (matrix := read(layer)) is None:
         return None
-    x = torch.randn(2, layer.in_features, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(2, layer.in_features, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         own = layer(x).float()
     return (

@@ -100,7 +100,7 @@ class Wrapper(nn.Module):
 class RoutedLayer(Wrapper):
     def __init__(self, base_layer: nn.Module, router: Router) -> None:
         super().__init__(base_layer)
-        self._router = router
+        self.router = router
         # How the batch's rows show in the output: as its first axis, or merged with the tokens' axis.
         # None where they do not, as in an image encoder or an expert, or until it has been seen.
         self.rows_are: Literal["first", "merged"] | None = None
@@ -152,7 +152,7 @@ class RoutedLora(RoutedLayer):
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         outputs: Tensor = self.base_layer(inputs, *args, **kwargs)
-        selection = self._router.selection
+        selection = self.router.selection
         compiling = torch.compiler.is_compiling()
         block: Any
         for block in self.blocks:
@@ -187,13 +187,13 @@ class RoutedCopies(RoutedLayer):
         self._layout = router.register(self._owners, device)
 
     def _stands_for(self) -> nn.Module:
-        rows = self._router.selection.rows
+        rows = self.router.selection.rows
         if len(rows) == 1 and rows[0] in self._owners:
             return self.copies[self._owners.index(rows[0])]
         return self.base_layer
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
-        selection = self._router.selection
+        selection = self.router.selection
         inputs = inputs.to(self._device)
         outputs = None
         if any(row not in self._owners for row in selection.rows):

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC")
+_FLAGS = ("-march=native", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC")
 
 
 class UnavailableError(Exception):
@@ -24,19 +24,10 @@ def kernels() -> ctypes.CDLL:
     return found
 
 
-def available() -> bool:
-    try:
-        kernels()
-    except UnavailableError:
-        return False
-    return True
-
-
 @cache
 def _load(compiler: str) -> ctypes.CDLL | str:
     try:
-        program, *options = shlex.split(compiler)
-        command = [program, "-march=native", *_FLAGS, *options]
+        command = [*shlex.split(compiler), *_FLAGS]
         # The predefined macros name the compiler's version and the processor's features.
         digest = hashlib.sha256(_run([*command, "-dM", "-E", "-x", "c", os.devnull]) + repr(command).encode())
         for source in sorted(_SOURCES.glob("*.[ch]")):
@@ -46,7 +37,7 @@ def _load(compiler: str) -> ctypes.CDLL | str:
             home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
             return _built(command, home / "grammar-endpoint" / name)
         except (OSError, RuntimeError):
-            # The cache cannot be written, or holds a damaged file.
+            # There is no home, or the cache cannot be written.
             with tempfile.TemporaryDirectory() as folder:
                 return _built(command, Path(folder, name))
     except (OSError, ValueError, subprocess.SubprocessError, UnavailableError) as error:
@@ -54,12 +45,14 @@ def _load(compiler: str) -> ctypes.CDLL | str:
 
 
 def _built(command: list[str], file: Path) -> ctypes.CDLL:
-    if not file.exists():
+    if not _is_whole(file):
         file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         # Renamed when whole, since other processes may be starting too.
         with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             partial = Path(folder, file.name)
             _run([*command, "-shared", str(_SOURCES / "kernels.c"), "-o", str(partial), "-lm"])
+            with partial.open("r+b") as built:
+                built.write(hashlib.sha256(built.read()).digest())
             partial.replace(file)
     library = ctypes.CDLL(str(file))
     address, size, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
@@ -69,6 +62,12 @@ def _built(command: list[str], file: Path) -> ctypes.CDLL:
     )
     library.run_blocks.argtypes = (address, address, number)
     return library
+
+
+def _is_whole(file: Path) -> bool:
+    """A build ends with its own digest, because loading a truncated library kills the process."""
+    data = file.read_bytes() if file.exists() else b""
+    return data[-32:] == hashlib.sha256(data[:-32]).digest()
 
 
 def _run(command: list[str]) -> bytes:

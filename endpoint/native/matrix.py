@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from endpoint.native.library import kernels
+from endpoint.native.library import UnavailableError, kernels
 
 # Inputs that share a scale in the 4-bit format.
 CODE_BLOCK = 64
@@ -51,12 +51,12 @@ class Matrix:
         self._library = kernels()
         self.format, (self.outputs, self.inputs) = format, entries.shape
         lanes = self._library.lanes()
-        panels = _in_panels(entries, lanes)
-        if format is not Format.FLOAT32:
-            per_lane = 8 if format is Format.CODE4 else 4 // entries.itemsize
-            panels = panels.reshape(len(panels), -1, per_lane, lanes).transpose(2, 3)
-        if format is Format.CODE4:
-            panels = panels[..., 0::2] | panels[..., 1::2] << 4
+        first = _words(format, entries[:1], lanes)
+        panels = first.new_empty((-(-self.outputs // (2 * lanes)), *first.shape[1:]))
+        for rows, own in zip(
+            entries.split(_ROWS_AT_ONCE), panels.split(_ROWS_AT_ONCE // (2 * lanes)), strict=True
+        ):
+            own.copy_(_words(format, rows, lanes))
         parts = (
             panels,
             None if scales is None else _in_panels(scales.float(), lanes),
@@ -72,7 +72,7 @@ class Matrix:
     def lossless(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
         """Float32 weights, in 16 bits if that holds every one of them."""
         if all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(_ROWS_AT_ONCE)):
-            return cls(Format.BFLOAT16, weight.bfloat16(), bias)
+            return cls(Format.BFLOAT16, weight, bias)
         if all(torch.equal(halves.float() * scales, rows) for rows, halves, scales in _as_halves(weight)):
             _, halves, scales = zip(*_as_halves(weight), strict=True)
             return cls(Format.FLOAT16, torch.cat(halves), bias, torch.cat(scales))
@@ -99,6 +99,14 @@ class Matrix:
         return weights.transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()
 
 
+def _words(format: Format, entries: Tensor, lanes: int) -> Tensor:
+    panels = _in_panels(entries.bfloat16() if format is Format.BFLOAT16 else entries, lanes)
+    if format is not Format.FLOAT32:
+        per_lane = 8 if format is Format.CODE4 else 4 // panels.itemsize
+        panels = panels.reshape(len(panels), -1, per_lane, lanes).transpose(2, 3)
+    return panels[..., 0::2] | panels[..., 1::2] << 4 if format is Format.CODE4 else panels
+
+
 def _in_panels(table: Tensor, lanes: int) -> Tensor:
     """[output, column] as [panel, column, output in the panel], with zeros to fill the last panel."""
     padded = functional.pad(table.detach(), (0, 0, 0, -len(table) % (2 * lanes)))
@@ -110,3 +118,15 @@ def _as_halves(weight: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     for rows in weight.split(_ROWS_AT_ONCE):
         scales = 2.0 ** (rows.abs().amax(1, keepdim=True).frexp().exponent - 15).clamp(-100, 100)
         yield rows, (rows / scales).half(), scales
+
+
+def sound() -> bool:
+    """Whether the kernels build here and multiply rightly, since the model's own layers will rest on them."""
+    weight, x = (torch.arange(rows * 64, dtype=torch.float32).view(rows, 64).sin() for rows in (40, 13))
+    try:
+        return all(
+            torch.allclose(Matrix.lossless(each).multiply(x), x @ each.T, atol=1e-3)
+            for each in (weight, weight.bfloat16().float(), weight.half().float())
+        )
+    except UnavailableError:
+        return False

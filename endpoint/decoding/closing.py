@@ -33,7 +33,8 @@ class Closer:
     def __init__(self, vocabulary: Vocabulary, grammar: Grammar) -> None:
         self._vocabulary, self._hopeless = vocabulary, _hopeless.setdefault(grammar, set())
         self._view = ByteView.of(vocabulary)
-        self._last: Path = ()
+        # The ending found last, and its tokens.
+        self._last: tuple[bytes, Path] = b"", ()
         self._here: Path = ()
         self._wait = self._failures = 0
         self._lost = False
@@ -48,13 +49,14 @@ class Closer:
         if path or (token, room) not in self._hopeless:
             self._here, after = path, matcher.copy()
             after.consume(token)
-            ending = yield from self._ending(after, data + self._vocabulary.pieces[token], room - 1)
+            ending = yield from self._ending(after, data, self._vocabulary.pieces[token], room - 1)
             if ending is not None:
-                self._last, self._lost, slack = ending, False, room - 1 - len(ending)
+                self._last = b"".join(self._vocabulary.pieces[each] for each in ending), ending
+                self._lost, slack = False, room - 1 - len(ending)
                 self._wait = slack // 4 if slack > 64 else 0
                 return None
             # This token can have put an ending out of reach only if one was in reach before.
-            if not self._lost and (ending := (yield from self._ending(matcher, data, room))) is not None:
+            if not self._lost and (ending := (yield from self._ending(matcher, data, b"", room))) is not None:
                 return ending
             if not path and len(self._hopeless) < _MOST_REMEMBERED:
                 self._hopeless.add((token, room))
@@ -62,14 +64,25 @@ class Closer:
         self._failures, self._wait, self._lost = self._failures + 1, room // 3, True
         return None
 
-    def _ending(self, matcher: Matcher, data: bytes, room: int) -> Generator[Path, Floats, Path | None]:
+    def _adapted(self, matcher: Matcher, piece: bytes, room: int) -> Path | None:
+        """The last ending, less what `piece` has just written of it. Most tokens need no more than that."""
+        text, tokens = self._last
+        written = b"".join(piece.split())
+        if written and text.startswith(written) and matcher.completed_by(rest := text[len(written) :]):
+            shorter = fewest_tokens(self._vocabulary, rest)
+            return shorter if shorter and len(shorter) <= room else None
+        return tokens if text and len(tokens) <= room and matcher.completed_by(text) else None
+
+    def _ending(
+        self, matcher: Matcher, data: bytes, piece: bytes, room: int
+    ) -> Generator[Path, Floats, Path | None]:
         if matcher.complete:
             return ()
-        if len(self._last) <= room and self._completes(matcher.copy(), self._last):
-            return self._last
+        if adapted := self._adapted(matcher, piece, room):
+            return adapted
         for attempt in range(len(_IN_STRINGS)):
             probe = matcher.copy()
-            found = yield from self._search(probe, data, room, attempt)
+            found = yield from self._search(probe, data + piece, room, attempt)
             tokens = fewest_tokens(self._vocabulary, found) if probe.complete else None
             if tokens and len(tokens) <= room:
                 return tokens
@@ -78,15 +91,12 @@ class Closer:
                 break
         return None
 
-    def _completes(self, matcher: Matcher, tokens: Path) -> bool:
-        return all(takes(matcher, token) for token in tokens) and matcher.complete
-
     def _search(
         self, matcher: Matcher, data: bytes, room: int, attempt: int
     ) -> Generator[Path, Floats, bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
-        limit, recount = _BYTES_PER_TOKEN * room, room
+        limit, recount, forced = _BYTES_PER_TOKEN * room, room, False
         while not matcher.complete and len(found) < limit:
             if found and len(found) % _BYTES_BETWEEN_PAUSES == 0:
                 yield self._here
@@ -95,15 +105,21 @@ class Closer:
                     if spent > room + _CUT_WORD_TOKENS:
                         break
                     recount = len(found) * 5 // 4
-            liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
-            byte = liked[0]
-            # Inside a string a mask is dear, and the closing quote is usually allowed.
-            if not (state and byte in self._view.token and takes(matcher, self._view.token[byte])):
+            byte = _QUOTE
+            # Inside a string a mask is dear, and the closing quote is usually allowed. In a key it is not.
+            may_close = state and not (forced and found[-1] != _QUOTE) and byte in self._view.token
+            if not (may_close and takes(matcher, self._view.token[byte])):
                 allowed = self._view.among(matcher.allowed())
                 if not allowed:
                     break
-                # The second attempt varies its bytes, to get out of a loop in a pattern.
-                byte = min(allowed, key=lambda b: (used[b] * attempt * bool(state), _rank(liked, b)))
+                byte, forced = allowed[0], len(allowed) == 1
+                if not forced:
+                    liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
+                    # The second attempt varies its bytes, to get out of a loop in a pattern.
+                    byte = min(
+                        allowed,
+                        key=lambda b: (used[b] * attempt * bool(state) * (b != _QUOTE), _rank(liked, b)),
+                    )
                 matcher.consume(self._view.token[byte])
             used[byte] += 1
             found.append(byte)

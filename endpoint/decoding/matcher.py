@@ -75,6 +75,14 @@ class Matcher:
             raise RequestError("grammar", f"does not allow token {token} here")
         self._tokens.append(token)
 
+    def completed_by(self, text: bytes) -> bool:
+        """Whether `text` would make a whole string of the language. The position stays."""
+        engine = self._engine.deep_copy()
+        try:
+            return feed(engine, self._table.byte_tokens(text)) and engine.is_accepting()
+        except RequestError:
+            return False
+
     def copy(self) -> "Matcher":
         twin = copy.copy(self)
         twin._engine, twin._tokens = self._engine.deep_copy(), list(self._tokens)

@@ -33,7 +33,8 @@ def test_the_readmes_commands_run(tmp_path, tiny_folder, monkeypatch, capsys):
     lora.save(tmp_path / "my-adapter", tiny_folder)
     install, *commands, serve, curl = "".join(blocks("README.md", "sh")).splitlines()
     assert (install, serve) == ("pip install .", "endpoint serve")
-    demo = subprocess.run(["make", "--dry-run", "demo"], cwd=ROOT, capture_output=True, text=True, check=True)
+    dry_run = ["make", "--dry-run", "--no-print-directory", "demo"]
+    demo = subprocess.run(dry_run, cwd=ROOT, capture_output=True, text=True, check=True)
     printed = []
     for command in (demo.stdout.rpartition(".venv/bin/")[2].replace("\\\n", ""), *commands):
         program, *arguments = shlex.split(command)

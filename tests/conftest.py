@@ -28,3 +28,17 @@ def tiny_folder(tmp_path_factory):
     from tests import tiny
 
     return tiny.save(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="module")
+def half_precision(tmp_path_factory):
+    """A checkpoint saved in bfloat16, and the same weights in float32."""
+    import torch
+
+    from tests import tiny
+
+    folder, model = tmp_path_factory.mktemp("bf16"), tiny.make_model(attention_bias=True)
+    for parameter in model.parameters():
+        parameter.data = (parameter.data + 0.1 * torch.randn_like(parameter)).bfloat16()
+    tiny.save(folder, model)
+    return folder, model.float()

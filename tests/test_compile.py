@@ -68,16 +68,6 @@ def greedy_together(handler, names, monkeypatch):
         return list(threads.map(ask, names))
 
 
-@pytest.fixture(scope="module")
-def half_precision(tmp_path_factory):
-    """A checkpoint saved in bfloat16, and the same weights in float32."""
-    folder, model = tmp_path_factory.mktemp("bf16"), tiny.make_model(attention_bias=True)
-    for parameter in model.parameters():
-        parameter.data = (parameter.data + 0.1 * torch.randn_like(parameter)).bfloat16()
-    tiny.save(folder, model)
-    return folder, model.float()
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_compiled_step_runs_and_new_lengths_do_not_recompile(half_precision, device):
     folder, model = half_precision

@@ -28,16 +28,6 @@ from tests.toy import fit
 needs_fbgemm = pytest.mark.skipif(not fbgemm.supported(), reason="this processor has no FBGEMM")
 
 
-@pytest.fixture(scope="module")
-def half_precision(tmp_path_factory):
-    """A checkpoint saved in bfloat16, and the same weights in float32."""
-    folder, model = tmp_path_factory.mktemp("bf16"), tiny.make_model(attention_bias=True)
-    for parameter in model.parameters():
-        parameter.data = (parameter.data + 0.1 * torch.randn_like(parameter)).bfloat16()
-    tiny.save(folder, model)
-    return folder, model.float()
-
-
 @pytest.mark.parametrize("native", ["auto", pytest.param("off", marks=needs_fbgemm)])
 def test_a_16_bit_checkpoint_is_packed_and_gives_the_same_logprobs(half_precision, native):
     payload, found = {"inputs": "hello world", "details": True, "max_new_tokens": 16}, {}

@@ -47,6 +47,13 @@ def obstacle(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> st
     return None
 
 
+def distance(logits: Tensor, expected: Tensor) -> Tensor:
+    """As a share of the expected logits' spread, over those that are finite."""
+    known = expected.isfinite()
+    logits, expected = logits[known], expected[known]
+    return (logits - expected).norm() / (expected - expected.mean()).norm().clamp(min=1e-9)
+
+
 def rounding(loaded: LoadedModel) -> float:
     """How far rounding alone may move the trial's logits."""
     kinds = {type(module).__name__ for module in loaded.model.modules()}
@@ -95,10 +102,7 @@ def _trial(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> floa
         pooled = run([first, second], {})
     for logits, sequence, images in ((pooled[0], first, media), (pooled[1], second, {})):
         plain = plain_logits(loaded, sequence.tokens, adapter, dict(images))[-1].float()
-        known = plain.isfinite()
-        errors.append(
-            (logits - plain)[known].norm() / (plain[known] - plain[known].mean()).norm().clamp(min=1e-9)
-        )
+        errors.append(distance(logits, plain))
     return float(torch.stack(errors).max().nan_to_num(nan=torch.inf))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from endpoint.engine.blocks import BlockCompiler, CompiledCache
-from endpoint.engine.checks import rounding
+from endpoint.engine.checks import distance, rounding
 from endpoint.engine.prefixes import RESERVED_SLOTS, Sequence
 from endpoint.engine.recording import RecordedStep, waits_on_device
 from endpoint.engine.runner import Runner, Work, build_inputs
@@ -80,9 +80,7 @@ class CompiledStep:
                 self._compare_with_eager(_trial_work(token, rows), [default] * rows)
 
     def _compare_with_eager(self, work: list[Work], adapters: list[str]) -> None:
-        found, eager = self._logits(work, adapters), self._runner.run(work, adapters)
-        found, eager = found[eager.isfinite()], eager[eager.isfinite()]
-        error = float((found - eager).norm() / (eager - eager.mean()).norm().clamp(min=1e-9))
+        error = float(distance(self._logits(work, adapters), self._runner.run(work, adapters)))
         if not error <= rounding(self._loaded):
             raise RuntimeError(f"its logits differ from eager ones by {error:.2%}")
 

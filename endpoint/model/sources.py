@@ -106,6 +106,11 @@ def find_source(name: str, revision: str | None = None) -> Source:
     return Source(name, frozenset(file.rfilename for file in info.siblings or ()), revision, info.sha)
 
 
+def is_jinja(chat_template: str) -> bool:
+    """Otherwise the setting names a file."""
+    return "{{" in chat_template or "{%" in chat_template
+
+
 def is_hub_id(name: str) -> bool:
     return _HUB_ID.fullmatch(name) is not None
 

@@ -12,7 +12,7 @@ from transformers import AutoProcessor
 from endpoint.errors import RequestError, SetupError
 from endpoint.files import read_text
 from endpoint.model import compat
-from endpoint.model.sources import Source, explained
+from endpoint.model.sources import Source, explained, is_jinja
 from endpoint.settings import Settings
 
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"}
@@ -83,7 +83,7 @@ def choose_template(sources: Sequence[Source], tokenizer: Any, settings: Setting
 
 
 def _template_setting(value: str) -> str:
-    if "{{" not in value and "{%" not in value:
+    if not is_jinja(value):
         try:
             return read_text(os.path.expanduser(value))
         except RequestError as error:

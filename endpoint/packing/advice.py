@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from endpoint.checking.files import is_inside, lfs_pointers
-from endpoint.model.sources import Source, is_hub_id
+from endpoint.model.sources import Source, is_hub_id, is_jinja
 from endpoint.packing import contents
 
 _HOSTS_OWN = {"fastapi", "starlette", "uvicorn", "torch", "transformers"}
@@ -39,7 +39,7 @@ def about_paths(settings: Mapping[str, Any], folder: Path) -> Iterator[str]:
         if not (is_on_hub(path, folder) or is_carried(path, folder)):
             yield f"the adapter {name!r} is outside the folder; move it in, or give its Hub id"
     template = settings.get("chat_template")
-    if template and not contents.is_jinja(template) and not is_carried(template, folder):
+    if template and not is_jinja(template) and not is_carried(template, folder):
         yield f"the host will not have the chat template {template!r}; move it into the folder"
 
 

@@ -45,11 +45,6 @@ def package_of(requirement: str) -> str:
     return re.split(r"[^\w.-]", requirement)[0].lower()
 
 
-def is_jinja(chat_template: str) -> bool:
-    """Otherwise the setting names a file."""
-    return "{{" in chat_template or "{%" in chat_template
-
-
 def settings_file(settings: Mapping[str, Any]) -> bytes:
     lines = [f"{name} = {_toml(value)}\n" for name, value in settings.items()]
     return (_SETTINGS_HEADER + "".join(lines)).encode()

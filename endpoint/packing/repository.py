@@ -10,7 +10,7 @@ from typing import Any
 from endpoint.checking.files import models_in
 from endpoint.errors import SetupError
 from endpoint.files import read_text
-from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, find_source, is_hub_id
+from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, find_source, is_hub_id, is_jinja
 from endpoint.packing import advice, contents
 from endpoint.packing.ledger import Ledger
 from endpoint.settings import SETTINGS_FILE, load_settings
@@ -137,7 +137,7 @@ def _portable(name: str, value: Any, folder: Path) -> Any:
     if name not in ("model", "base_model", "an adapter", "chat_template"):
         return list(value) if isinstance(value, tuple) else value
     is_template = name == "chat_template"
-    if is_template and contents.is_jinja(value):
+    if is_template and is_jinja(value):
         return value
     path = Path(os.path.abspath(os.path.expanduser(value)))
     if os.path.isfile(path) if is_template else os.path.isdir(path):

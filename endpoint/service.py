@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import endpoint
-from endpoint import defaults
+from endpoint import prepare as defaults
 from endpoint.decoding.decode import decode
 from endpoint.decoding.draft import scored
 from endpoint.decoding.grammar import GrammarCache
@@ -34,7 +34,7 @@ from endpoint.events import Ended, Event, Failed, Scored, Started
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.loading import load_model
 from endpoint.model.packed import pack_linear_layers
-from endpoint.model.prompt import Prompt, Prompter
+from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
 from endpoint.settings import VALIDATION_WORKERS, Settings
 from endpoint.tools import ToolUse

@@ -8,11 +8,11 @@ from functools import cache
 
 import numpy as np
 
-from endpoint.constraint import parse_constraint
 from endpoint.decoding.compiling import Budget
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.schema import Schema
 from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
 from tests import tiny
 

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from endpoint.constraint import Constraint
 from endpoint.decoding.compiling import Budget
 from endpoint.decoding.gbnf import parse_gbnf
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.lark import rules_to_lark
 from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.conftest import SHARED, needs_shared
 from tests.masks import compiled, cpu_time_under, passes, wander

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from endpoint.constraint import Constraint
 from endpoint.decoding import compiling
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.errors import OverloadedError, RequestError
+from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.masks import END, TOKENIZER, VOCABULARY, compiled, cpu_time_under, passes, schema_of
 

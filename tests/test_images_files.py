@@ -15,8 +15,8 @@ import PIL.ImageOps
 import pytest
 
 from endpoint.errors import RequestError
-from endpoint.model import download
-from endpoint.model.images import read_image
+from endpoint.prompt import download
+from endpoint.prompt.images import read_image
 from endpoint.settings import Settings
 from tests.pictures import file_of
 

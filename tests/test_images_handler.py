@@ -7,7 +7,7 @@ import torch
 from transformers import LlavaForConditionalGeneration
 
 from endpoint import EndpointHandler, RequestError
-from endpoint.model.images import read_image
+from endpoint.prompt.images import read_image
 from tests import pictures
 from tests.pictures import drawn
 

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoConfig, AutoProcessor, LlamaConfig
 
 from endpoint.errors import RequestError
-from endpoint.messages import parse_messages
-from endpoint.model.images import read_image
-from endpoint.model.prompt import Prompter
+from endpoint.prompt.images import read_image
+from endpoint.prompt.prompt import Prompter
 from endpoint.request import Image, Request
+from endpoint.request.messages import parse_messages
 from endpoint.settings import Settings
 from tests import pictures, templates, tiny
 from tests.pictures import TOKENS_PER_IMAGE, drawn
@@ -155,7 +155,7 @@ def test_the_probe_has_one_image():
 
 
 def test_prompts_do_not_import_pillow():
-    code = "import sys; sys.modules['PIL'] = None; import endpoint.model.prompt, endpoint.tools"
+    code = "import sys; sys.modules['PIL'] = None; import endpoint.prompt.prompt, endpoint.tools"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

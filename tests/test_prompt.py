@@ -8,9 +8,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from endpoint.errors import RequestError
-from endpoint.messages import parse_messages
-from endpoint.model.prompt import Prompter
+from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
+from endpoint.request.messages import parse_messages
 from endpoint.settings import Settings
 from tests import templates, tiny
 from tests.conftest import REAL_MODEL

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from endpoint import EndpointHandler, RequestError
-from endpoint.constraint import parse_constraint
 from endpoint.decoding.draft import Draft
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.guessing import Guesser
@@ -19,6 +18,7 @@ from endpoint.engine.job import Job
 from endpoint.events import Ended, Failed
 from endpoint.model import fbgemm, packed
 from endpoint.request import Sampling
+from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids

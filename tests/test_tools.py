@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from transformers import LlamaConfig
 
-from endpoint.constraint import parse_constraint
 from endpoint.decoding import regex_syntax
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
 from endpoint.events import Finished, Scored, Text, Token, ToolCall
-from endpoint.messages import parse_messages
-from endpoint.model.prompt import Prompter
+from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
+from endpoint.request.constraint import parse_constraint
+from endpoint.request.messages import parse_messages
+from endpoint.request.tools import parse_tools
 from endpoint.settings import Settings
-from endpoint.tooling import parse_tools
 from endpoint.tools import ToolUse, schemas
 from tests import templates, tiny
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from endpoint.tooling import Tool
+from endpoint.request.tools import Tool
 from endpoint.tools.forms import forms_of
 from endpoint.tools.parser import CallParser, Delta
 

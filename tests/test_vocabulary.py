@@ -2,10 +2,10 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
-from endpoint.constraint import Constraint
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests import tiny
 from tests.conftest import REAL_MODEL

@@ -10,7 +10,6 @@ from scipy import stats
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from endpoint.constraint import parse_constraint
 from endpoint.decoding.decode import decode
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.task import Task
@@ -18,6 +17,7 @@ from endpoint.decoding.trie import Trie
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.events import Started, collect
 from endpoint.request import Sampling
+from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
 
 END = 0

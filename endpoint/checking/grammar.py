@@ -11,12 +11,12 @@ from transformers import ByT5Tokenizer
 
 from endpoint.checking.examples import derivations, walks
 from endpoint.checking.report import Report
-from endpoint.constraint import Constraint
 from endpoint.decoding.compiling import Budget
 from endpoint.decoding.gbnf import parse_gbnf
 from endpoint.decoding.grammar import Grammar, GrammarCache
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 
 _KINDS = {"ebnf": "GBNF", "json": "JSON Schema", "regex": "regular expression", "choice": "list of choices"}

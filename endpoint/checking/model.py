@@ -16,8 +16,8 @@ from endpoint.errors import SetupError
 from endpoint.model.adapters import probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
 from endpoint.model.plan import LoadPlan, plan_load
-from endpoint.model.prompt import Prompt, Prompter
 from endpoint.model.sources import Source, explained
+from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
 from endpoint.service import Service
 from endpoint.settings import Settings

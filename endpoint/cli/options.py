@@ -3,9 +3,9 @@
 import argparse
 from dataclasses import fields
 
-from endpoint.constraint import Constraint, choice_constraint, parse_constraint, schema_constraint
 from endpoint.errors import RequestError
 from endpoint.files import read_text
+from endpoint.request.constraint import Constraint, choice_constraint, parse_constraint, schema_constraint
 from endpoint.settings import DEFAULT_MODEL, Settings, load_settings
 
 _SETTINGS = {setting.name: setting for setting in fields(Settings) if setting.name != "model"}

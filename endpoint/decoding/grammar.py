@@ -5,7 +5,6 @@ import re
 
 from llguidance import LLMatcher
 
-from endpoint.constraint import Constraint
 from endpoint.decoding.compiling import NAMED_TOKEN, Budget, check_size
 from endpoint.decoding.gbnf import parse_gbnf
 from endpoint.decoding.keeping import SizedCache, estimated_bytes
@@ -16,6 +15,7 @@ from endpoint.decoding.schema import Schema
 from endpoint.decoding.terminals import regex_to_lark
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]

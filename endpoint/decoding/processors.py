@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint.constraint import parse_constraint
 from endpoint.decoding.asap import weighed
 from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.matcher import Matcher
@@ -18,6 +17,7 @@ from endpoint.decoding.steps import Path
 from endpoint.decoding.trie import Cursor, Trie
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
+from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
 
 

@@ -14,7 +14,7 @@ Streamer = Callable[[Sequence[Event]], Iterable[Json]]
 
 
 class Infill(Protocol):
-    """Makes an editor's prompts. See `endpoint.model.infill`."""
+    """Makes an editor's prompts. See `endpoint.prompt.infill`."""
 
     @property
     def fills_middle(self) -> bool: ...

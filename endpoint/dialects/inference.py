@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, get_args
 
-from endpoint.constraint import parse_constraint
 from endpoint.errors import RequestError
 from endpoint.events import Reply, Sample, Scored, Token
-from endpoint.messages import parse_messages
 from endpoint.request import Alignment, Image, Message, Request, Sampling, Template
+from endpoint.request.constraint import parse_constraint
+from endpoint.request.messages import parse_messages
+from endpoint.request.tools import parse_tools
 from endpoint.settings import ResponseStyle, Settings
-from endpoint.tooling import parse_tools
 from endpoint.values import (
     as_bool,
     as_choice,

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from endpoint.constraint import parse_constraint
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire
 from endpoint.dialects.fields import OPENAI_ONLY, Fields, read_sampling, read_shared, verdict
 from endpoint.events import Event, Finished, Text, Token
 from endpoint.request import Image, Request
+from endpoint.request.constraint import parse_constraint
 from endpoint.values import as_text, as_texts
 
 _KINDS: tuple[Literal["image", "seg", "depth"], ...] = ("image", "seg", "depth")

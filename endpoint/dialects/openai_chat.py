@@ -8,9 +8,9 @@ from endpoint.dialects.fields import Fields, tool_calls, verdict
 from endpoint.dialects.openai_options import read_options, wants_usage
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Scored, Text, Token, ToolCall
-from endpoint.messages import parse_messages
 from endpoint.request import Request
-from endpoint.tooling import parse_tools
+from endpoint.request.messages import parse_messages
+from endpoint.request.tools import parse_tools
 
 _PYTHON_TAG = b"<|python_tag|>"
 

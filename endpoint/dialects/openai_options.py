@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from endpoint.constraint import Constraint, choice_constraint, parse_constraint, schema_constraint
 from endpoint.dialects.exchange import Deployment
 from endpoint.dialects.fields import PICTURES, Fields, read_sampling, read_shared
 from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint, choice_constraint, parse_constraint, schema_constraint
 from endpoint.values import as_choice, as_text
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import get_args
 
-from endpoint.constraint import parse_constraint
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire, best_first
 from endpoint.dialects.fields import (
     OPENAI_ONLY,
@@ -20,6 +19,7 @@ from endpoint.dialects.fields import (
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Finished, Reply, Sample, Scored, Started, Text, Token
 from endpoint.request import Request, Template
+from endpoint.request.constraint import parse_constraint
 from endpoint.values import as_bool, as_choice, as_text
 
 _STATUSES = {"validation": 422, "generation": 424}

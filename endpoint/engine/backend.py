@@ -16,8 +16,8 @@ from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.engine.runner import Runner, unwrapped
 from endpoint.errors import SetupError
 from endpoint.model.loaded import LoadedModel
-from endpoint.model.prompt import Prompt
 from endpoint.native.library import UnavailableError
+from endpoint.prompt.prompt import Prompt
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)

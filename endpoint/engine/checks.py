@@ -9,7 +9,7 @@ from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.engine.runner import Runner, on_device, unwrapped
 from endpoint.model import compat
 from endpoint.model.loaded import LoadedModel
-from endpoint.model.prompt import Prompt
+from endpoint.prompt.prompt import Prompt
 
 
 def independent_length(loaded: LoadedModel) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from endpoint.decoding.sampling import Floats
 from endpoint.decoding.steps import Path, Steps, TimeUp
 from endpoint.errors import GenerationError, RequestError
-from endpoint.model.prompt import Prompt
+from endpoint.prompt.prompt import Prompt
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")

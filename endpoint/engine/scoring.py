@@ -10,7 +10,7 @@ from endpoint.engine.checks import plain_logits
 from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.engine.runner import Runner
 from endpoint.model.loaded import LoadedModel
-from endpoint.model.prompt import Prompt
+from endpoint.prompt.prompt import Prompt
 
 _CHUNK = 128
 

@@ -100,7 +100,7 @@ class Backend:
 
     def _build(self) -> Ready:
         # Imported here so that the port opens without waiting for torch.
-        from endpoint.model.infill import Infiller
+        from endpoint.prompt.infill import Infiller
         from endpoint.service import Service
 
         service = Service(self._path, self.settings)

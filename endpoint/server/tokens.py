@@ -2,10 +2,10 @@
 
 from endpoint.dialects.exchange import Json
 from endpoint.dialects.fields import Fields
-from endpoint.messages import parse_messages
 from endpoint.request import Request
+from endpoint.request.messages import parse_messages
+from endpoint.request.tools import parse_tools
 from endpoint.server.backend import Ready
-from endpoint.tooling import parse_tools
 from endpoint.values import as_text
 
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from endpoint.errors import RequestError
-from endpoint.model.chat import Markup, Part, parts_of
-from endpoint.model.prompt import Prompt, Prompter
+from endpoint.prompt.chat import Markup, Part, parts_of
+from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Message, Request
-from endpoint.tooling import Tool
+from endpoint.request.tools import Tool
 from endpoint.tools.forms import CLOSE_CALL, OPEN_CALL, Format, built_in_argument
 
 _PROBE_TOOL = Tool("qx7tool", "Qx7description", {"type": "object", "properties": {}})

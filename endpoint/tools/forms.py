@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from endpoint.tooling import Tool
+from endpoint.request.tools import Tool
 
 Format = Literal["hermes", "llama3", "generic"]
 

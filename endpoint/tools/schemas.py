@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from endpoint.constraint import Constraint
 from endpoint.decoding.compiling import Budget, check_size
 from endpoint.decoding.keeping import SizedCache, estimated_bytes
 from endpoint.decoding.schema import Schema
 from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint
+from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
-from endpoint.tooling import Tool, Tools
 from endpoint.tools.forms import built_in_argument
 
 # With no keyword but these, `properties` lists every argument that the schema speaks of.

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from endpoint.constraint import Constraint
 from endpoint.decoding.keeping import SizedCache
 from endpoint.decoding.schema import Schema
 from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
 from endpoint.events import Event
-from endpoint.model.prompt import Prompt, Prompter
+from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
+from endpoint.request.constraint import Constraint
+from endpoint.request.tools import Tools
 from endpoint.settings import Settings
-from endpoint.tooling import Tools
 from endpoint.tools.conversation import Conversation
 from endpoint.tools.forms import CLOSE_CALL, OPEN_CALL, PYTHON_TAG, Format, forms_of
 from endpoint.tools.lark import call_grammar, text_grammar

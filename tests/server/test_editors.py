@@ -3,7 +3,7 @@ import pytest
 from tokenizers import AddedToken
 
 from endpoint.decoding.vocabulary import Vocabulary
-from endpoint.model.infill import Infiller
+from endpoint.prompt.infill import Infiller
 from tests import tiny as tiny_models
 
 ROUTE = "/v1/engines/copilot-codex/completions"

@@ -10,7 +10,7 @@ import openai
 import PIL.Image
 import pytest
 
-from endpoint.constraint import parse_constraint
+from endpoint.request.constraint import parse_constraint
 from tests import pictures, templates
 from tests import tiny as tiny_models
 from tests.server import running

@@ -10,7 +10,7 @@ import PIL.ExifTags
 import PIL.Image
 
 from endpoint.errors import RequestError
-from endpoint.model.download import download
+from endpoint.prompt.download import download
 from endpoint.settings import Settings
 from endpoint.values import shown
 

@@ -8,10 +8,10 @@ from typing import Any, cast
 import torch
 
 from endpoint.errors import RequestError
-from endpoint.model.chat import ChatTemplate, parts_of, template_of
-from endpoint.model.encoding import Encoder, unescape
-from endpoint.model.markers import place_in_chat, place_in_text
-from endpoint.model.vision import Vision
+from endpoint.prompt.chat import ChatTemplate, parts_of, template_of
+from endpoint.prompt.escaping import Encoder, unescape
+from endpoint.prompt.markers import place_in_chat, place_in_text
+from endpoint.prompt.vision import Vision
 from endpoint.request import Image, Message, Request
 from endpoint.settings import Settings
 from endpoint.values import as_text, shown

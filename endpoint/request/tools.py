@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from endpoint.constraint import schema_constraint
 from endpoint.errors import RequestError
+from endpoint.request.constraint import schema_constraint
 from endpoint.values import as_choice, as_text, shown, suggestion
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpoint.errors import RequestError
-from endpoint.model.encoding import Encoder
+from endpoint.prompt.escaping import Encoder
 from endpoint.request import Image, Message
 
 _PROBE = "Qx7probe"

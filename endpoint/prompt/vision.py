@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from endpoint.errors import RequestError
-from endpoint.model.encoding import Encoder, is_escaped
+from endpoint.prompt.escaping import Encoder, is_escaped
 from endpoint.request import Image
 from endpoint.settings import Settings
 
@@ -63,7 +63,7 @@ class Vision:
         return Encoded(ids[start:stop], media, _digest(media), last + 1 - start)
 
     def _process(self, text: str, images: Sequence[Image], add_opening: bool) -> dict[str, Any]:
-        from endpoint.model.images import read_image  # Text models run without Pillow.
+        from endpoint.prompt.images import read_image  # Text models run without Pillow.
 
         pictures, seen = [], Counter[str]()
         for image in images:

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from endpoint.constraint import Constraint
 from endpoint.errors import RequestError
-from endpoint.tooling import Tools
+from endpoint.request.constraint import Constraint
+from endpoint.request.tools import Tools
 from endpoint.values import shown
 
 Alignment = Literal["mask", "asap", "exact", "smc"]

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from endpoint.errors import GenerationError, OverloadedError, RequestError, SetupError
 
 if TYPE_CHECKING:
-    from endpoint.decoding.processors import AlignedLogitsProcessor, GrammarLogitsProcessor
     from endpoint.handler import EndpointHandler
+    from endpoint.processors import AlignedLogitsProcessor, GrammarLogitsProcessor
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,8 +22,8 @@ __all__ = [
 
 # Imported on first use, so that `endpoint --help` and the client do not wait for torch.
 _HEAVY = {
-    "AlignedLogitsProcessor": "endpoint.decoding.processors",
-    "GrammarLogitsProcessor": "endpoint.decoding.processors",
+    "AlignedLogitsProcessor": "endpoint.processors",
+    "GrammarLogitsProcessor": "endpoint.processors",
     "EndpointHandler": "endpoint.handler",
 }
 

@@ -15,15 +15,12 @@ import torch
 
 import endpoint
 from endpoint import prepare as defaults
+from endpoint.decoding.aligned.store import Setup, TrieStore, describe_setup
+from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
-from endpoint.decoding.draft import scored
-from endpoint.decoding.grammar import GrammarCache
-from endpoint.decoding.spelling import ids_by_piece
-from endpoint.decoding.steps import Steps, TimeUp
+from endpoint.decoding.protocol import Steps, TimeUp
+from endpoint.decoding.sample import scored
 from endpoint.decoding.task import Task
-from endpoint.decoding.trie import Trie
-from endpoint.decoding.tries import Setup, TrieStore, describe_setup
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.engine.backend import build_backend
 from endpoint.engine.batching import Batching
 from endpoint.engine.job import Job
@@ -31,6 +28,9 @@ from endpoint.engine.loop import Engine
 from endpoint.engine.scoring import score_prompt
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Scored, Started
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.spelling import ids_by_piece
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.loading import load_model
 from endpoint.model.packed import pack_linear_layers

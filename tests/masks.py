@@ -8,10 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from endpoint.decoding.compiling import Budget
-from endpoint.decoding.grammar import GrammarCache
-from endpoint.decoding.schema import Schema
-from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.limits import Budget
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
 from tests import tiny

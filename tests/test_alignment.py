@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
+from endpoint.decoding.aligned.store import TrieStore
+from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
-from endpoint.decoding.steps import TimeUp
-from endpoint.decoding.trie import Trie
-from endpoint.decoding.tries import TrieStore
+from endpoint.decoding.protocol import TimeUp
 from endpoint.events import Finished, Started, collect
 from endpoint.request import Sampling
 from tests.toy import END, Toy, distance, fit, texts

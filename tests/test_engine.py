@@ -14,11 +14,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpoint import EndpointHandler, GenerationError, OverloadedError
-from endpoint.decoding.matcher import Matcher
 from endpoint.dialects.inference import parse
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import RESERVED_SLOTS, PrefixTree, Sequence
 from endpoint.events import Ended, Failed, Finished, Token
+from endpoint.grammar.matcher import Matcher
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy, settled, token_ids

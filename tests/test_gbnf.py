@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from endpoint.decoding.compiling import Budget
-from endpoint.decoding.gbnf import parse_gbnf
-from endpoint.decoding.grammar import GrammarCache
-from endpoint.decoding.lark import rules_to_lark
 from endpoint.errors import RequestError
+from endpoint.grammar.gbnf import parse_gbnf
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.lark import rules_to_lark
+from endpoint.grammar.limits import Budget
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.conftest import SHARED, needs_shared

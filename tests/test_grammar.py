@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from endpoint.decoding import compiling
-from endpoint.decoding.grammar import GrammarCache
 from endpoint.errors import OverloadedError, RequestError
+from endpoint.grammar import limits as compiling
+from endpoint.grammar.grammar import GrammarCache
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.masks import END, TOKENIZER, VOCABULARY, compiled, cpu_time_under, passes, schema_of

@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint.decoding.reply import ReplyText
-from endpoint.decoding.sampling import draw, penalize, warp
+from endpoint.decoding.logits import draw, penalize, warp
+from endpoint.decoding.text import ReplyText
 from endpoint.request import Sampling
 from tests.toy import fit
 

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from endpoint import EndpointHandler, RequestError
-from endpoint.decoding.draft import Draft
-from endpoint.decoding.grammar import GrammarCache
-from endpoint.decoding.guessing import Guesser
-from endpoint.decoding.matcher import Matcher
+from endpoint.decoding.drafting import Guesser
+from endpoint.decoding.sample import Draft
 from endpoint.decoding.task import Task
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.dialects.inference import parse
 from endpoint.engine.job import Job
 from endpoint.events import Ended, Failed
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.matcher import Matcher
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model import fbgemm, packed
 from endpoint.request import Sampling
 from endpoint.request.constraint import parse_constraint

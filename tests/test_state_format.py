@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from endpoint.decoding.state import load_trie
-from endpoint.decoding.trie import Trie
-from endpoint.decoding.tries import describe_setup
+from endpoint.decoding.aligned.file import load_trie
+from endpoint.decoding.aligned.store import describe_setup
+from endpoint.decoding.aligned.trie import Trie
 from endpoint.request import Sampling
 from tests.toy import Toy
 

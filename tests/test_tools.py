@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from transformers import LlamaConfig
 
-from endpoint.decoding import regex_syntax
-from endpoint.decoding.grammar import GrammarCache
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
 from endpoint.events import Finished, Scored, Text, Token, ToolCall
+from endpoint.grammar import regex as regex_syntax
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
 from endpoint.request.constraint import parse_constraint

@@ -10,12 +10,12 @@ from scipy import stats
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
-from endpoint.decoding.grammar import GrammarCache
 from endpoint.decoding.task import Task
-from endpoint.decoding.trie import Trie
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.events import Started, collect
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request import Sampling
 from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from endpoint.decoding.grammar import Grammar
-from endpoint.decoding.rules import Characters, Item, Rule
-from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.grammar.grammar import Grammar
+from endpoint.grammar.rules import Characters, Item, Rule
+from endpoint.grammar.vocabulary import Vocabulary
 
 _LONGEST = 5000
 _CLOSERS = b'"]}'

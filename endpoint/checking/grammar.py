@@ -11,11 +11,11 @@ from transformers import ByT5Tokenizer
 
 from endpoint.checking.examples import derivations, walks
 from endpoint.checking.report import Report
-from endpoint.decoding.compiling import Budget
-from endpoint.decoding.gbnf import parse_gbnf
-from endpoint.decoding.grammar import Grammar, GrammarCache
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
+from endpoint.grammar.gbnf import parse_gbnf
+from endpoint.grammar.grammar import Grammar, GrammarCache
+from endpoint.grammar.limits import Budget
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 

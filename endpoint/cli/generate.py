@@ -18,7 +18,7 @@ from endpoint.settings import Settings
 from endpoint.values import canonical_name, parse_json
 
 if TYPE_CHECKING:
-    from endpoint.decoding.trie import Trie
+    from endpoint.decoding.aligned.trie import Trie
     from endpoint.service import Service
 
 _VALUE_FLAGS = ("temperature", "top_p", "top_k", "min_p", "seed", "adapter_id", "max_attempts", "particles")
@@ -133,7 +133,7 @@ def _line_call(value: object, flags: dict[str, Any], settings: Settings) -> infe
 
 @contextmanager
 def _kept(service: "Service", request: Request, file: Path) -> Iterator["Trie"]:
-    from endpoint.decoding.state import load_trie, save_trie
+    from endpoint.decoding.aligned.file import load_trie, save_trie
 
     if request.distinct:
         raise RequestError("--state", "cannot be combined with --distinct, which prunes what it learns")

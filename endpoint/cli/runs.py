@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-from endpoint.decoding.trie import Trie
+from endpoint.decoding.aligned.trie import Trie
 from endpoint.dialects import inference
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Finished, Reply, Sample, Started, Token

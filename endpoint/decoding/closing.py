@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Generator
 from weakref import WeakKeyDictionary
 
-from endpoint.decoding.grammar import Grammar
-from endpoint.decoding.matcher import Matcher
-from endpoint.decoding.sampling import Floats
-from endpoint.decoding.spelling import ByteView, fewest_tokens, takes
-from endpoint.decoding.steps import Path
-from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.decoding.logits import Floats
+from endpoint.decoding.protocol import Path
+from endpoint.grammar.grammar import Grammar
+from endpoint.grammar.matcher import Matcher
+from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.grammar.vocabulary import Vocabulary
 
 _QUOTE, _BACKSLASH = b'"\\'
 _ALPHANUMERIC = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"

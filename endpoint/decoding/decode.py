@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 
-from endpoint.decoding.asap import sample_asap
-from endpoint.decoding.draft import Draft
-from endpoint.decoding.exact import ExactSampler
-from endpoint.decoding.masked import sample_masked
+from endpoint.decoding.aligned.asap import sample_asap
+from endpoint.decoding.aligned.exact import ExactSampler
+from endpoint.decoding.aligned.smc import sample_smc
+from endpoint.decoding.aligned.trie import Trie
+from endpoint.decoding.mask import sample_masked
 from endpoint.decoding.outbox import Outbox
-from endpoint.decoding.smc import sample_smc
-from endpoint.decoding.steps import Steps, TimeUp
+from endpoint.decoding.protocol import Steps, TimeUp
+from endpoint.decoding.sample import Draft
 from endpoint.decoding.task import Task
-from endpoint.decoding.trie import Trie
 from endpoint.events import Ended, Event
 
 _FALLBACK_PARTICLES = 32

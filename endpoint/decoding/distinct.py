@@ -1,8 +1,8 @@
 """Taking the texts already drawn out of a language."""
 
-from endpoint.decoding.sampling import Mask
-from endpoint.decoding.spelling import ids_by_piece
+from endpoint.decoding.logits import Mask
 from endpoint.decoding.task import Task
+from endpoint.grammar.spelling import ids_by_piece
 
 
 class _Prefix:

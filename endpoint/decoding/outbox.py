@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.distinct import Drawn
-from endpoint.decoding.draft import Draft, scored
+from endpoint.decoding.sample import Draft, scored
 from endpoint.decoding.task import Task
-from endpoint.decoding.trie import Trie
 from endpoint.events import Aligned, Event, Finished, Text, Token
 
 

@@ -7,11 +7,11 @@ newline would be scored on an end token that it hardly ever writes.
 
 import numpy as np
 
-from endpoint.decoding.grammar import Grammar
-from endpoint.decoding.matcher import Matcher
-from endpoint.decoding.sampling import Mask
-from endpoint.decoding.spelling import ByteView, agreeing_with, ids_by_piece, takes
-from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.decoding.logits import Mask
+from endpoint.grammar.grammar import Grammar
+from endpoint.grammar.matcher import Matcher
+from endpoint.grammar.spelling import ByteView, agreeing_with, ids_by_piece, takes
+from endpoint.grammar.vocabulary import Vocabulary
 
 
 class StopEndings:

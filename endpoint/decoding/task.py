@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoint.decoding.grammar import Grammar
 from endpoint.decoding.stops import StopEndings
-from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.grammar.grammar import Grammar
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request import Alignment, Sampling
 
 

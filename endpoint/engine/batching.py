@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from endpoint.decoding.sampling import Floats
-from endpoint.decoding.steps import Guessable
+from endpoint.decoding.logits import Floats
+from endpoint.decoding.protocol import Guessable
 from endpoint.engine.compiled import CompiledStep
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree

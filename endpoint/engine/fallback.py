@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from endpoint.decoding.steps import Path
+from endpoint.decoding.protocol import Path
 from endpoint.engine.job import Job
 from endpoint.engine.runner import on_device, unwrapped
 from endpoint.model.loaded import LoadedModel

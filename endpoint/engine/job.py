@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from endpoint.decoding.sampling import Floats
-from endpoint.decoding.steps import Path, Steps, TimeUp
+from endpoint.decoding.logits import Floats
+from endpoint.decoding.protocol import Path, Steps, TimeUp
 from endpoint.errors import GenerationError, RequestError
 from endpoint.prompt.prompt import Prompt
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from endpoint.decoding.steps import Guessable, Path
+from endpoint.decoding.protocol import Guessable, Path
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import PrefixTree, Sequence
 

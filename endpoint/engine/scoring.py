@@ -4,8 +4,8 @@ from collections.abc import Collection, Generator, Mapping
 
 from torch import Tensor
 
-from endpoint.decoding.sampling import Floats
-from endpoint.decoding.steps import Path
+from endpoint.decoding.logits import Floats
+from endpoint.decoding.protocol import Path
 from endpoint.engine.checks import plain_logits
 from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.engine.runner import Runner

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
+from endpoint.grammar.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from endpoint.decoding.lark import literal
+from endpoint.grammar.lark import literal
 from endpoint.tools.forms import Form
 from endpoint.tools.schemas import Schemas
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from endpoint.decoding.compiling import Budget, check_size
-from endpoint.decoding.keeping import SizedCache, estimated_bytes
-from endpoint.decoding.schema import Schema
 from endpoint.errors import RequestError
+from endpoint.grammar.cache import SizedCache, estimated_bytes
+from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.limits import Budget, check_size
 from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings

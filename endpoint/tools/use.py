@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from endpoint.decoding.keeping import SizedCache
-from endpoint.decoding.schema import Schema
-from endpoint.decoding.vocabulary import Vocabulary
 from endpoint.errors import RequestError
 from endpoint.events import Event
+from endpoint.grammar.cache import SizedCache
+from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
 from endpoint.request.constraint import Constraint

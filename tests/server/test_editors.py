@@ -2,7 +2,7 @@ import openai
 import pytest
 from tokenizers import AddedToken
 
-from endpoint.decoding.vocabulary import Vocabulary
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.prompt.infill import Infiller
 from tests import tiny as tiny_models
 

@@ -1,0 +1,1 @@
+"""Sampling valid texts with the model's own odds, and the trie that those methods learn."""

@@ -1,0 +1,96 @@
+"""A trie in a file. docs/alignment.md describes the format: safetensors, which runs no code when read."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from endpoint.decoding.aligned.store import Setup
+from endpoint.decoding.aligned.trie import EDGE_BYTES, NODE_BYTES, ROWS, Node, Trie
+from endpoint.errors import RequestError
+
+_FORMAT, _VERSION = "grammar-endpoint-trie", "1"
+_Arrays = dict[str, NDArray[Any]]
+
+
+def save_trie(path: Path, trie: Trie, setup: Setup, runs: int) -> None:
+    """Replaces the file in one step, so that a crash leaves the old one whole."""
+    nodes = [(-1, 0, trie.root)] if trie.root else []
+    for place, (_, _, node) in enumerate(nodes):
+        nodes.extend((place, edge, child) for edge, child in node.children.items())
+    links = [(parent, edge, node.table.shape[1], node.settled) for parent, edge, node in nodes]
+    arrays: _Arrays = {
+        "nodes": np.array(links, dtype=np.int64).reshape(-1, 4),
+        "rest": np.array([node.rest for _, _, node in nodes], dtype=np.float64),
+        "edges": np.ascontiguousarray(
+            np.hstack([np.zeros((ROWS, 0)), *(node.table for _, _, node in nodes)])
+        ),
+    }
+    header = {"format": _FORMAT, "version": _VERSION, "setup": json.dumps(setup), "runs": str(runs)}
+    data = save(arrays, header | {"sha256": _digest(arrays)})
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
+            with open(draft := Path(folder, path.name), "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, path)
+    except OSError as error:
+        raise RequestError(str(path), f"cannot be written: {error.strerror}") from None
+
+
+def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
+    """Fills an empty trie."""
+    header, arrays = _read(path)
+    saved = json.loads(header["setup"])
+    if changed := sorted(name for name in saved.keys() | setup.keys() if saved.get(name) != setup.get(name)):
+        reason = f"was learned under another setup (it differs in: {', '.join(changed)})"
+        raise RequestError(str(path), f"{reason}; repeat that setup or name another file")
+    size = NODE_BYTES * len(arrays["nodes"]) + EDGE_BYTES * arrays["edges"].shape[1]
+    if not trie.grow(size):
+        raise RequestError(str(path), f"needs {size / 2**20:.1f} MB of memory; raise trie_cache_mb")
+    nodes: list[Node] = []
+    start = 0
+    for (parent, edge, count, settled), rest in zip(
+        arrays["nodes"].tolist(), arrays["rest"].tolist(), strict=True
+    ):
+        nodes.append(Node(arrays["edges"][:, start : start + count].copy(), rest, bool(settled)))
+        start += count
+        if parent >= 0:
+            nodes[parent].children[edge] = nodes[-1]
+    trie.root, trie.runs = next(iter(nodes), None), int(header["runs"])
+
+
+def _read(path: Path) -> tuple[dict[str, str], _Arrays]:
+    try:
+        with safe_open(path, "numpy") as file:
+            header = file.metadata() or {}
+            if header.get("format") != _FORMAT:
+                raise RequestError(str(path), "is not a state file; name another file")
+            if header.get("version") != _VERSION:
+                reason = (
+                    f"has format version {header.get('version')}, and this release reads {_VERSION}; upgrade"
+                )
+                raise RequestError(str(path), reason)
+            arrays = {name: file.get_tensor(name) for name in ("nodes", "rest", "edges")}
+    except (SafetensorError, OSError) as error:
+        raise RequestError(str(path), f"is not a readable state file ({error}); name another file") from None
+    if header.get("sha256") != _digest(arrays):
+        raise RequestError(
+            str(path), "is damaged: its checksum does not match; delete it or name another file"
+        )
+    return header, arrays
+
+
+def _digest(arrays: _Arrays) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Compiling GBNF, regexes, choices and JSON Schemas, and following them token by token."""

@@ -1,0 +1,147 @@
+"""Rules for objects: named members in the schema's order, then any others."""
+
+from itertools import product
+
+from endpoint.grammar.json_schema.keywords import NEGATED
+from endpoint.grammar.json_schema.shapes import (
+    NEVER,
+    Condition,
+    Member,
+    Names,
+    Required,
+    Shape,
+    Size,
+    Stray,
+    Unenforceable,
+    covers,
+    term_of,
+)
+from endpoint.grammar.json_schema.writing import Writer
+from endpoint.grammar.rules import Item, Rule
+
+_REPEATED_KEYS = (
+    "grammar: minProperties counts a repeated key each time while generating; "
+    "a reply that falls short by repeating one is marked invalid"
+)
+
+
+def object_rule(writer: Writer, shape: Shape) -> Rule:
+    options = [_witnesses(writer, shape, stray) for stray in shape.all(Stray)]
+    alternatives = []
+    for choice in product(*options):
+        facts = [fact for witness in choice if witness is not None for fact in witness]
+        alternatives += _object(writer, shape.having(*facts), needs_unnamed=None in choice)
+    return alternatives
+
+
+def _witnesses(writer: Writer, shape: Shape, stray: Stray) -> list[list[object] | None]:
+    """The facts that make each named member the stray one, and None if any unnamed member would do."""
+    group = stray.members
+    names = [name for name in shape.names() if covers(group, name, writer.solver.matched(shape, name))]
+    found: list[list[object] | None] = [[Required((name,)), Member(name, group.condition)] for name in names]
+    classes = [(covers(group, None, matched), matched) for _, matched in _key_classes(writer, shape)]
+    terms = [(covered, shape.member(None, matched)) for covered, matched in classes]
+    terms = [(covered, term) for covered, term in terms if writer.solver.solve(term)]
+    if not any(covered and writer.solver.solve(term_of([*term, group.condition])) for covered, term in terms):
+        return found
+    failing = Condition(group.condition.node, not group.condition.wanted)
+    if all(covered and not writer.solver.solve(term_of([*term, failing])) for covered, term in terms):
+        return [*found, None]
+    raise group.node.refusal(
+        "additionalProperties" if group.pattern is None else "patternProperties", NEGATED
+    )
+
+
+def _object(writer: Writer, shape: Shape, needs_unnamed: bool) -> Rule:
+    required, size = shape.required(), shape.size()
+    members: list[tuple[Item, bool]] = []
+    for name in shape.names():
+        term = shape.member(name, writer.solver.matched(shape, name))
+        if term != (NEVER,) and all(writer.validator.accepts(fact.node, name) for fact in shape.all(Names)):
+            members.append(
+                (writer.rule([[*writer.constant(name), writer.colon, writer.value(term)]]), name in required)
+            )
+        elif name in required:
+            return []
+    terms = [(key, shape.member(None, matched)) for key, matched in _key_classes(writer, shape)]
+    options = [
+        [writer.quoted(key), writer.colon, writer.value(term)] for key, term in terms if term != (NEVER,)
+    ]
+    unnamed = writer.rule(options)
+    if options and size.least > len(required) + 1 and _REPEATED_KEYS not in writer.warnings:
+        writer.warnings.append(_REPEATED_KEYS)
+
+    if size.least <= max(1, len(required)) and (
+        size.most is None or (not options and size.most >= len(members))
+    ):
+        contents = _uncounted(writer, members, unnamed, needs_unnamed)
+    else:
+        contents = _counted(writer, members, unnamed, needs_unnamed, size)
+    return writer.enclosed("{}", contents, not (required or size.least or needs_unnamed))
+
+
+def _uncounted(writer: Writer, members: list[tuple[Item, bool]], unnamed: Item, needs_unnamed: bool) -> Rule:
+    """One alternative for each member that can be the first. The last comes first: llguidance compiles
+    rules by recursion, and this way each tail is known by the time a longer one needs it."""
+    first_required = next((index for index, (_, required) in enumerate(members) if required), len(members))
+    contents = [[unnamed, *writer.listed(unnamed, 0, None)]] if first_required == len(members) else []
+    tail = writer.listed(unnamed, needs_unnamed, None)
+    for index, (member, required) in reversed(list(enumerate(members))):
+        writer.budget.check()
+        if index <= first_required:
+            tail = [writer.rule([tail])]
+            contents.append([member, *tail])
+        tail = [*([writer.comma, member] if required else writer.listed(member, 0, 1)), *tail]
+    return contents
+
+
+def _counted(
+    writer: Writer, members: list[tuple[Item, bool]], unnamed: Item, needs_unnamed: bool, size: Size
+) -> Rule:
+    """One rule for each place and each number of members before it, as far as that number matters."""
+    top = min(len(members), max(size.least, 1) if size.most is None else size.most)
+
+    def ending(count: int) -> Rule:
+        least, most = max(size.least - count, needs_unnamed), None if size.most is None else size.most - count
+        if most is not None and most < max(least, count == 0):
+            return []
+        if count:
+            return [writer.listed(unnamed, least, most)]
+        return [[unnamed, *writer.listed(unnamed, least - 1, None if most is None else most - 1)]]
+
+    rest = [writer.rule(ending(count)) for count in range(top + 1)]
+    for index, (member, required) in reversed(list(enumerate(members))):
+        before = []
+        for count in range(min(index, top) + 1):
+            options = [] if required else [[rest[count]]]
+            if count != size.most:
+                options.append([*[writer.comma] * (count > 0), member, rest[min(count + 1, top)]])
+            before.append(writer.rule(options))
+        rest = before
+    return [[rest[0]]]
+
+
+def _key_classes(writer: Writer, shape: Shape) -> list[tuple[str, set[str]]]:
+    """The keys that have no place of their own, split by the patterns that they match."""
+    terminals, patterns = writer.terminals, shape.patterns()
+    if not patterns and shape.member(None, set()) == (NEVER,):
+        return []
+    keys = terminals.anything
+    if spelling := term_of([Condition(fact.node) for fact in shape.all(Names)]):
+        strings = [one for one in writer.solver.solve(spelling) if one.kind == "string"]
+        for fact in (fact for one in strings for fact in one.all(Unenforceable)):
+            raise fact.origin.refusal(fact.keyword, fact.reason)
+        if not (contents := list(filter(None, map(writer.content, strings)))):
+            return []
+        keys = terminals.define(" | ".join(contents))
+    if names := shape.names():
+        keys = terminals.define(f"{keys} & ~{writer.texts(names)}")
+    classes: list[tuple[str, set[str]]] = (
+        [(keys, set())] if not spelling or terminals.is_inhabited(keys) else []
+    )
+    for pattern in patterns:
+        if regex := terminals.regex(pattern, search=True):
+            inside = [(terminals.define(f"{key} & {regex}"), matched | {pattern}) for key, matched in classes]
+            outside = [(terminals.define(f"{key} & ~{regex}"), matched) for key, matched in classes]
+            classes = [(key, matched) for key, matched in inside + outside if terminals.is_inhabited(key)]
+    return classes

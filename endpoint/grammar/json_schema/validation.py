@@ -1,0 +1,121 @@
+"""Checking a finished value with jsonschema, apart from the grammar that produced it.
+
+The keywords replaced here are those that would fetch a document, run a caller's pattern in a backtracking
+engine, take more than linear time, or misjudge decimals.
+"""
+
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from fractions import Fraction
+from functools import cache
+from typing import Any
+
+from jsonschema import Draft202012Validator, ValidationError, validators
+
+from endpoint.grammar.json_schema import formats
+from endpoint.grammar.json_schema.nodes import Node, exact, identity, kind_of
+from endpoint.grammar.limits import Budget
+from endpoint.grammar.program import Program, feed
+from endpoint.grammar.terminals import Terminals
+from endpoint.settings import Settings
+
+
+class Validator:
+    """Threads may share one once every pattern is prepared."""
+
+    def __init__(self) -> None:
+        self._patterns: dict[str, Program | None] = {}
+
+    @property
+    def pattern_count(self) -> int:
+        return len(self._patterns)
+
+    def prepare(self, pattern: str, budget: Budget) -> None:
+        if pattern not in self._patterns:
+            is_format = pattern in formats.PATTERNS.values()
+            self._patterns[pattern] = _format_program(pattern) if is_format else _program(pattern, budget)
+
+    def matches(self, pattern: str, text: str) -> bool:
+        program, tokens = self._patterns[pattern], list(text.encode(errors="replace"))
+        return program is not None and program.run(
+            lambda engine: feed(engine, tokens) and engine.is_accepting()
+        )
+
+    def accepts(self, node: Node, value: Any) -> bool:
+        running = _RUN.set((self, {}))
+        try:
+            return _Validator(node).is_valid(value)
+        finally:
+            _RUN.reset(running)
+
+
+def _program(pattern: str, budget: Budget) -> Program | None:
+    terminals = Terminals(budget)
+    name = terminals.regex(pattern, search=True, parsed=formats.parsed(pattern))
+    return terminals.compiled(name) if name and terminals.is_inhabited(name) else None
+
+
+@cache
+def _format_program(pattern: str) -> Program | None:
+    return _program(pattern, Budget(Settings()))
+
+
+_RUN: ContextVar[tuple[Validator, dict[tuple[Node, int], bool]]] = ContextVar("validation")
+
+
+def _holds(library: Any, node: Node, value: Any) -> bool:
+    # Remembered, because references can reach one subschema by exponentially many routes.
+    known = _RUN.get()[1]
+    if (node, id(value)) not in known:
+        known[node, id(value)] = next(library.descend(value, node), None) is None
+    return known[node, id(value)]
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return _RUN.get()[0].matches(pattern, text)
+
+
+def _pattern_properties(library: Any, children: dict[str, Node], value: Any, node: Node) -> bool:
+    pairs = ((pattern, name) for pattern in children for name in value if _matches(pattern, name))
+    return all(_holds(library, children[pattern], value[name]) for pattern, name in pairs)
+
+
+def _additional_properties(library: Any, child: Node, value: Any, node: Node) -> bool:
+    unnamed = (name for name in value if name not in node.get("properties", ()))
+    patterns = node.get("patternProperties", ())
+    return all(
+        any(_matches(p, name) for p in patterns) or _holds(library, child, value[name]) for name in unnamed
+    )
+
+
+def _multiple_of(library: Any, step: float, value: float, node: Node) -> bool:
+    return exact(value).is_finite() and Fraction(exact(value)) % Fraction(exact(step)) == 0
+
+
+def _keyword(kind: str | None, test: Callable[[Any, Any, Any, Node], bool]) -> Any:
+    def check(library: Any, argument: Any, value: Any, node: Node) -> Iterator[ValidationError]:
+        if kind in (None, kind_of(value)) and not test(library, argument, value, node):
+            yield ValidationError("does not hold")
+
+    return check
+
+
+_Validator = validators.extend(
+    Draft202012Validator,
+    {
+        "$ref": _keyword(None, lambda library, target, value, _: _holds(library, target, value)),
+        "enum": _keyword(None, lambda _, values, value, node: identity(value) in values),
+        "pattern": _keyword(
+            "string", lambda _, patterns, text, node: all(_matches(p, text) for p in patterns)
+        ),
+        "patternProperties": _keyword("object", _pattern_properties),
+        "additionalProperties": _keyword("object", _additional_properties),
+        "multipleOf": _keyword("number", _multiple_of),
+        "uniqueItems": _keyword(
+            "array", lambda _, wanted, items, node: not wanted or len(set(map(identity, items))) == len(items)
+        ),
+        # The reader has restated these two with other keywords.
+        "unevaluatedProperties": _keyword(None, lambda *_: True),
+        "unevaluatedItems": _keyword(None, lambda *_: True),
+    },
+)

@@ -1,0 +1,142 @@
+"""The rules and terminals of one schema's grammar, and those of its values that hold no others."""
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+from endpoint.grammar.json_schema import formats
+from endpoint.grammar.json_schema.numbers import number_lark
+from endpoint.grammar.json_schema.shapes import Except, Pattern, Shape, Size, Term
+from endpoint.grammar.json_schema.solving import Solver
+from endpoint.grammar.json_schema.validation import Validator
+from endpoint.grammar.lark import literal, quantifier
+from endpoint.grammar.limits import Budget
+from endpoint.grammar.rules import Item, Rule
+from endpoint.grammar.terminals import Terminals
+
+# Any spelling of one character; half of a surrogate pair is not one.
+_SPELLED_CHARACTER = (
+    r'/[^"\\\x00-\x1F]|\\(["\\\/bfnrt]|u([0-9a-cefA-CEF][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}'
+    r"|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))/"
+)
+_QUOTE = literal('"')
+
+
+class Writer:
+    """Each JSON token is a lexeme, which is safe with a greedy lexer because punctuation follows each.
+
+    A string symbol in these rules is a Lark atom. Whitespace belongs to the punctuation beside it.
+    """
+
+    def __init__(self, validator: Validator, budget: Budget, whitespace: int) -> None:
+        self.validator = validator
+        self.budget = budget
+        self.solver = Solver(validator, budget)
+        self.terminals = Terminals(budget, in_json=True)
+        self.rules: list[Rule] = []
+        self.raw_rules: list[str] = []
+        self.unwritten: list[tuple[Term, int]] = []
+        self.warnings: list[str] = []
+        self._numbers: dict[Term, int] = {}
+        self._space = rf"[ \t\n\r]{{0,{whitespace}}}" if whitespace else ""
+        self.comma = self._punctuation(f"{self._space},{self._space}")
+        self.colon = self._punctuation(f"{self._space}:{self._space}")
+
+    def rule(self, alternatives: Rule) -> Item:
+        self.budget.check()
+        self.rules.append(alternatives)
+        return Item(len(self.rules) - 1)
+
+    def value(self, term: Term) -> Item:
+        """The rule for a term, to be written later so that recursion in the schema causes none here."""
+        if term not in self._numbers:
+            self._numbers[term] = len(self.rules)
+            self.unwritten.append((term, len(self.rules)))
+            self.rule([])
+        return Item(self._numbers[term])
+
+    def enclosed(self, brackets: str, contents: Rule, may_be_empty: bool) -> Rule:
+        """An object or an array around any of `contents`, none of which is empty."""
+        opening, closing, bare = self._brackets(brackets)
+        empty = [[opening, bare]] if may_be_empty else []
+        return [[opening, self.rule(contents), closing], *empty]
+
+    def listed(self, element: Item, least: int, most: int | None) -> list[Item]:
+        """Between `least` and `most` elements, each after a comma."""
+        return [Item(self.rule([[self.comma, element]]).symbol, max(least, 0), most)]
+
+    def constants(self, keys: tuple[Hashable, ...]) -> Rule:
+        values = [self.solver.values[key] for key in keys]
+        if isinstance(values[0], dict | list):
+            return [self.constant(value) for value in values]
+        return [[Item(self.terminals.define(" | ".join(map(_spellings, values))))]]
+
+    def constant(self, value: Any) -> list[Item]:
+        """Terminals only."""
+        self.budget.check()
+        if not isinstance(value, dict | list):
+            return [Item(self.terminals.define(_spellings(value)))]
+        items: list[Item] = []
+        for key in value if isinstance(value, dict) else range(len(value)):
+            name = [*self.constant(key), self.colon] if isinstance(value, dict) else []
+            items += [self.comma, *name, *self.constant(value[key])]
+        opening, closing, bare = self._brackets("{}" if isinstance(value, dict) else "[]")
+        return [opening, *items[1:], closing if value else bare]
+
+    def number(self, shape: Shape) -> Rule:
+        atom = number_lark(shape, self.terminals)
+        return [[Item(atom)]] if atom else []
+
+    def string(self, shape: Shape) -> Rule:
+        if any(shape.all(Pattern)) or any(shape.all(Except)):
+            content = self.content(shape)
+        else:
+            content = self._run(self.terminals.define(_SPELLED_CHARACTER), shape.size())
+        return [[self.quoted(content)]] if content else []
+
+    def quoted(self, content: str) -> Item:
+        return Item(self.terminals.define(f"{_QUOTE} {content} {_QUOTE}"))
+
+    def content(self, shape: Shape) -> str | None:
+        """What may stand between the quotes, each character in one spelling. None if nothing may."""
+        if shape.values is not None:
+            return self.texts([self.solver.values[key] for key in shape.values])
+        wanted: list[str] = []
+        unwanted = [self.texts([*fact.values]) for fact in shape.all(Except)]
+        for fact in shape.all(Pattern):
+            if name := self.terminals.regex(fact.source, search=True, parsed=formats.parsed(fact.source)):
+                (wanted if fact.wanted else unwanted).append(name)
+            elif fact.wanted:
+                return None
+        if not wanted or shape.size() != Size():
+            wanted.append(self._run(self.terminals.character, shape.size()))
+        name = self.terminals.define(" & ".join([*wanted, *(f"~{name}" for name in unwanted)]))
+        # Asking means compiling, and a format on its own always has strings.
+        lone_format = (
+            len(wanted) == 1 and not unwanted and any(formats.parsed(p.source) for p in shape.all(Pattern))
+        )
+        return name if lone_format or self.terminals.is_inhabited(name) else None
+
+    def texts(self, texts: list[str]) -> str:
+        return self.terminals.define(
+            " | ".join(literal(json.dumps(t, ensure_ascii=False)[1:-1]) for t in texts)
+        )
+
+    def _run(self, character: str, size: Size) -> str:
+        counts = quantifier(Item("", size.least, size.most))
+        return self.terminals.define('""' if size.most == 0 else character + counts)
+
+    def _brackets(self, pair: str) -> tuple[Item, Item, Item]:
+        """The third closes an empty value, whose one run of whitespace the opening has taken."""
+        opening = self._punctuation(rf"\{pair[0]}{self._space}")
+        return opening, self._punctuation(rf"{self._space}\{pair[1]}"), Item(literal(pair[1]))
+
+    def _punctuation(self, regex: str) -> Item:
+        return Item(self.terminals.define(f"/{regex}/"))
+
+
+def _spellings(value: object) -> str:
+    texts = [json.dumps(value, ensure_ascii=False)]
+    if isinstance(value, float) and value.is_integer():
+        texts.append(str(int(value)))
+    return " | ".join(map(literal, texts))

@@ -21,8 +21,8 @@ from endpoint.decoding.decode import decode
 from endpoint.decoding.protocol import Steps, TimeUp
 from endpoint.decoding.sample import scored
 from endpoint.decoding.task import Task
-from endpoint.engine.backend import build_backend
 from endpoint.engine.batching import Batching
+from endpoint.engine.build import build_backend
 from endpoint.engine.job import Job
 from endpoint.engine.loop import Engine
 from endpoint.engine.scoring import score_prompt
@@ -32,10 +32,10 @@ from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.spelling import ids_by_piece
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.loaded import LoadedModel
-from endpoint.model.loading import load_model
-from endpoint.model.packed import pack_linear_layers
+from endpoint.model.weights import load_model
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
+from endpoint.runners.cpu.linear import pack_linear_layers
 from endpoint.settings import VALIDATION_WORKERS, Settings
 from endpoint.tools import ToolUse
 from endpoint.values import shown

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
-from endpoint.model.loading import load_model
 from endpoint.model.plan import plan_load
+from endpoint.model.weights import load_model
 from endpoint.settings import Settings
 from tests import lora, tiny
 

@@ -7,7 +7,7 @@ from accelerate import dispatch_model
 
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
-from endpoint.model.adapters import attach_adapters
+from endpoint.model.adapters.attach import attach_adapters
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
 from tests import lora, tiny

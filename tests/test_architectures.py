@@ -6,8 +6,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSeq2SeqLM, Auto
 
 from endpoint import EndpointHandler, SetupError
 from endpoint.engine.prefixes import PrefixTree, Sequence
-from endpoint.engine.runner import Runner
 from endpoint.model.compat import OLD_STACK
+from endpoint.runners.stock.runner import Runner
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy
 

@@ -11,9 +11,10 @@ from torch._dynamo.utils import counters
 
 from benchmarks import gpu as gpu_benchmark
 from endpoint import EndpointHandler
-from endpoint.engine import compiled, recording
 from endpoint.engine.loop import Engine
 from endpoint.model import compat
+from endpoint.runners.stock import compiled
+from endpoint.runners.stock import graphs as recording
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy, settled, token_ids
 from tests.device import HostReads, Tape, TapeRecorder

@@ -21,7 +21,7 @@ TOKEN, SHA = "hf_right", "a" * 40
 CLIENT = f"""
 import json, os, torch, huggingface_hub
 from endpoint.errors import SetupError
-from endpoint.model.loading import load_model
+from endpoint.model.weights import load_model
 from endpoint.settings import Settings
 
 def attempt(path, **settings):

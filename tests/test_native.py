@@ -7,11 +7,10 @@ import pytest
 import torch
 
 from endpoint import EndpointHandler, SetupError
-from endpoint.engine.native import NativeRunner
 from endpoint.engine.prefixes import PrefixTree, Sequence
-from endpoint.model import fbgemm
-from endpoint.native import library
-from endpoint.native.matrix import Format, Matrix
+from endpoint.runners.cpu import fbgemm, library
+from endpoint.runners.cpu.matrix import Format, Matrix
+from endpoint.runners.cpu.runner import NativeRunner
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy
 from tests.test_adapters import needs_cpu_quantization

@@ -16,9 +16,10 @@ from endpoint.events import Ended, Failed
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
-from endpoint.model import fbgemm, packed
 from endpoint.request import Sampling
 from endpoint.request.constraint import parse_constraint
+from endpoint.runners.cpu import fbgemm
+from endpoint.runners.cpu import linear as packed
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids

@@ -11,14 +11,14 @@ from accelerate import init_empty_weights
 
 from endpoint.checking.files import is_inside, lfs_pointers
 from endpoint.checking.report import Report
-from endpoint.engine.checks import plain_logits
 from endpoint.errors import SetupError
-from endpoint.model.adapters import probe_logits
+from endpoint.model.adapters.attach import probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
 from endpoint.model.plan import LoadPlan, plan_load
 from endpoint.model.sources import Source, explained
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
+from endpoint.runners.probe import plain_logits
 from endpoint.service import Service
 from endpoint.settings import Settings
 

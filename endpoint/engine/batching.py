@@ -8,12 +8,12 @@ from torch import Tensor
 
 from endpoint.decoding.logits import Floats
 from endpoint.decoding.protocol import Guessable
-from endpoint.engine.compiled import CompiledStep
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
-from endpoint.engine.runner import Runner
 from endpoint.engine.scheduler import Row, Scheduler
 from endpoint.model.loaded import LoadedModel
+from endpoint.runners.stock.compiled import CompiledStep
+from endpoint.runners.stock.runner import Runner
 
 
 class Batching:

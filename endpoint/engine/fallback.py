@@ -9,8 +9,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from endpoint.decoding.protocol import Path
 from endpoint.engine.job import Job
-from endpoint.engine.runner import on_device, unwrapped
 from endpoint.model.loaded import LoadedModel
+from endpoint.runners.stock.runner import on_device, unwrapped
 
 # A static cache is allocated for this many tokens. A longer sample goes on in a new call.
 _TOKENS_PER_CALL = 1024

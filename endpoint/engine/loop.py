@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 import torch
 
-from endpoint.engine.backend import Backend
+from endpoint.engine.build import Backend
 from endpoint.engine.job import Job
 from endpoint.errors import GenerationError, OverloadedError
 

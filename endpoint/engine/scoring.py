@@ -6,11 +6,11 @@ from torch import Tensor
 
 from endpoint.decoding.logits import Floats
 from endpoint.decoding.protocol import Path
-from endpoint.engine.checks import plain_logits
 from endpoint.engine.prefixes import PrefixTree, Sequence
-from endpoint.engine.runner import Runner
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
+from endpoint.runners.probe import plain_logits
+from endpoint.runners.stock.runner import Runner
 
 _CHUNK = 128
 

@@ -10,9 +10,9 @@ import transformers
 
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
-from endpoint.model.companions import read_companions
+from endpoint.model.adapters.named import read_companions
+from endpoint.model.adapters.saved import SavedAdapter, read_adapter
 from endpoint.model.precision import Precision, choose_precision
-from endpoint.model.saved_adapter import SavedAdapter, read_adapter
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source, is_hub_id
 from endpoint.model.tokenizer import (
     choose_template,

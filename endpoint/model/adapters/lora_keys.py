@@ -13,7 +13,7 @@ from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from endpoint.model.saved_adapter import SavedAdapter
+from endpoint.model.adapters.saved import SavedAdapter
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from endpoint.errors import RequestError
+from endpoint.model.adapters.lora_install import install_loras
+from endpoint.model.adapters.lora_keys import match_lora
+from endpoint.model.adapters.peft_install import PeftSwitch
+from endpoint.model.adapters.routing import RoutedLayer, Router
+from endpoint.model.adapters.saved import SavedAdapter
 from endpoint.model.loaded import BASE
-from endpoint.model.lora_install import install_loras
-from endpoint.model.lora_keys import match_lora
-from endpoint.model.peft_install import PeftSwitch
-from endpoint.model.routing import RoutedLayer, Router
-from endpoint.model.saved_adapter import SavedAdapter
 
 log = logging.getLogger(__name__)
 

@@ -14,13 +14,13 @@ from accelerate import init_empty_weights
 
 from endpoint.errors import SetupError
 from endpoint.model import compat
-from endpoint.model.adapters import AdapterSet, attach_adapters, probe_logits
+from endpoint.model.adapters.attach import AdapterSet, attach_adapters, probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
-from endpoint.model.quantized import keep_stored_layout, steady_8bit_layers
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
-from endpoint.native.library import UnavailableError, kernels
+from endpoint.runners.cpu.library import UnavailableError, kernels
+from endpoint.runners.cpu.quantized import keep_stored_layout, steady_8bit_layers
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)

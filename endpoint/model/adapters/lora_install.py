@@ -9,8 +9,8 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 from torch.nn import functional
 
-from endpoint.model.lora_keys import Lora, widths
-from endpoint.model.routing import RoutedCopies, RoutedLora, Router, WidenedHead
+from endpoint.model.adapters.lora_keys import Lora, widths
+from endpoint.model.adapters.routing import RoutedCopies, RoutedLora, Router, WidenedHead
 
 
 def install_loras(model: Any, loras: Mapping[str, Lora]) -> Router:

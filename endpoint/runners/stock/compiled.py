@@ -6,12 +6,12 @@ from array import array
 import torch
 from torch import Tensor
 
-from endpoint.engine.blocks import BlockCompiler, CompiledCache
-from endpoint.engine.checks import distance, rounding
 from endpoint.engine.prefixes import RESERVED_SLOTS, Sequence
-from endpoint.engine.recording import RecordedStep, waits_on_device
-from endpoint.engine.runner import Runner, Work, build_inputs
 from endpoint.model.loaded import LoadedModel
+from endpoint.runners.probe import distance, rounding
+from endpoint.runners.stock.blocks import BlockCompiler, CompiledCache
+from endpoint.runners.stock.graphs import RecordedStep, waits_on_device
+from endpoint.runners.stock.runner import Runner, Work, build_inputs
 
 log = logging.getLogger(__name__)
 

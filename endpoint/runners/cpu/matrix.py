@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from endpoint.native.library import UnavailableError, kernels
+from endpoint.runners.cpu.library import UnavailableError, kernels
 
 # Inputs that share a scale in the 4-bit format.
 CODE_BLOCK = 64

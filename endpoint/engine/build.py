@@ -7,17 +7,17 @@ from pathlib import Path
 import psutil
 import torch
 
-from endpoint.engine import checks
 from endpoint.engine.batching import Batching
-from endpoint.engine.compiled import CompiledStep
 from endpoint.engine.fallback import Fallback
-from endpoint.engine.native import NativeRunner
 from endpoint.engine.prefixes import PrefixTree, Sequence
-from endpoint.engine.runner import Runner, unwrapped
 from endpoint.errors import SetupError
 from endpoint.model.loaded import LoadedModel
-from endpoint.native.library import UnavailableError
 from endpoint.prompt.prompt import Prompt
+from endpoint.runners import probe as checks
+from endpoint.runners.cpu.library import UnavailableError
+from endpoint.runners.cpu.runner import NativeRunner
+from endpoint.runners.stock.compiled import CompiledStep
+from endpoint.runners.stock.runner import Runner, unwrapped
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)

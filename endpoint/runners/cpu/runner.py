@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint.engine.runner import Runner, Work
 from endpoint.model.loaded import LoadedModel
-from endpoint.model.native_blocks import NativeBlocks
+from endpoint.runners.cpu.blocks import NativeBlocks
+from endpoint.runners.stock.runner import Runner, Work
 
 
 class NativeRunner(Runner):

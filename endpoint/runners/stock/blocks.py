@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from endpoint.engine.opaque import hide_custom_kernels
-from endpoint.engine.pool import Pool, PooledCache
-from endpoint.model.routing import Wrapper
+from endpoint.model.adapters.routing import Wrapper
+from endpoint.runners.stock.opaque import hide_custom_kernels
+from endpoint.runners.stock.pool import Pool, PooledCache
 
 
 class CompiledCache(PooledCache):

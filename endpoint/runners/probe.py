@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from endpoint.engine.prefixes import PrefixTree, Sequence
-from endpoint.engine.runner import Runner, on_device, unwrapped
 from endpoint.model import compat
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
+from endpoint.runners.stock.runner import Runner, on_device, unwrapped
 
 
 def independent_length(loaded: LoadedModel) -> int:

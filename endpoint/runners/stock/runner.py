@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint.engine.pool import Pool, PooledCache
 from endpoint.engine.prefixes import JUNK_SLOT, ZERO_SLOT, Sequence
 from endpoint.model.loaded import LoadedModel
+from endpoint.runners.stock.pool import Pool, PooledCache
 
 # A sequence, and how many of its tokens to compute.
 Work = tuple[Sequence, int]

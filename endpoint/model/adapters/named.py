@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from endpoint.errors import SetupError
+from endpoint.model.adapters.saved import SavedAdapter, read_adapter
 from endpoint.model.loaded import BASE
-from endpoint.model.saved_adapter import SavedAdapter, read_adapter
 from endpoint.model.sources import ADAPTER_CONFIG, Source, explained, find_source
 from endpoint.model.tokenizer import choose_template, has_tokenizer, load_tokenizer
 from endpoint.settings import Settings

@@ -8,9 +8,9 @@ import peft
 import torch
 from torch import Tensor
 
+from endpoint.model.adapters.saved import SavedAdapter
 from endpoint.model.loaded import BASE
-from endpoint.model.quantized import keep_stored_layout
-from endpoint.model.saved_adapter import SavedAdapter
+from endpoint.runners.cpu.quantized import keep_stored_layout
 
 _PREFIX = "base_model.model."
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from endpoint.model.packed import PackedLinear
-from endpoint.model.routing import RoutedLora, Router
-from endpoint.native import structures
-from endpoint.native.library import UnavailableError, kernels
-from endpoint.native.matrix import Format, Matrix
+from endpoint.model.adapters.routing import RoutedLora, Router
+from endpoint.runners.cpu import structures
+from endpoint.runners.cpu.library import UnavailableError, kernels
+from endpoint.runners.cpu.linear import PackedLinear
+from endpoint.runners.cpu.matrix import Format, Matrix
 
 # Their blocks differ only in what `_block` reads. Remote code with the same class name may differ in more.
 _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}

@@ -12,8 +12,8 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from endpoint.model import fbgemm, quantized
-from endpoint.native.matrix import Matrix, sound
+from endpoint.runners.cpu import fbgemm, quantized
+from endpoint.runners.cpu.matrix import Matrix, sound
 
 
 class PackedLinear(nn.Module):

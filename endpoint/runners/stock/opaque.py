@@ -10,8 +10,8 @@ import weakref
 import torch
 from torch import Tensor, nn
 
-from endpoint.model.packed import PackedLinear
-from endpoint.model.routing import Wrapper
+from endpoint.model.adapters.routing import Wrapper
+from endpoint.runners.cpu.linear import PackedLinear
 
 _layers: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 _numbers = itertools.count()

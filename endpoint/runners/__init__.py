@@ -1,0 +1,1 @@
+"""Forward passes over the key/value pool."""

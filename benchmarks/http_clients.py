@@ -37,7 +37,7 @@ def over_http(url: str, payload: dict) -> int:
 def main() -> None:
     import uvicorn
 
-    from endpoint.dialects import openai_chat
+    from endpoint.dialects.openai import chat as openai_chat
     from endpoint.events import collect
     from endpoint.server import create_app
     from endpoint.settings import load_settings

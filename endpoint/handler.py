@@ -6,7 +6,7 @@ from collections.abc import Generator, Mapping
 from contextlib import closing
 from typing import Any, Self
 
-from endpoint.dialects import inference
+from endpoint.dialects import handler as inference
 from endpoint.errors import GenerationError, RequestError
 from endpoint.events import Event, collect
 from endpoint.service import Service

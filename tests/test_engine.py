@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpoint import EndpointHandler, GenerationError, OverloadedError
-from endpoint.dialects.inference import parse
+from endpoint.dialects.handler import parse
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import RESERVED_SLOTS, PrefixTree, Sequence
 from endpoint.events import Ended, Failed, Finished, Token

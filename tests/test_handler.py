@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endpoint import EndpointHandler, RequestError
-from endpoint.dialects import inference
+from endpoint.dialects import handler as inference
 from endpoint.events import Finished, Text, Token
 from endpoint.settings import Settings
 from tests import tiny

@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from huggingface_hub.utils import filter_repo_objects
 
 from endpoint.cli import main
-from endpoint.packing import contents as packed_contents
+from endpoint.cli.pack import contents as packed_contents
 from endpoint.settings import load_settings
 from tests import lora
 

@@ -10,7 +10,7 @@ from endpoint import EndpointHandler, RequestError
 from endpoint.decoding.drafting import Guesser
 from endpoint.decoding.sample import Draft
 from endpoint.decoding.task import Task
-from endpoint.dialects.inference import parse
+from endpoint.dialects.handler import parse
 from endpoint.engine.job import Job
 from endpoint.events import Ended, Failed
 from endpoint.grammar.grammar import GrammarCache

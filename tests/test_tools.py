@@ -18,7 +18,8 @@ from endpoint.request.constraint import parse_constraint
 from endpoint.request.messages import parse_messages
 from endpoint.request.tools import parse_tools
 from endpoint.settings import Settings
-from endpoint.tools import ToolUse, schemas
+from endpoint.tools import ToolUse
+from endpoint.tools import arguments as schemas
 from tests import templates, tiny
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}

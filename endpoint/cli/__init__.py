@@ -7,7 +7,9 @@ import sys
 from collections.abc import Sequence
 
 import endpoint
-from endpoint.cli import check, generate, pack, serve
+from endpoint.cli import generate, serve
+from endpoint.cli.check import command as check
+from endpoint.cli.pack import command as pack
 from endpoint.errors import GenerationError, RequestError, SetupError
 
 _COMMANDS = {"generate": generate, "serve": serve, "check": check, "pack": pack}

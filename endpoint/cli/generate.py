@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from endpoint.cli import options
-from endpoint.dialects import inference
+from endpoint.dialects import handler as inference
 from endpoint.errors import RequestError
 from endpoint.files import read_text
 from endpoint.request import Request
@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
     flags = {name: getattr(args, name) for name in _OPTIONS} | {"grammar": options.constraint_from(args)}
     calls, unreadable = _read_calls(args, flags, settings)
 
-    from endpoint.cli.runs import Runs
+    from endpoint.cli.output import Runs
     from endpoint.service import Service
 
     with ExitStack() as stack:

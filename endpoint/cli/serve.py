@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         if args.replicas is None:
             return _serve(path, settings, listener)
     # Ray's proxy takes over the port that was just freed.
-    from endpoint.ray_app import Scaling, serve_replicas
+    from endpoint.server.ray import Scaling, serve_replicas
 
     serve_replicas(path, settings, Scaling(args.replicas, *shares), host, port, args.ray_address)
     return 0

@@ -1,9 +1,9 @@
 """The editor routes of FauxPilot and Copilot: OpenAI completions that always fit and can finish a word."""
 
-from endpoint.dialects import openai_completions
 from endpoint.dialects.exchange import Deployment, Exchange
 from endpoint.dialects.fields import Fields
-from endpoint.dialects.openai_options import read_options
+from endpoint.dialects.openai import completions as openai_completions
+from endpoint.dialects.openai.options import read_options
 from endpoint.request import Request
 from endpoint.values import as_text
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from functools import partial
 
-from endpoint.dialects import inference, tgi
+from endpoint.dialects import handler as inference
+from endpoint.dialects import tgi
 from endpoint.dialects.exchange import Deployment, Exchange
 from endpoint.errors import RequestError
 

@@ -11,12 +11,12 @@ from starlette.requests import ClientDisconnect
 from endpoint import __version__
 from endpoint.dialects.exchange import Fault
 from endpoint.errors import GenerationError, OverloadedError, RequestError
-from endpoint.playground import add_playground
 from endpoint.server.access import Access, route_path
-from endpoint.server.backend import Backend
-from endpoint.server.controller import Heartbeat
 from endpoint.server.faults import Refusal, describe, fault_response, wire_for
+from endpoint.server.llava_worker import Heartbeat
+from endpoint.server.loader import Backend
 from endpoint.server.metrics import Metrics
+from endpoint.server.playground import add_playground
 from endpoint.server.routes import router
 from endpoint.settings import Settings
 

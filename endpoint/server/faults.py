@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 from fastapi import Response
 
-from endpoint.dialects import llava, openai, tgi
+from endpoint.dialects import llava, tgi
 from endpoint.dialects.exchange import Fault, Wire
+from endpoint.dialects.openai import envelope as openai
 from endpoint.errors import GenerationError, OverloadedError, RequestError
 
 log = logging.getLogger("endpoint.server")

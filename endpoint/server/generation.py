@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Streamer, Wire
 from endpoint.events import Ended, Event, Failed, Started, collect
-from endpoint.server.backend import Backend, Ready
 from endpoint.server.body import parse_body, read_body
 from endpoint.server.cutoff import Cutoff
 from endpoint.server.faults import describe, encode, fault_response
+from endpoint.server.loader import Backend, Ready
 from endpoint.server.metrics import Metrics, Tally
 from endpoint.server.relay import ClientLeft, Relay
 

@@ -7,14 +7,18 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from endpoint.dialects import fauxpilot, llava, openai, openai_chat, openai_completions, root, tgi
+from endpoint.dialects import fauxpilot, llava, root, tgi
 from endpoint.dialects.exchange import Fault, Wire
-from endpoint.server import schemas, tokens
-from endpoint.server.backend import Backend, Ready
+from endpoint.dialects.openai import chat as openai_chat
+from endpoint.dialects.openai import completions as openai_completions
+from endpoint.dialects.openai import envelope as openai
+from endpoint.server import openapi as schemas
+from endpoint.server import tokens
 from endpoint.server.body import parse_body, read_body
-from endpoint.server.controller import worker_status
 from endpoint.server.faults import Refusal, encode
 from endpoint.server.generation import Generation, Parse
+from endpoint.server.llava_worker import worker_status
+from endpoint.server.loader import Backend, Ready
 from endpoint.values import shown
 
 router = APIRouter()

@@ -5,7 +5,7 @@ from endpoint.dialects.fields import Fields
 from endpoint.request import Request
 from endpoint.request.messages import parse_messages
 from endpoint.request.tools import parse_tools
-from endpoint.server.backend import Ready
+from endpoint.server.loader import Ready
 from endpoint.values import as_text
 
 

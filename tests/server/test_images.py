@@ -8,7 +8,8 @@ import pytest
 from endpoint import SetupError
 from endpoint.dialects.llava import _Stream
 from endpoint.events import Ended, Finished
-from endpoint.server import controller, create_app
+from endpoint.server import create_app
+from endpoint.server import llava_worker as controller
 from endpoint.settings import Settings
 from tests import pictures
 from tests.pictures import drawn

@@ -15,7 +15,7 @@ from huggingface_hub.errors import OverloadedError
 import endpoint.errors
 from endpoint import SetupError
 from endpoint.server import create_app
-from endpoint.server.backend import Backend
+from endpoint.server.loader import Backend
 from endpoint.settings import Settings
 from tests.server import running
 from tests.server.running import HELLO, until

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from endpoint.checking.files import is_inside, lfs_pointers
+from endpoint.cli.check.files import is_inside, lfs_pointers
+from endpoint.cli.pack import contents
 from endpoint.model.sources import Source, is_hub_id, is_jinja
-from endpoint.packing import contents
 
 _HOSTS_OWN = {"fastapi", "starlette", "uvicorn", "torch", "transformers"}
 _NEVER_UPLOADED = ["*.pyc", "*.orig", ".env", ".venv/*"]

@@ -9,8 +9,8 @@ import psutil
 import torch
 from accelerate import init_empty_weights
 
-from endpoint.checking.files import is_inside, lfs_pointers
-from endpoint.checking.report import Report
+from endpoint.cli.check.files import is_inside, lfs_pointers
+from endpoint.cli.check.report import Report
 from endpoint.errors import SetupError
 from endpoint.model.adapters.attach import probe_logits
 from endpoint.model.loaded import BASE, LoadedModel

@@ -9,8 +9,8 @@ from http.client import HTTPException
 from endpoint.dialects import llava
 from endpoint.dialects.exchange import Json
 from endpoint.errors import SetupError
-from endpoint.server.backend import Backend
 from endpoint.server.faults import Refusal
+from endpoint.server.loader import Backend
 
 log = logging.getLogger("endpoint.server")
 

@@ -9,8 +9,8 @@ from itertools import islice
 
 from transformers import ByT5Tokenizer
 
-from endpoint.checking.examples import derivations, walks
-from endpoint.checking.report import Report
+from endpoint.cli.check.examples import derivations, walks
+from endpoint.cli.check.report import Report
 from endpoint.errors import RequestError
 from endpoint.grammar.gbnf import parse_gbnf
 from endpoint.grammar.grammar import Grammar, GrammarCache

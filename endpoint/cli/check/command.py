@@ -2,8 +2,8 @@
 
 import argparse
 
-from endpoint.checking.report import Report
 from endpoint.cli import options
+from endpoint.cli.check.report import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,11 +20,11 @@ def run(args: argparse.Namespace) -> int:
     report = Report()
     with report.section():
         if constraint := options.constraint_from(args):
-            from endpoint.checking.grammar import check_grammar
+            from endpoint.cli.check.grammar import check_grammar
 
             check_grammar(constraint, next(filter(None, names), "--regex"), settings, report)
     if path or settings.model or settings.base_model or not constrained:
-        from endpoint.checking.model import check_model
+        from endpoint.cli.check.model import check_model
 
         with report.section():
             check_model(path, settings, report, weights=not (args.no_weights or report.problems))

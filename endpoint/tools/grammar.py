@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from endpoint.grammar.lark import literal
+from endpoint.tools.arguments import Schemas
 from endpoint.tools.forms import Form
-from endpoint.tools.schemas import Schemas
 
 # Whitespace is bounded, or a weak model would write nothing else.
 _TERMINALS = r"""

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from endpoint.checking.files import models_in
+from endpoint.cli.check.files import models_in
+from endpoint.cli.pack import advice, contents
+from endpoint.cli.pack.ledger import Ledger
 from endpoint.errors import SetupError
 from endpoint.files import read_text
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, find_source, is_hub_id, is_jinja
-from endpoint.packing import advice, contents
-from endpoint.packing.ledger import Ledger
 from endpoint.settings import SETTINGS_FILE, load_settings
 from endpoint.values import canonical_name
 

@@ -13,12 +13,12 @@ from endpoint.request import Request
 from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tools
 from endpoint.settings import Settings
+from endpoint.tools.arguments import Schemas
 from endpoint.tools.conversation import Conversation
 from endpoint.tools.forms import CLOSE_CALL, OPEN_CALL, PYTHON_TAG, Format, forms_of
-from endpoint.tools.lark import call_grammar, text_grammar
+from endpoint.tools.grammar import call_grammar, text_grammar
 from endpoint.tools.parser import CallParser
-from endpoint.tools.schemas import Schemas
-from endpoint.tools.translation import Translator
+from endpoint.tools.stream import Translator
 
 
 def _unchanged(event: Event) -> list[Event]:

@@ -14,7 +14,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from endpoint.decoding.aligned.trie import Trie
-from endpoint.dialects import inference
+from endpoint.dialects import handler as inference
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Finished, Reply, Sample, Started, Token
 from endpoint.request import Request

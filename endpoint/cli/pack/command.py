@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from endpoint.packing.repository import pack
+    from endpoint.cli.pack.repository import pack
 
     folder = Path(os.path.abspath(Path(args.folder).expanduser()))
     flags = {each.name: value for each in fields(Settings) if (value := getattr(args, each.name))}

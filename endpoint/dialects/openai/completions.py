@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from endpoint.dialects import openai
 from endpoint.dialects.exchange import Deployment, Exchange, Json, best_first
 from endpoint.dialects.fields import Fields, verdict
-from endpoint.dialects.openai_options import read_options, wants_usage
+from endpoint.dialects.openai import envelope as openai
+from endpoint.dialects.openai.options import read_options, wants_usage
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Scored, Started, Text, Token
 from endpoint.request import Request

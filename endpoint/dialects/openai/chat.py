@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from endpoint.dialects import openai
 from endpoint.dialects.exchange import Deployment, Exchange, Json
 from endpoint.dialects.fields import Fields, tool_calls, verdict
-from endpoint.dialects.openai_options import read_options, wants_usage
+from endpoint.dialects.openai import envelope as openai
+from endpoint.dialects.openai.options import read_options, wants_usage
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Scored, Text, Token, ToolCall
 from endpoint.request import Request

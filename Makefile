@@ -27,7 +27,7 @@ gpu: gpu-tests
 
 gpu-tests:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"torch {torch.__version__} sees no CUDA device")'
-	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $$(grep -l mark.gpu tests/test_*.py) $(PYTEST_FLAGS)
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $$(grep -rl --include "test_*.py" mark.gpu tests) $(PYTEST_FLAGS)
 
 gpu-benchmark:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)

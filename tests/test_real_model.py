@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.truth import BINARY_LANGUAGE, frequencies, total_variation, true_odds
 from endpoint import EndpointHandler
 from tests.conftest import REAL_MODEL, SHARED, needs_shared
-from tests.test_adapters import needs_cpu_quantization
+from tests.model.adapters.test_single import needs_cpu_quantization
 
 pytestmark = pytest.mark.real_model
 

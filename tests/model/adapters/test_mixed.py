@@ -11,7 +11,7 @@ from endpoint.model.adapters.attach import attach_adapters
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
 from tests import lora, tiny
-from tests.test_adapters import assert_close, load, logits, needs_cpu_quantization, served
+from tests.model.adapters.test_single import assert_close, load, logits, needs_cpu_quantization, served
 
 ROWS = ["a", "base", "b", "c", "a", "wide"]
 BATCH = torch.randint(3, 300, (len(ROWS), 7), generator=torch.Generator().manual_seed(0))

@@ -23,7 +23,7 @@ from endpoint.runners.cpu import linear as packed
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids
-from tests.test_closing import TEXT, record
+from tests.decoding.test_closing import TEXT, record
 from tests.toy import fit
 
 needs_fbgemm = pytest.mark.skipif(not fbgemm.supported(), reason="this processor has no FBGEMM")

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests import lora
-from tests.test_adapters import IDS, assert_close, logits
+from tests.model.adapters.test_single import IDS, assert_close, logits
 
 TOKEN, SHA = "hf_right", "a" * 40
 # The client reads its address and its cache folder when it is imported.
@@ -98,7 +98,7 @@ def found(tiny_folder, adapter, tmp_path_factory):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        root = Path(__file__).parents[1]
+        root = Path(__file__).parents[2]
         done = subprocess.run(
             [sys.executable, "-c", CLIENT], env=environment, cwd=root, capture_output=True, text=True
         )

@@ -16,7 +16,7 @@ from endpoint import EndpointHandler
 from endpoint.cli import main
 from tests import lora
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BITS = "root ::= [01]{5}"
 PAYLOADS = {
     "bare": {"inputs": "hi"},

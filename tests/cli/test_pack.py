@@ -14,7 +14,7 @@ from endpoint.cli.pack import contents as packed_contents
 from endpoint.settings import load_settings
 from tests import lora
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 LEDGER = ".endpoint-pack.json"
 
 

@@ -11,7 +11,7 @@ from endpoint.cli import main
 from tests import lora, tiny
 from tests.conftest import SHARED, needs_shared
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture

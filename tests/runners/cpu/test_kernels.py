@@ -13,7 +13,7 @@ from endpoint.runners.cpu.matrix import Format, Matrix
 from endpoint.runners.cpu.runner import NativeRunner
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy
-from tests.test_adapters import needs_cpu_quantization
+from tests.model.adapters.test_single import needs_cpu_quantization
 
 NARROWER = ["gcc -mno-avx512f", "gcc -mno-avx2"] if platform.machine() == "x86_64" else []
 FAMILIES = {

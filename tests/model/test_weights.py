@@ -16,7 +16,7 @@ from endpoint.model.plan import plan_load
 from endpoint.request import Sampling
 from endpoint.settings import Settings
 from tests import lora, tiny
-from tests.test_adapters import IDS, assert_close, load, logits
+from tests.model.adapters.test_single import IDS, assert_close, load, logits
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from endpoint import EndpointHandler, RequestError
 from endpoint.errors import GenerationError
 from tests import lora, tiny
 from tests.conftest import REAL_MODEL
-from tests.test_adapters import needs_cpu_quantization
+from tests.model.adapters.test_single import needs_cpu_quantization
 
 PROMPT = "the quick brown fox jumps over the lazy dog " * 3
 TOKENS = 24

@@ -4,10 +4,12 @@
 class RequestError(ValueError):
     """The request is at fault. The message names the field, the cause and the remedy."""
 
-    def __init__(self, field: str, reason: str) -> None:
+    def __init__(self, field: str, reason: str, code: str | None = None) -> None:
+        """`code` is OpenAI's name for the fault, where its clients act on one."""
         super().__init__(field, reason)
         self.field = field
         self.reason = reason
+        self.code = code
 
     def __str__(self) -> str:
         return f"{self.field}: {self.reason}"

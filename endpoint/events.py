@@ -2,12 +2,13 @@
 
 A request gives `Started`, then each sample's `Token`, `Text` and `ToolCall` events and its `Finished`, and
 last exactly one of `Ended` and `Failed`. Samples may interleave. The `text` of a sample's events adds up to
-its `generated_text`. `item` is the request's place in a batch and `index` the sample's in its request.
+its `generated_text`, and their `reasoning` to its `reasoning_content`. `item` is the request's place in a
+batch and `index` the sample's in its request.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["eos_token", "stop_sequence", "length", "time"]
 
@@ -34,6 +35,27 @@ class Aligned:
     valid_probability: tuple[float, float]
 
 
+@dataclass(frozen=True)
+class ChoiceOdds:
+    """The probability of each choice, given that the reply is one of them. The likeliest comes first."""
+
+    probabilities: Mapping[str, float]
+    # The probability that the model's unconstrained reply is one of the choices.
+    valid_probability: float
+    # Only if a limit ended the search early: the least and the most that each probability can be.
+    bounds: Mapping[str, tuple[float, float]] | None = None
+
+
+@dataclass(frozen=True)
+class FieldOdds:
+    """One scalar of a JSON reply, and its probability given the text before it."""
+
+    value: Any
+    probability: float
+    # For an enum, a boolean or a constant: each value's probability, by its string or else its JSON text.
+    probabilities: Mapping[str, float] | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Started:
     item: int = 0
@@ -43,6 +65,9 @@ class Started:
     # The prompt's tokens, if `prompt_logprobs` asked for them.
     prefill: tuple[Scored, ...] = ()
     warnings: tuple[str, ...] = ()
+    # The adapter that answers, and the digest of the weights that it does so with.
+    adapter: str = ""
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +80,8 @@ class Token:
     # What this token adds to the reply. Part of a character or of a stop string is held back.
     text: str
     top: tuple[Scored, ...] = ()
+    # What this token adds to the thought.
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +91,7 @@ class Text:
     item: int = 0
     index: int
     text: str
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,6 +125,12 @@ class Finished:
     logprob: float | None = None
     alignment: Aligned | None = None
     tool_calls: tuple[Call, ...] = ()
+    # None if the model did not think. Its tokens are also counted in `generated_tokens`.
+    reasoning_content: str | None = None
+    reasoning_tokens: int = 0
+    # With `probabilities`: the odds of a `choice` grammar, or those of a JSON value's fields by JSON Pointer.
+    choices: ChoiceOdds | None = None
+    fields: Mapping[str, FieldOdds] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,124 @@
-"""Filling in what a request leaves open, and holding it to the deployment's limits."""
+"""Preparing a request on its caller's thread: its limits, its defaults, its prompt and its grammar."""
 
-from dataclasses import replace
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+from endpoint.decoding.task import Task
 from endpoint.errors import RequestError
+from endpoint.events import Event
+from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.vocabulary import Vocabulary
+from endpoint.model.loaded import LoadedModel
+from endpoint.prompt.prompt import Prompt
 from endpoint.request import Alignment, Request, Sampling
 from endpoint.settings import Settings
+from endpoint.tools import ToolUse
 from endpoint.values import shown
 
 _WARPERS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 # Colder than this, float32 cannot tell sampling from greedy decoding.
 _GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the engine can take, which is fixed once it has started."""
+
+    context_length: int
+    # Rows in a step.
+    width: int
+    # Tokens in the key/value pool.
+    slots: int
+    # Masks are computed while the device runs a pass.
+    overlaps: bool
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    prompt: Prompt
+    adapter: str
+    task: Task
+    translate: Callable[[Event], list[Event]]
+
+
+class Preparer:
+    """Thread-safe."""
+
+    def __init__(
+        self,
+        loaded: LoadedModel,
+        settings: Settings,
+        vocabulary: Vocabulary,
+        grammars: GrammarCache,
+        tool_use: ToolUse,
+        capacity: Capacity,
+    ) -> None:
+        self._loaded = loaded
+        self._settings = settings
+        self._vocabulary = vocabulary
+        self._grammars = grammars
+        self._tool_use = tool_use
+        self._capacity = capacity
+
+    def prepare(self, request: Request) -> Prepared:
+        check_limits(request, self._settings)
+        adapter = self._loaded.adapters.resolve(request.adapter)
+        plan = self._tool_use.prepare(request)
+        for_tools_alone = plan.constraint is not None and request.constraint is None
+        # The deployment's default alignment is for a caller's own grammar.
+        alignment = request.alignment or ("mask" if for_tools_alone else None)
+        request = replace(request, constraint=plan.constraint, alignment=alignment)
+        try:
+            return Prepared(request, plan.prompt, adapter, self._task(request, plan.prompt), plan.translate)
+        except RequestError as error:
+            if for_tools_alone and error.field == "grammar":
+                raise RequestError("tools", error.reason) from None
+            raise
+
+    def _task(self, request: Request, prompt: Prompt) -> Task:
+        settings, constraint = self._settings, request.constraint
+        sampling, alignment = choose_method(request, settings, self._loaded.default_sampling)
+        for token, _ in sampling.logit_bias:
+            if not 0 <= token < self._vocabulary.size:
+                raise RequestError(
+                    "logit_bias", f"{shown(token)} is not a token id below {self._vocabulary.size}"
+                )
+        if constraint and request.forced_prefix:
+            raise RequestError("grammar", "cannot be combined with completing a partly typed word")
+        if request.prompt_logprobs and self._loaded.model.config.is_encoder_decoder:
+            raise RequestError(
+                "decoder_input_details", "an encoder-decoder does not score its prompt; remove it"
+            )
+        budget = token_budget(request, settings, len(prompt.ids), self._capacity.context_length)
+        # Samples run side by side as far as the pool is likely to hold them. This must not depend on how busy
+        # the engine is, or a seed would not give the same samples again.
+        room = (self._capacity.slots - len(prompt.ids)) // min(budget, 512)
+        new_text = prompt.is_chat or self._loaded.model.config.is_encoder_decoder
+        return Task(
+            vocabulary=self._vocabulary,
+            prompt=prompt.ids,
+            sampling=sampling,
+            max_new_tokens=budget,
+            # 53 bits survive JSON clients that read numbers as doubles.
+            seed=secrets.randbits(53) if request.seed is None else request.seed,
+            grammar=self._grammars.get(constraint) if constraint else None,
+            token_grammar=constraint is not None and constraint.kind == "lark",
+            json=constraint is not None and constraint.kind == "json",
+            alignment=alignment,
+            n=request.n,
+            distinct=request.distinct,
+            max_attempts=request.max_attempts or max(1000, 50 * request.n),
+            particles=request.particles or max(16, min(request.n, 256)),
+            stop=request.stop,
+            forced_prefix=request.forced_prefix,
+            strip_leading_space=new_text and not constraint and self._vocabulary.strips_leading_space,
+            logprobs=request.logprobs,
+            width=max(1, min(self._capacity.width, room)),
+            # What `distinct` rules out depends on when it is asked.
+            overlaps=self._capacity.overlaps and not request.distinct,
+        )
 
 
 def check_limits(request: Request, settings: Settings) -> None:

@@ -2,25 +2,22 @@
 
 import logging
 import queue
-import secrets
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 import endpoint
-from endpoint import prepare as defaults
 from endpoint.decoding.aligned.store import Setup, TrieStore, describe_setup
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
 from endpoint.decoding.protocol import Steps, TimeUp
 from endpoint.decoding.sample import scored
-from endpoint.decoding.task import Task
 from endpoint.engine.batching import Batching
 from endpoint.engine.build import build_backend
 from endpoint.engine.job import Job
@@ -33,23 +30,14 @@ from endpoint.grammar.spelling import ids_by_piece
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.weights import load_model
-from endpoint.prompt.prompt import Prompt, Prompter
+from endpoint.prepare import Capacity, Prepared, Preparer
+from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
 from endpoint.runners.cpu.linear import pack_linear_layers
 from endpoint.settings import VALIDATION_WORKERS, Settings
 from endpoint.tools import ToolUse
-from endpoint.values import shown
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    request: Request
-    prompt: Prompt
-    adapter: str
-    task: Task
-    translate: Callable[[Event], list[Event]]
 
 
 def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
@@ -89,6 +77,15 @@ class Service:
         )
         longest = self._engine.backend.context_length
         self.context_length = min(longest, settings.max_total_tokens or longest)
+        # How many requests run at once.
+        self.width = self._engine.backend.width
+        capacity = Capacity(
+            context_length=self.context_length,
+            width=self.width,
+            slots=self._engine.backend.stats()["slots_total"],
+            overlaps=self._engine.backend.overlaps,
+        )
+        self.preparer = Preparer(loaded, settings, self.vocabulary, self.grammars, self.tool_use, capacity)
 
     @property
     def healthy(self) -> bool:
@@ -104,7 +101,7 @@ class Service:
         if len(requests) > self.settings.max_inputs:
             reason = f"a batch of {len(requests)} is over the limit of {self.settings.max_inputs}"
             raise RequestError("inputs", f"{reason}; split it or raise max_inputs")
-        prepared = [self._prepare(request) for request in requests]
+        prepared = [self.preparer.prepare(request) for request in requests]
         jobs = [self._job(item, entry, deliver, trie) for item, entry in enumerate(prepared)]
         self._engine.submit(jobs)
 
@@ -134,7 +131,7 @@ class Service:
 
     def setup_of(self, request: Request) -> Setup:
         """Everything that the distribution of this request's samples depends on."""
-        prepared = self._prepare(request)
+        prepared = self.preparer.prepare(request)
         if prepared.task.alignment == "mask":
             raise RequestError("alignment", "mask learns nothing that could be kept; use asap, exact or smc")
         return self._setup(prepared)
@@ -173,64 +170,7 @@ class Service:
     def close(self) -> None:
         self._engine.close()
 
-    def _prepare(self, request: Request) -> _Prepared:
-        defaults.check_limits(request, self.settings)
-        adapter = self.loaded.adapters.resolve(request.adapter)
-        plan = self.tool_use.prepare(request)
-        for_tools_alone = plan.constraint is not None and request.constraint is None
-        # The deployment's default alignment is for a caller's own grammar.
-        alignment = request.alignment or ("mask" if for_tools_alone else None)
-        request = replace(request, constraint=plan.constraint, alignment=alignment)
-        try:
-            return _Prepared(request, plan.prompt, adapter, self._task(request, plan.prompt), plan.translate)
-        except RequestError as error:
-            if for_tools_alone and error.field == "grammar":
-                raise RequestError("tools", error.reason) from None
-            raise
-
-    def _task(self, request: Request, prompt: Prompt) -> Task:
-        settings, constraint = self.settings, request.constraint
-        sampling, alignment = defaults.choose_method(request, settings, self.loaded.default_sampling)
-        for token, _ in sampling.logit_bias:
-            if not 0 <= token < self.vocabulary.size:
-                raise RequestError(
-                    "logit_bias", f"{shown(token)} is not a token id below {self.vocabulary.size}"
-                )
-        if constraint and request.forced_prefix:
-            raise RequestError("grammar", "cannot be combined with completing a partly typed word")
-        if request.prompt_logprobs and self.loaded.model.config.is_encoder_decoder:
-            raise RequestError(
-                "decoder_input_details", "an encoder-decoder does not score its prompt; remove it"
-            )
-        budget = defaults.token_budget(request, settings, len(prompt.ids), self.context_length)
-        # As many samples side by side as the pool is likely to hold. Never the load: a seed must repeat.
-        room = (self._engine.backend.stats()["slots_total"] - len(prompt.ids)) // min(budget, 512)
-        new_text = prompt.is_chat or self.loaded.model.config.is_encoder_decoder
-        return Task(
-            vocabulary=self.vocabulary,
-            prompt=prompt.ids,
-            sampling=sampling,
-            max_new_tokens=budget,
-            # 53 bits survive JSON clients that read numbers as doubles.
-            seed=secrets.randbits(53) if request.seed is None else request.seed,
-            grammar=self.grammars.get(constraint) if constraint else None,
-            token_grammar=constraint is not None and constraint.kind == "lark",
-            json=constraint is not None and constraint.kind == "json",
-            alignment=alignment,
-            n=request.n,
-            distinct=request.distinct,
-            max_attempts=request.max_attempts or max(1000, 50 * request.n),
-            particles=request.particles or max(16, min(request.n, 256)),
-            stop=request.stop,
-            forced_prefix=request.forced_prefix,
-            strip_leading_space=new_text and not constraint and self.vocabulary.strips_leading_space,
-            logprobs=request.logprobs,
-            width=max(1, min(self._engine.backend.width, room)),
-            # What `distinct` rules out depends on when it is asked.
-            overlaps=self._engine.backend.overlaps and not request.distinct,
-        )
-
-    def _setup(self, prepared: _Prepared) -> Setup:
+    def _setup(self, prepared: Prepared) -> Setup:
         constraint = prepared.request.constraint
         assert constraint is not None
         return describe_setup(
@@ -241,9 +181,7 @@ class Service:
             grammar=(constraint.kind, constraint.source, self.settings.json_whitespace),
         )
 
-    def _job(
-        self, item: int, prepared: _Prepared, deliver: Callable[[Event], None], trie: Trie | None
-    ) -> Job:
+    def _job(self, item: int, prepared: Prepared, deliver: Callable[[Event], None], trie: Trie | None) -> Job:
         request = prepared.request
         seconds = request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
         task = replace(prepared.task, deadline=time.monotonic() + seconds)
@@ -277,7 +215,16 @@ class Service:
                     prefill = tuple(scored(task, *pair) for pair in zip(task.prompt, logprobs, strict=True))
             seed = task.seed if task.sampling.do_sample else None
             warnings = task.grammar.warnings if task.grammar else ()
-            emit(Started(prompt_tokens=len(task.prompt), seed=seed, prefill=prefill, warnings=warnings))
+            emit(
+                Started(
+                    prompt_tokens=len(task.prompt),
+                    seed=seed,
+                    prefill=prefill,
+                    warnings=warnings,
+                    adapter=prepared.adapter,
+                    fingerprint=self.loaded.fingerprints[prepared.adapter],
+                )
+            )
             with learning as learned:
                 yield from decode(task, learned, emit)
 

@@ -20,6 +20,12 @@ SETTINGS_FILE = "endpoint.toml"
 # The threads on which the server checks requests and compiles their grammars.
 VALIDATION_WORKERS = 8
 ResponseStyle = Literal["generated_text", "strings", "prediction"]
+# These are never shown, and never written into a folder that is to be uploaded.
+SECRETS = ("api_key", "admin_key")
+
+
+class Default(int):
+    """A number that nobody chose, which the engine may replace with one that suits the device."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,9 @@ class Settings:
     compile: Literal["auto", "on", "off"] = "auto"
     engine: Literal["auto", "batching", "generate"] = "auto"
     native: Literal["auto", "on", "off"] = "auto"
+    triton: Literal["auto", "on", "off"] = field(default="auto", kw_only=True)
     packed_weights: bool = True
-    max_batch_size: int = 32
+    max_batch_size: int = Default(32)
     prefill_chunk: int | None = None
     draft_tokens: int | None = None
 
@@ -91,6 +98,9 @@ class Settings:
     drain_time: float = 30.0
     controller_url: str | None = None
     worker_url: str | None = None
+    strict_models: bool = False
+    adapter_folder: str | None = None
+    admin_key: str | None = field(default=None, repr=False)
 
 
 _TYPES: dict[str, Any] = {setting.name: setting.type for setting in fields(Settings)}
@@ -133,7 +143,7 @@ def _from_file(file: Path) -> dict[str, Any]:
         candidate = file.parent / value
         return str(candidate) if os.path.exists(candidate) else value
 
-    for name in found.keys() & {"model", "base_model", "chat_template"}:
+    for name in found.keys() & {"model", "base_model", "chat_template", "adapter_folder"}:
         found[name] = beside_file(found[name])
     if "adapters" in found:
         found["adapters"] = {name: beside_file(path) for name, path in found["adapters"].items()}
@@ -161,7 +171,7 @@ def _convert(name: str, kind: Any, value: object) -> Any:
     if type(None) in get_args(kind):
         kind = get_args(kind)[0]
     if get_origin(kind) is Literal:
-        if name == "compile" and values.canonical_name(value) != "auto":
+        if name in ("compile", "triton") and values.canonical_name(value) != "auto":
             return "on" if values.as_bool(name, value) else "off"
         return values.as_choice(name, value, get_args(kind))
     if get_origin(kind) is Mapping:
@@ -172,7 +182,7 @@ def _convert(name: str, kind: Any, value: object) -> Any:
     if kind is bool:
         return values.as_bool(name, value)
     if kind is str:
-        if name == "api_key" and not isinstance(value, str):
+        if name in SECRETS and not isinstance(value, str):
             raise RequestError(name, "must be a string; put it in quotes")
         # torch.dtype, torch.device and Path objects mean what they print as.
         if isinstance(value, os.PathLike) or name in ("device", "dtype"):

@@ -78,6 +78,16 @@ class Request:
     adapter: str | None = None
     tools: Tools | None = field(default=None, repr=False)
 
+    # Variables for the chat template, and two shorthands for the commonest ones.
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    max_reasoning_tokens: int | None = None
+    # Leave the thought out of the text even where no grammar or tool holds the answer.
+    answer_only: bool = False
+
     sampling: Sampling = Sampling()
     seed: int | None = None
     n: int = 1
@@ -94,10 +104,14 @@ class Request:
     fill_context: bool = False
     max_time: float | None = None
     stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    skip_special_tokens: bool = True
 
     # None: no log-probabilities. 0: each token's own. More: that many alternatives too.
     logprobs: int | None = None
     prompt_logprobs: bool = False
+    # Compute the odds of each choice, or of each field of a JSON value.
+    probabilities: bool = False
 
     def __post_init__(self) -> None:
         _require("truncate", self.truncate, 1)
@@ -105,7 +119,9 @@ class Request:
         _require("n", self.n, 1)
         _require("max_attempts", self.max_attempts, 1)
         _require("particles", self.particles, 1)
-        _require("max_new_tokens", self.max_new_tokens, 1)
+        # Scoring a prompt is worth a request even if nothing is generated.
+        _require("max_new_tokens", self.max_new_tokens, 0 if self.prompt_logprobs else 1)
+        _require("max_reasoning_tokens", self.max_reasoning_tokens, 0)
         _require_positive("max_time", self.max_time)
         _require("logprobs", self.logprobs, 0, 20)
         if "" in self.stop:

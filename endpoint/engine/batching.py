@@ -1,6 +1,6 @@
 """Continuous batching: a step is schedule, forward, hand out the logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
 from endpoint.engine.scheduler import Row, Scheduler
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.stock.compiled import CompiledStep
-from endpoint.runners.stock.runner import Runner
+from endpoint.runners.interface import Runner, Segment
+from endpoint.settings import Settings
 
 
 class Batching:
@@ -21,59 +21,49 @@ class Batching:
         self,
         loaded: LoadedModel,
         runner: Runner,
-        compiled: CompiledStep | None,
+        settings: Settings,
         *,
-        not_native: str | None,
         context_length: int,
         width: int,
-        chunk: int,
-        max_history: int | None,
-        guesses: int,
+        paths_off: Mapping[str, str],
     ) -> None:
-        self._loaded, self._runner, self._compiled = loaded, runner, compiled
-        self.context_length, self.width = context_length, width
+        """`paths_off` is what `info()` says of the faster paths that `runner` is not."""
+        self._runner = runner
+        self._paths_off = paths_off
+        self.context_length = context_length
+        self.width = width
         # On a CPU the pass itself keeps every core busy.
         self.overlaps = loaded.device.type != "cpu"
-        self._native = f"off: {not_native}" if not_native else "on"
-        self._tree = PrefixTree(runner.pool.capacity)
+        self._tree = PrefixTree(runner.capacity)
         self._scheduler = Scheduler(
             self._tree,
             max_rows=width,
-            chunk=chunk,
-            max_history=max_history,
-            guesses=guesses,
-            mixable=loaded.adapters.mixable,
+            chunk=settings.prefill_chunk or runner.prefill_chunk,
+            guesses=runner.draft_tokens if settings.draft_tokens is None else settings.draft_tokens,
         )
-        self._passes = self._tokens = 0
+        self._tokens = 0
 
     def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
-        for rows in self._scheduler.plan(jobs):
-            self._run([row for row in rows if not row.job.done])
+        self._run(self._scheduler.plan(jobs))
 
     def release(self, job: Job) -> None:
         self._scheduler.release(job)
 
     def info(self) -> dict[str, Any]:
-        compiled = self._compiled
-        status = "off" if compiled is None else f"failed: {compiled.failure}" if compiled.failure else "on"
-        return {
-            "engine": "batching",
-            "compile": status,
-            "native": self._native,
-            "cache_tokens": self._tree.capacity,
-        }
+        paths = {**self._paths_off, **self._runner.info()}
+        return {"engine": "batching", **paths, "cache_tokens": self._tree.capacity}
 
     def stats(self) -> dict[str, int]:
         return {
             "slots_total": self._tree.capacity,
             "slots_used": self._tree.capacity - self._tree.available,
             "slots_cached": self._tree.idle,
-            "forward_passes": self._passes,
             "computed_tokens": self._tokens,
             "reused_tokens": self._scheduler.reused_tokens,
-            "compiled_graphs": self._compiled.graphs if self._compiled else 0,
-            "cuda_graphs": self._compiled.cuda_graphs if self._compiled else 0,
-            "compiled_steps": self._compiled.steps if self._compiled else 0,
+            "compiled_graphs": 0,
+            "cuda_graphs": 0,
+            "compiled_steps": 0,
+            **self._runner.stats(),
         }
 
     def _run(self, rows: list[Row]) -> None:
@@ -86,8 +76,11 @@ class Batching:
                 rows[0].job.fail(error)
                 return
         else:
-            for row, scores in zip(rows, logits, strict=True):
-                self._hand_out(row, scores[-1 - len(row.guess) :])
+            end = 0
+            for row in rows:
+                start, end = end, end + 1 + len(row.guess)
+                if not row.job.done:
+                    self._hand_out(row, logits[start:end])
             return
         # Halves need less memory and single out the row at fault. By now the failed pass is freed.
         for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
@@ -111,13 +104,19 @@ class Batching:
                 row.job.foresee(row.path + row.guess[:length], logits[length])
 
     def _forward(self, rows: list[Row]) -> Tensor:
-        work, adapters = [(row.sequence, row.count) for row in rows], [row.job.adapter for row in rows]
-        self._passes += 1
         self._tokens += sum(row.count for row in rows)
-        if rows[0].has_images:
-            return self._runner.run(work, adapters, rows[0].job.prompt.media)
-        if self._compiled and rows[0].count == 1:
-            logits = self._compiled.run(work, adapters)
-            if logits is not None:
-                return logits
-        return self._runner.run(work, adapters, keep=1 + max(len(row.guess) for row in rows))
+        return self._runner.run([_segment(row) for row in rows])
+
+
+def _segment(row: Row) -> Segment:
+    prompt = row.job.prompt
+    return Segment(
+        tokens=row.sequence.tokens,
+        slots=row.sequence.slots,
+        start=row.sequence.cached,
+        count=row.count,
+        logit_rows=1 + len(row.guess),
+        adapter=row.job.adapter,
+        prompt_length=len(prompt.ids),
+        media=prompt.media if row.has_images else None,
+    )

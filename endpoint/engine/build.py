@@ -9,15 +9,15 @@ import torch
 
 from endpoint.engine.batching import Batching
 from endpoint.engine.fallback import Fallback
-from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.errors import SetupError
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
-from endpoint.runners import probe as checks
+from endpoint.runners import probe
 from endpoint.runners.cpu.library import UnavailableError
 from endpoint.runners.cpu.runner import NativeRunner
-from endpoint.runners.stock.compiled import CompiledStep
-from endpoint.runners.stock.runner import Runner, unwrapped
+from endpoint.runners.interface import Segment, consecutive_slots
+from endpoint.runners.stock.compiled import CompiledRunner
+from endpoint.runners.stock.runner import StockRunner
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,15 +34,17 @@ _CGROUPS = (
 )
 
 
-def build_backend(loaded: LoadedModel, settings: Settings, pictured: Prompt | None) -> Backend:
-    """Call on the model thread. `pictured` is a prompt with an image, for a model that takes them."""
-    trial, context = Runner(loaded, checks.trial_slots(pictured)), checks.independent_length(loaded)
+def build_backend(loaded: LoadedModel, settings: Settings, image_prompt: Prompt | None) -> Backend:
+    """Call on the model thread. `image_prompt` is a prompt with an image, for a model that takes them."""
+    length = probe.trial_length(loaded)
+    trial = StockRunner(loaded, probe.trial_slots(length, image_prompt))
+    context = probe.independent_length(loaded)
     if settings.engine == "generate":
         reason: str | None = "the `engine` setting asks for it"
     elif context < min(settings.max_total_tokens or 0, loaded.context_length):
         reason = f"past {context} tokens its rows affect one another, and max_total_tokens is higher"
     else:
-        reason = checks.obstacle(loaded, trial, pictured)
+        reason = probe.unpoolable(loaded) or probe.obstacle(loaded, trial, length, image_prompt)
     if reason is None:
         return _batching(loaded, settings, trial, min(context, settings.max_total_tokens or context))
     if settings.engine == "batching":
@@ -51,7 +53,7 @@ def build_backend(loaded: LoadedModel, settings: Settings, pictured: Prompt | No
     return Fallback(loaded, reason)
 
 
-def _batching(loaded: LoadedModel, settings: Settings, trial: Runner, context: int) -> Batching:
+def _batching(loaded: LoadedModel, settings: Settings, trial: StockRunner, context: int) -> Batching:
     sizes = trial.pool.bytes_per_slot()
     fitting = {device: _free_bytes(device) // size for device, size in sizes.items()}
     share = min(int(slots * _POOL_SHARE.get(device.type, 0.25)) for device, slots in fitting.items())
@@ -66,26 +68,19 @@ def _batching(loaded: LoadedModel, settings: Settings, trial: Runner, context: i
         context = capacity
     compiles = _compiles(loaded, settings, len(sizes))
     not_native = "the step is compiled" if compiles else _native_obstacle(loaded, settings)
-    runner = Runner(loaded, capacity) if not_native else NativeRunner(loaded, capacity)
-    # The first pass allocates the pool, so that a lack of memory shows now.
-    first = Sequence(None, [0])
-    PrefixTree(capacity).allocate(first)
-    runner.run([(first, 1)], [loaded.adapters.default])
     # Attention may repeat the copy for each query head that shares a key head, usually up to eight.
     max_history = int(min(fitting.values()) * _HISTORY_SHARE * len(trial.pool.layers) / len(sizes) / 8)
-    # A pass with guesses is never compiled, and bitsandbytes has a faster kernel for a single token.
-    guesses = 0 if compiles or (not_native and _quantized(loaded)) else 9
-    return Batching(
-        loaded,
-        runner,
-        CompiledStep(loaded, runner, context) if compiles else None,
-        not_native=not_native,
-        context_length=context,
-        width=settings.max_batch_size,
-        chunk=settings.prefill_chunk or (256 if loaded.device.type == "cpu" else 2048),
-        max_history=max_history if not_native else None,
-        guesses=guesses if settings.draft_tokens is None else settings.draft_tokens,
-    )
+    runner: StockRunner | NativeRunner
+    if compiles:
+        runner = CompiledRunner(loaded, capacity, max_history, context)
+    else:
+        runner = StockRunner(loaded, capacity, max_history) if not_native else NativeRunner(loaded, capacity)
+        # The first pass allocates the pool, so that a lack of memory shows now.
+        runner.run([Segment([0], consecutive_slots(1), 0, 1, 1, loaded.adapters.default)])
+        runner.passes = 0
+    paths_off = {"compile": "off", "native": f"off: {not_native}"}
+    width = settings.max_batch_size
+    return Batching(loaded, runner, settings, context_length=context, width=width, paths_off=paths_off)
 
 
 def _native_obstacle(loaded: LoadedModel, settings: Settings) -> str | None:
@@ -94,7 +89,8 @@ def _native_obstacle(loaded: LoadedModel, settings: Settings) -> str | None:
     if loaded.device.type != "cpu" or loaded.dtype != torch.float32:
         return "it is for float32 on a CPU"
     try:
-        reason = checks.obstacle(loaded, NativeRunner(loaded, checks.trial_slots(None)), None)
+        length = probe.trial_length(loaded)
+        reason = probe.obstacle(loaded, NativeRunner(loaded, probe.trial_slots(length)), length)
     except UnavailableError as error:
         reason = str(error)
     if reason:
@@ -107,10 +103,6 @@ def _compiles(loaded: LoadedModel, settings: Settings, devices: int) -> bool:
         return settings.compile == "on"
     # Most of the gain comes from CUDA graphs, which need the whole step on one GPU.
     return loaded.device.type == "cuda" and devices == 1
-
-
-def _quantized(loaded: LoadedModel) -> bool:
-    return bool(getattr(unwrapped(loaded.model), "is_quantized", False))
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -9,8 +9,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-# Padding reads a slot that stays zero and writes to one that nothing reads, so it cannot spread a NaN.
-ZERO_SLOT, JUNK_SLOT, RESERVED_SLOTS = 0, 1, 2
+from endpoint.runners.slots import RESERVED_SLOTS
 
 
 @dataclass(eq=False)

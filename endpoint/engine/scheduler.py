@@ -1,4 +1,4 @@
-"""Which tokens run in a step, and in which forward passes. No tensors here."""
+"""Which tokens run in a step. No tensors here."""
 
 import itertools
 from collections.abc import Hashable, Iterator
@@ -11,10 +11,6 @@ from endpoint.engine.prefixes import PrefixTree, Sequence
 
 # Rows that would compute this many of the same tokens wait for the first of them instead.
 _WORTH_SHARING = 16
-# A forward pass costs about as much as this many tokens, so less padding than that is worth one batch.
-_PASS_IN_TOKENS = 24
-# The same for history, which each layer copies, padded to the longest row.
-_PASS_IN_HISTORY = 2048
 
 
 @dataclass(frozen=True)
@@ -38,19 +34,9 @@ class Row:
 class Scheduler:
     """Slots are taken as tokens come. A sequence that finds none gives up its own and waits its turn."""
 
-    def __init__(
-        self,
-        tree: PrefixTree,
-        *,
-        max_rows: int,
-        chunk: int,
-        max_history: int | None,
-        guesses: int,
-        mixable: bool,
-    ) -> None:
-        """`max_history` bounds the padded history of a pass. None is for a runner that pads nothing."""
+    def __init__(self, tree: PrefixTree, *, max_rows: int, chunk: int, guesses: int) -> None:
         self._tree, self._max_rows, self._chunk = tree, max_rows, chunk
-        self._max_history, self._guesses, self._mixable = max_history, guesses, mixable
+        self._guesses = guesses
         self._sequences: dict[Job, dict[Path, Sequence]] = {}
         self.reused_tokens = 0
 
@@ -58,8 +44,8 @@ class Scheduler:
         for sequence in self._sequences.pop(job, {}).values():
             self._tree.release(sequence)
 
-    def plan(self, jobs: list[Job]) -> list[list[Row]]:
-        """The forward passes of one step, for jobs in order of arrival."""
+    def plan(self, jobs: list[Job]) -> list[Row]:
+        """The rows of one step, for jobs in order of arrival."""
         for job in jobs:
             self._follow(job)
         rows: list[Row] = []
@@ -100,7 +86,7 @@ class Scheduler:
         # Extra tokens are nearly free only while the whole pass is small.
         if rows and (room := (self._guesses + 1 - sum(row.count for row in rows)) // len(rows)) > 0:
             rows = [self._with_guess(row, room) for row in rows]
-        return self._group([row for row in rows if not row.job.done])
+        return [row for row in rows if not row.job.done]
 
     def _with_guess(self, row: Row, room: int) -> Row:
         sequence, alone = row.sequence, len(row.job.wanted) == 1
@@ -152,31 +138,6 @@ class Scheduler:
                     if self._tree.allocate(first):
                         return
         raise AssertionError("a sequence is longer than the pool")
-
-    def _group(self, rows: list[Row]) -> list[list[Row]]:
-        groups: list[list[Row]] = []
-        for row in sorted(rows, key=lambda row: (-row.count, -row.length)):
-            for group in reversed(groups):
-                if self._fits(group, row):
-                    group.append(row)
-                    break
-            else:
-                groups.append([row])
-        return groups
-
-    def _fits(self, group: list[Row], row: Row) -> bool:
-        first = group[0]
-        if first.has_images or row.has_images or not (self._mixable or first.job.adapter == row.job.adapter):
-            return False
-        if self._max_history is None:
-            return True
-        rows = [*group, row]
-        tokens, history = first.count * len(rows), max(row.length for row in rows) * len(rows)
-        return (
-            tokens <= 1.25 * sum(row.count for row in rows) + _PASS_IN_TOKENS
-            and history <= 1.5 * sum(row.length for row in rows) + _PASS_IN_HISTORY
-            and history <= self._max_history
-        )
 
 
 def _in_turn(jobs: list[Job]) -> Iterator[tuple[Job, Path]]:

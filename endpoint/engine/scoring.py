@@ -6,11 +6,11 @@ from torch import Tensor
 
 from endpoint.decoding.logits import Floats
 from endpoint.decoding.protocol import Path
-from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
+from endpoint.runners.interface import Segment, consecutive_slots
 from endpoint.runners.probe import plain_logits
-from endpoint.runners.stock.runner import Runner
+from endpoint.runners.stock.runner import StockRunner
 
 _CHUNK = 128
 
@@ -25,12 +25,13 @@ def score_prompt(
     ids = list(prompt.ids)
     if prompt.media or not pooled:
         return [None, *_logprobs(plain_logits(loaded, ids, adapter, dict(prompt.media)), ids[1:])]
-    runner, sequence, logprobs = Runner(loaded, len(ids)), Sequence(None, ids), list[float | None]([None])
-    PrefixTree(len(ids)).allocate(sequence)
-    while count := min(_CHUNK, len(ids) - 1 - sequence.cached):
-        logits = runner.run([(sequence, count)], [adapter], keep=count)[0]
-        logprobs += _logprobs(logits, ids[sequence.cached + 1 : sequence.cached + 1 + count])
-        sequence.cached += count
+    runner = StockRunner(loaded, len(ids))
+    slots = consecutive_slots(len(ids))
+    logprobs: list[float | None] = [None]
+    for start in range(0, len(ids) - 1, _CHUNK):
+        count = min(_CHUNK, len(ids) - 1 - start)
+        logits = runner.run([Segment(ids, slots, start, count, count, adapter)])
+        logprobs += _logprobs(logits, ids[start + 1 : start + 1 + count])
         yield ()
     return logprobs
 

@@ -1,15 +1,22 @@
 """Whether the pool can serve a model. It is tried on the model itself, not looked up by name."""
 
 import random
+from array import array
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.model import compat
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
-from endpoint.runners.stock.runner import Runner, on_device, unwrapped
+from endpoint.runners.interface import Runner, Segment, consecutive_slots
+from endpoint.runners.stock.runner import on_device, unwrapped
+
+# The trial's long row, by default. It crosses the tiles of the CPU's kernels, and keeps a CPU's start short.
+SHORT_TRIAL = 40
+# Tokens that the trial's other row has after its prompt, and that the long one has past a sliding window.
+_TAIL = 8
 
 
 def independent_length(loaded: LoadedModel) -> int:
@@ -29,8 +36,8 @@ def independent_length(loaded: LoadedModel) -> int:
     return min(limit for limit in limits if limit)
 
 
-def obstacle(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> str | None:
-    """Why the pool cannot serve this model, or None. `runner` needs `trial_slots` slots."""
+def unpoolable(loaded: LoadedModel) -> str | None:
+    """Why no runner can serve this model, as far as that is known without a trial."""
     config = unwrapped(loaded.model).config
     if config.is_encoder_decoder:
         return "it is an encoder-decoder"
@@ -38,13 +45,46 @@ def obstacle(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> st
         return "its adapter adds virtual tokens"
     if compat.trims_sliding_masks(config.get_text_config()):
         return "its sliding layers need their own cache under transformers 4"
+    return None
+
+
+def trial_length(loaded: LoadedModel, least: int = SHORT_TRIAL, most: int = 160) -> int:
+    """`least` tokens, or enough to cross the model's sliding window if that takes no more than `most`."""
+    config = unwrapped(loaded.model).config.get_text_config()
+    past_window = (getattr(config, "sliding_window", None) or 0) + _TAIL
+    length = max(least, past_window) if past_window <= most else least
+    return min(length, independent_length(loaded))
+
+
+def trial_slots(length: int, image_prompt: Prompt | None = None) -> int:
+    """The capacity that a runner needs for `obstacle`."""
+    return length + _TAIL + (len(image_prompt.ids) if image_prompt else 3)
+
+
+def obstacle(
+    loaded: LoadedModel,
+    runner: Runner,
+    length: int,
+    image_prompt: Prompt | None = None,
+    adapter: str | None = None,
+) -> str | None:
+    """Why `runner` cannot serve this model, or None. It overwrites slots, so no request may own any.
+
+    The trial's longest row has `length` tokens. `image_prompt` is for a model that takes images.
+    """
+    prompts = [None, image_prompt] if image_prompt else [None]
+    adapter = adapter or loaded.adapters.default
     try:
-        error = max(_trial(loaded, runner, prompt) for prompt in (None, *([pictured] if pictured else [])))
+        error = max(_trial(loaded, runner, length, prompt, adapter) for prompt in prompts)
     except Exception as failure:
-        return f"it raised {type(failure).__name__} on the pool: {str(failure).partition(chr(10))[0][:200]}"
-    if not runner.pool.layers or not error <= rounding(loaded):
+        return f"it raised {type(failure).__name__} on the pool: {first_line(failure)}"
+    if not error <= rounding(loaded):
         return f"its logits on the pool differ from a plain forward pass by {error:.2%}"
     return None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def distance(logits: Tensor, expected: Tensor) -> Tensor:
@@ -70,45 +110,64 @@ def rounding(loaded: LoadedModel) -> float:
     return 5e-4 if loaded.dtype == torch.float32 and not quantized else 0.1
 
 
-def trial_slots(pictured: Prompt | None) -> int:
-    return 64 + (len(pictured.ids) if pictured else 0)
+@dataclass
+class _TrialRow:
+    tokens: list[int]
+    slots: "array[int]"
+    media: dict[str, Tensor]
+    # The segment of each run, as its tokens and how many of their logits are compared.
+    steps: list[tuple[int, int]]
+
+    def segment(self, step: int, adapter: str) -> Segment:
+        start = sum(count for count, _ in self.steps[:step])
+        count, logit_rows = self.steps[step]
+        media = self.media if step == 0 else None
+        return Segment(self.tokens, self.slots, start, count, logit_rows, adapter, media=media)
 
 
-def _trial(loaded: LoadedModel, runner: Runner, pictured: Prompt | None) -> float:
-    """Rows of unequal length that append unequal numbers of tokens, against plain forward passes."""
-    rng, special = random.Random(0), set(loaded.tokenizer.all_special_ids)
-    ids = [
-        token for token in range(min(loaded.vocab_size, len(loaded.tokenizer), 2000)) if token not in special
-    ]
-    media = pictured.media if pictured else {}
-    first = Sequence("first", [*pictured.ids] if pictured else rng.choices(ids, k=3))
-    second, tree = Sequence("second", rng.choices(ids, k=11)), PrefixTree(runner.pool.capacity)
-    adapter, errors = loaded.adapters.default, []
-
-    def run(sequences: list[Sequence], images: dict[str, Tensor]) -> Tensor:
-        for sequence in sequences:
-            tree.allocate(sequence)
-        work = [(sequence, len(sequence.tokens) - sequence.cached) for sequence in sequences]
-        logits = runner.run(work, [adapter] * len(work), images)[:, -1]
-        for sequence, count in work:
-            tree.commit(sequence, count)
-        return logits
-
-    run([first], dict(media))
-    run([second], {})
-    for counts in ((3, 1), (1, 1)):
-        first.tokens += rng.choices(ids, k=counts[0])
-        second.tokens += rng.choices(ids, k=counts[1])
-        pooled = run([first, second], {})
-    for logits, sequence, images in ((pooled[0], first, media), (pooled[1], second, {})):
-        plain = plain_logits(loaded, sequence.tokens, adapter, dict(images))[-1].float()
-        errors.append(distance(logits, plain))
+def _trial(
+    loaded: LoadedModel, runner: Runner, length: int, image_prompt: Prompt | None, adapter: str
+) -> float:
+    """Prefill in chunks, drafts and decoding, in rows of unequal length, against plain forward passes."""
+    rows = _trial_rows(loaded, length, image_prompt)
+    found: list[list[Tensor]] = [[] for _ in rows]
+    positions: list[list[int]] = [[] for _ in rows]
+    for step in range(len(rows[0].steps)):
+        segments = [row.segment(step, adapter) for row in rows]
+        parts = runner.run(segments).split([segment.logit_rows for segment in segments])
+        for index, segment in enumerate(segments):
+            found[index].append(parts[index])
+            positions[index] += range(segment.end - segment.logit_rows, segment.end)
+    errors = []
+    for row, logits, compared in zip(rows, found, positions, strict=True):
+        plain = plain_logits(loaded, row.tokens, adapter, row.media)[compared]
+        errors.append(distance(torch.cat(logits), plain.float()))
     return float(torch.stack(errors).max().nan_to_num(nan=torch.inf))
+
+
+def _trial_rows(loaded: LoadedModel, length: int, image_prompt: Prompt | None) -> list[_TrialRow]:
+    rng = random.Random(0)
+    special = set(loaded.tokenizer.all_special_ids)
+    known = min(loaded.vocab_size, len(loaded.tokenizer), 2000)
+    ordinary = [token for token in range(known) if token not in special]
+    prompt = [*image_prompt.ids] if image_prompt else rng.choices(ordinary, k=3)
+    media = dict(image_prompt.media) if image_prompt else {}
+    # Shuffled, because the slots of a sequence are not in order once the pool has been in use.
+    slots = consecutive_slots(trial_slots(length, image_prompt))
+    rng.shuffle(slots)
+    short_steps = [(len(prompt), 0), (_TAIL - 4, 1), (3, 3), (1, 1)]
+    first_chunk = length // 3
+    long_steps = [(first_chunk, 0), (length - first_chunk - 2, 1), (1, 1), (1, 1)]
+    return [
+        _TrialRow(prompt + rng.choices(ordinary, k=_TAIL), slots[length:], media, short_steps),
+        _TrialRow(rng.choices(ordinary, k=length), slots[:length], {}, long_steps),
+    ]
 
 
 def plain_logits(loaded: LoadedModel, tokens: list[int], adapter: str, media: dict[str, Tensor]) -> Tensor:
     """The logits after each token, from one forward pass with no cache."""
-    ids, inputs = torch.tensor([tokens], device=loaded.device), on_device(loaded, media)
+    ids = torch.tensor([tokens], device=loaded.device)
+    inputs = on_device(loaded, media)
     for name, tensor in inputs.items():
         if name.endswith("type_ids"):
             inputs[name] = torch.nn.functional.pad(tensor, (0, len(tokens) - tensor.shape[1]))

@@ -7,7 +7,8 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSeq2SeqLM, Auto
 from endpoint import EndpointHandler, SetupError
 from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.model.compat import OLD_STACK
-from endpoint.runners.stock.runner import Runner
+from endpoint.runners.interface import Segment
+from endpoint.runners.stock.runner import StockRunner
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy
 
@@ -59,7 +60,7 @@ def test_pooled_logits_equal_an_uncached_forward(model_type, native, tmp_path):
         torch.no_grad(),
     ):
         assert handler.info()["engine"] == "batching", handler.info()
-        runner, tree = Runner(handler.service.loaded, 200), PrefixTree(200)
+        runner, tree = StockRunner(handler.service.loaded, 200), PrefixTree(200)
         rows = [Sequence("", list(range(10, 13))), Sequence("", list(range(40, 57)))]
         for step, counts in enumerate([(0, 0), (1, 4), (3, 1), (1, 1, 1), (2, 1, 4), (1, 1, 1)]):
             if step == 3:
@@ -68,9 +69,12 @@ def test_pooled_logits_equal_an_uncached_forward(model_type, native, tmp_path):
                 row.tokens += [100 + 7 * step + len(row.tokens) + extra for extra in range(count)]
                 tree.reuse(row)
                 tree.allocate(row)
-            work = [(row, len(row.tokens) - row.cached) for row in rows]
-            for (row, count), logits in zip(work, runner.run(work, ["base"] * len(rows))[:, -1], strict=True):
-                tree.commit(row, count)
+            segments = [
+                Segment(row.tokens, row.slots, row.cached, len(row.tokens) - row.cached, 1, "base")
+                for row in rows
+            ]
+            for row, segment, logits in zip(rows, segments, runner.run(segments), strict=True):
+                tree.commit(row, segment.count)
                 plain = model(torch.tensor([row.tokens]), use_cache=False).logits[0, -1]
                 torch.testing.assert_close(logits, plain, atol=2e-4, rtol=1e-4)
         assert rows[2].slots[:9] == rows[1].slots[:9]

@@ -2,35 +2,45 @@
 
 import logging
 from array import array
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from endpoint.engine.prefixes import RESERVED_SLOTS, Sequence
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.probe import distance, rounding
+from endpoint.runners.interface import Segment
+from endpoint.runners.probe import distance, first_line, rounding
+from endpoint.runners.slots import JUNK_SLOT, RESERVED_SLOTS
 from endpoint.runners.stock.blocks import BlockCompiler, CompiledCache
 from endpoint.runners.stock.graphs import RecordedStep, waits_on_device
-from endpoint.runners.stock.runner import Runner, Work, build_inputs
+from endpoint.runners.stock.runner import Inputs, StockRunner, build_inputs
 
 log = logging.getLogger(__name__)
 
 # torch compiles a size of 1 apart from all others. Few of a model's own sizes are multiples of 11.
 _WARM_UP_ROWS = (11, 1)
-_SHORTEST_HISTORY, _SHORTEST_RECORDED_HISTORY = 13, 256
+_SHORTEST_HISTORY = 13
+_SHORTEST_RECORDED_HISTORY = 256
 
 
-class CompiledStep:
+class CompiledRunner(StockRunner):
     """Compiled blocks with a dynamic batch and history, and on a GPU, CUDA graphs of the whole step."""
 
-    def __init__(self, loaded: LoadedModel, runner: Runner, context_length: int) -> None:
-        self._loaded, self._runner, self._context_length = loaded, runner, context_length
+    def __init__(self, loaded: LoadedModel, capacity: int, max_history: int, context_length: int) -> None:
+        super().__init__(loaded, capacity, max_history)
+        # A pass with a draft is never compiled.
+        self.draft_tokens = 0
+        self._context_length = context_length
         self._compiler = BlockCompiler()
         self._recorded: RecordedStep | None = None
         self._bucketed = _on_one_gpu(loaded)
-        self.steps = 0
+        self._steps = 0
         # Why decoding went back to eager mode, if it did.
-        self.failure: str | None = None
+        self._failure: str | None = None
+        # The slots of the sequences that were in a failed compiled step, by identity. Those stay eager.
+        self._suspects: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
+        # The first pass allocates the pool, which the compiled blocks are tied to.
+        super()._padded_logits(self._trial(token=0, rows=1))
         try:
             self._warm_up()
         except torch.OutOfMemoryError:
@@ -38,86 +48,112 @@ class CompiledStep:
         except Exception as error:
             self._give_up(error)
 
-    @property
-    def graphs(self) -> int:
-        return self._compiler.graphs
+    def info(self) -> dict[str, str]:
+        return {"compile": f"failed: {self._failure}" if self._failure else "on"}
 
-    @property
-    def cuda_graphs(self) -> int:
-        return len(self._recorded.recordings) if self._recorded else 0
+    def stats(self) -> dict[str, int]:
+        return super().stats() | {
+            "compiled_graphs": self._compiler.graphs,
+            "cuda_graphs": len(self._recorded.recordings) if self._recorded else 0,
+            "compiled_steps": self._steps,
+        }
 
-    def run(self, work: list[Work], adapters: list[str]) -> Tensor | None:
-        """Logits for rows of one token each, or None if eager mode must do it."""
-        if self.failure or not self._loaded.adapters.numbers.keys() >= set(adapters):
-            return None
+    def _may_join(self, members: list[Segment], segment: Segment) -> bool:
+        alike = (members[0].identity in self._suspects) == (segment.identity in self._suspects)
+        return alike and super()._may_join(members, segment)
+
+    def _padded_logits(self, segments: list[Segment]) -> Tensor:
+        if not self._failure and all(map(self._is_compilable, segments)):
+            try:
+                logits = self._compiled_logits(segments)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                self._contain(error, segments)
+            else:
+                self._steps += 1
+                return logits
+        return super()._padded_logits(segments)
+
+    def _is_compilable(self, segment: Segment) -> bool:
+        return (
+            segment.count == 1
+            and not segment.media
+            and segment.adapter in self._loaded.adapters.numbers
+            and segment.identity not in self._suspects
+        )
+
+    def _contain(self, error: Exception, segments: list[Segment]) -> None:
+        """Compiling ends for everyone only if a step that holds no request fails too."""
         try:
-            logits = self._logits(work, adapters)
+            self._compiled_logits(self._trial(token=0, rows=1, slot=JUNK_SLOT))
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:
+        except Exception:
             self._give_up(error)
-            return None
-        self.steps += 1
-        return logits
+            return
+        log.warning("a compiled step failed, so its sequences go on eagerly: %s", first_line(error))
+        self._suspects.update({segment.identity: segment.slots for segment in segments})
 
     def _warm_up(self) -> None:
-        self._compiler.install(self._loaded.model, self._runner.pool)
-        default = self._loaded.adapters.default
+        self._compiler.install(self._loaded.model, self.pool)
         for rows in _WARM_UP_ROWS:
-            table = self._table(_trial_work(0, rows), [default] * rows).to(self._loaded.device)
-            self._forward(table)
+            table = self._table(self._trial(0, rows)).to(self._loaded.device)
+            self._step(table)
         self._compiler.warming_up = False
-        if not self.graphs:
+        if not self._compiler.graphs:
             raise RuntimeError("found no list of decoder blocks to compile")
-        if self._bucketed and waits_on_device(lambda: self._forward(table)):
+        if self._bucketed and waits_on_device(lambda: self._step(table)):
             log.warning("this model reads values from the GPU within a step, so it runs without CUDA graphs")
             self._bucketed = False
         if self._bucketed:
-            self._recorded = RecordedStep(self._forward, self._loaded.device)
+            self._recorded = RecordedStep(self._step, self._loaded.device)
         for rows in _WARM_UP_ROWS:
             # The second token is new to the recording.
             for token in (5, 6):
-                self._compare_with_eager(_trial_work(token, rows), [default] * rows)
+                self._compare_with_eager(self._trial(token, rows))
 
-    def _compare_with_eager(self, work: list[Work], adapters: list[str]) -> None:
-        error = float(distance(self._logits(work, adapters), self._runner.run(work, adapters)))
+    def _trial(self, token: int, rows: int, slot: int = RESERVED_SLOTS) -> list[Segment]:
+        """The rows are alike, so they can share a slot. Nobody owns the first one while loading."""
+        segment = Segment([token], array("q", [slot]), 0, 1, 1, self._loaded.adapters.default)
+        return [segment] * rows
+
+    def _compare_with_eager(self, segments: list[Segment]) -> None:
+        error = float(distance(self._compiled_logits(segments), super()._padded_logits(segments)))
         if not error <= rounding(self._loaded):
             raise RuntimeError(f"its logits differ from eager ones by {error:.2%}")
 
-    def _logits(self, work: list[Work], adapters: list[str]) -> Tensor:
-        table = self._table(work, adapters)
-        logits = self._recorded(table) if self._recorded else self._forward(table.to(self._loaded.device))
-        return logits[: len(work)]
+    def _compiled_logits(self, segments: list[Segment]) -> Tensor:
+        table = self._table(segments)
+        logits = self._recorded(table) if self._recorded else self._step(table.to(self._loaded.device))
+        return logits[: len(segments)]
 
-    def _table(self, work: list[Work], adapters: list[str]) -> Tensor:
+    def _table(self, segments: list[Segment]) -> Tensor:
         """All that changes between steps, so that one copy takes it to the device."""
-        rows, length = len(work), max(_SHORTEST_HISTORY, *(sequence.cached + 1 for sequence, _ in work))
+        rows = len(segments)
+        length = max(_SHORTEST_HISTORY, *(segment.end for segment in segments))
         if self._bucketed:
             # Each shape records a CUDA graph of its own, so keep them few.
-            rows, length = _bucket(rows), _bucket(max(length, _SHORTEST_RECORDED_HISTORY))
-        inputs = build_inputs(work, torch.device("cpu"), rows, min(length, self._context_length))
-        names = adapters + adapters[:1] * (rows - len(work))
-        return torch.cat(
-            [torch.tensor([[self._loaded.adapters.numbers[name]] for name in names]), *inputs], 1
-        )
+            rows = _bucket(rows)
+            length = _bucket(max(length, _SHORTEST_RECORDED_HISTORY))
+        inputs = build_inputs(segments, torch.device("cpu"), rows, min(length, self._context_length))
+        numbers = [self._loaded.adapters.numbers[segment.adapter] for segment in segments]
+        numbers += numbers[:1] * (rows - len(segments))
+        return torch.cat([torch.tensor(numbers)[:, None], *inputs], 1)
 
-    def _forward(self, table: Tensor) -> Tensor:
+    def _step(self, table: Tensor) -> Tensor:
         # Copies, because the compiler would specialize on the strides and offsets of views.
-        numbers, ids, positions, writes, reads = (
+        numbers, *parts = (
             part.clone(memory_format=torch.contiguous_format) for part in table.tensor_split([1, 2, 3, 4], 1)
         )
+        inputs = Inputs(*parts)
         with self._loaded.adapters.applied_by_number(numbers[:, 0]):
-            return self._runner.forward(ids, positions, writes, reads, 1, CompiledCache)
+            return self._forward(inputs, CompiledCache(self.pool, inputs.reads, inputs.writes), 1, {})
 
     def _give_up(self, error: Exception) -> None:
-        self.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        self._failure = f"{type(error).__name__}: {first_line(error)}"
         self._recorded = None
-        log.warning("the compiled step failed, so decoding is eager from now on: %s", self.failure)
-
-
-def _trial_work(token: int, rows: int) -> list[Work]:
-    """The rows are alike, so they can share the first slot, which nobody owns while loading."""
-    return [(Sequence(None, [token], array("q", [RESERVED_SLOTS])), 1)] * rows
+        log.warning("the compiled step failed, so decoding is eager from now on: %s", self._failure)
 
 
 def _on_one_gpu(loaded: LoadedModel) -> bool:

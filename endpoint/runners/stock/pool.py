@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from endpoint.engine.prefixes import RESERVED_SLOTS, ZERO_SLOT
 from endpoint.model.compat import CacheBase
+from endpoint.runners.slots import RESERVED_SLOTS, ZERO_SLOT
 
 
 class Pool:

@@ -1,19 +1,23 @@
-"""One forward pass over the pool."""
+"""The model's own forward pass over the pool, on batches that are padded to a rectangle."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint.engine.prefixes import JUNK_SLOT, ZERO_SLOT, Sequence
 from endpoint.model.loaded import LoadedModel
+from endpoint.runners.interface import Segment
+from endpoint.runners.passes import flat_logits, run_in_passes
+from endpoint.runners.slots import JUNK_SLOT, ZERO_SLOT
 from endpoint.runners.stock.pool import Pool, PooledCache
 
-# A sequence, and how many of its tokens to compute.
-Work = tuple[Sequence, int]
+# A forward pass costs about as much as this many tokens, so less padding than that is worth one batch.
+_PASS_IN_TOKENS = 24
+# The same for history, which each layer copies, padded to the longest row.
+_PASS_IN_HISTORY = 2048
 
 
 class Inputs(NamedTuple):
@@ -25,17 +29,25 @@ class Inputs(NamedTuple):
     reads: Tensor
 
 
-def build_inputs(work: list[Work], device: torch.device, min_rows: int = 0, min_length: int = 0) -> Inputs:
-    rows, width = max(len(work), min_rows), max(count for _, count in work)
-    length = max(min_length, *(sequence.cached + count for sequence, count in work))
-    ids, positions = np.zeros((2, rows, width), np.int64)
-    writes, reads = np.full((rows, width), JUNK_SLOT, np.int64), np.full((rows, length), ZERO_SLOT, np.int64)
-    for row, (sequence, count) in enumerate(work):
-        start, end = sequence.cached, sequence.cached + count
-        ids[row, -count:], positions[row, -count:] = sequence.tokens[start:end], range(start, end)
-        writes[row, -count:], reads[row, -end:] = sequence.slots[start:end], sequence.slots[:end]
+def build_inputs(
+    segments: Sequence[Segment], device: torch.device, min_rows: int = 0, min_length: int = 0
+) -> Inputs:
+    rows = max(len(segments), min_rows)
+    width = max(segment.count for segment in segments)
+    length = max(min_length, *(segment.end for segment in segments))
+    ids = np.zeros((rows, width), np.int64)
+    positions = np.zeros((rows, width), np.int64)
+    writes = np.full((rows, width), JUNK_SLOT, np.int64)
+    reads = np.full((rows, length), ZERO_SLOT, np.int64)
+    for row, segment in enumerate(segments):
+        start, end = segment.start, segment.end
+        ids[row, -segment.count :] = segment.tokens[start:end]
+        positions[row, -segment.count :] = range(start, end)
+        writes[row, -segment.count :] = segment.slots[start:end]
+        reads[row, -end:] = segment.slots[:end]
     # A blocking copy waits on the device. CUDA has read unpinned memory by the time that it returns.
-    parts, non_blocking = (ids, positions, writes, reads), device.type == "cuda"
+    non_blocking = device.type == "cuda"
+    parts = (ids, positions, writes, reads)
     return Inputs(*(torch.from_numpy(part).to(device, non_blocking=non_blocking) for part in parts))
 
 
@@ -51,43 +63,72 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-class Runner:
-    def __init__(self, loaded: LoadedModel, capacity: int) -> None:
+class StockRunner:
+    """Implements `Runner` for any model that takes the pool as its `Cache`."""
+
+    def __init__(self, loaded: LoadedModel, capacity: int, max_history: int | None = None) -> None:
+        """`max_history` bounds the padded history of one pass, in tokens."""
         self._loaded = loaded
+        self._max_history = max_history
+        self.capacity = capacity
         self.pool = Pool(capacity)
+        self.passes = 0
+        model = unwrapped(loaded.model)
+        # bitsandbytes has a faster kernel for a single token, which a draft would forgo.
+        self.draft_tokens = 0 if getattr(model, "is_quantized", False) else 9
+        self.prefill_chunk = 256 if loaded.device.type == "cpu" else 2048
         # Models differ in which of these they take, and remote code keeps old names.
-        accepted = inspect.signature(unwrapped(loaded.model).forward).parameters
+        accepted = inspect.signature(model.forward).parameters
         self._cache_name = "cache" if "cache" in accepted else "past_key_values"
         self._takes_positions = "position_ids" in accepted
         self._trims_logits = "logits_to_keep" in accepted
 
-    def run(
-        self, work: list[Work], adapters: list[str], media: Mapping[str, Tensor] | None = None, keep: int = 1
-    ) -> Tensor:
-        """The logits after each row's last `keep` tokens, as [row, token, vocabulary]."""
-        inputs = build_inputs(work, self._loaded.device)
-        with self._loaded.adapters.applied(adapters):
-            return self.forward(*inputs, keep, PooledCache, **on_device(self._loaded, media or {}))
+    def run(self, segments: Sequence[Segment]) -> Tensor:
+        return run_in_passes(segments, self._may_join, self._run_pass)
 
-    def forward(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        writes: Tensor,
-        reads: Tensor,
-        keep: int,
-        cache_type: type[PooledCache] = PooledCache,
-        **media: Tensor,
-    ) -> Tensor:
-        arguments: dict[str, Any] = {
-            self._cache_name: cache_type(self.pool, reads, writes),
-            "use_cache": True,
-        }
+    def adapters_changed(self) -> None:
+        """The model's own layers hold the adapters, so there is nothing to follow."""
+
+    def info(self) -> dict[str, str]:
+        return {}
+
+    def stats(self) -> dict[str, int]:
+        return {"forward_passes": self.passes}
+
+    def _may_join(self, members: list[Segment], segment: Segment) -> bool:
+        first = members[0]
+        if first.media or segment.media:
+            return False
+        if first.adapter != segment.adapter and not self._loaded.adapters.mixable:
+            return False
+        rows = [*members, segment]
+        padded_tokens = first.count * len(rows)
+        padded_history = max(row.end for row in rows) * len(rows)
+        return (
+            padded_tokens <= 1.25 * sum(row.count for row in rows) + _PASS_IN_TOKENS
+            and padded_history <= 1.5 * sum(row.end for row in rows) + _PASS_IN_HISTORY
+            and (self._max_history is None or padded_history <= self._max_history)
+        )
+
+    def _run_pass(self, segments: list[Segment]) -> Tensor:
+        self.passes += 1
+        return flat_logits(self._padded_logits(segments), segments)
+
+    def _padded_logits(self, segments: list[Segment]) -> Tensor:
+        """[row, token, vocabulary], for as many last tokens as any row needs."""
+        inputs = build_inputs(segments, self._loaded.device)
+        # To transformers, keeping no logits means keeping them all.
+        keep = max(1, *(segment.logit_rows for segment in segments))
+        media = on_device(self._loaded, segments[0].media or {})
+        with self._loaded.adapters.applied([segment.adapter for segment in segments]):
+            return self._forward(inputs, PooledCache(self.pool, inputs.reads, inputs.writes), keep, media)
+
+    def _forward(self, inputs: Inputs, cache: PooledCache, keep: int, media: dict[str, Tensor]) -> Tensor:
+        arguments: dict[str, Any] = {self._cache_name: cache, "use_cache": True}
         if self._takes_positions:
-            arguments["position_ids"] = positions
+            arguments["position_ids"] = inputs.positions
         if self._trims_logits:
             arguments["logits_to_keep"] = keep
-        output = self._loaded.model(
-            input_ids=ids, attention_mask=(reads != ZERO_SLOT).long(), **arguments, **media
-        )
+        mask = (inputs.reads != ZERO_SLOT).long()
+        output = self._loaded.model(input_ids=inputs.ids, attention_mask=mask, **arguments, **media)
         return output.logits[:, -keep:].float()

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from endpoint import EndpointHandler, SetupError
-from endpoint.engine.prefixes import PrefixTree, Sequence
 from endpoint.runners.cpu import fbgemm, library
 from endpoint.runners.cpu.matrix import Format, Matrix
 from endpoint.runners.cpu.runner import NativeRunner
+from endpoint.runners.interface import Segment, consecutive_slots
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy
 from tests.model.adapters.test_single import needs_cpu_quantization
@@ -38,20 +38,22 @@ def uneven_model(family):
     return model
 
 
-def logits_of(loaded, rows, steps, keep=1):
+def logits_of(loaded, rows, steps, keep=1, adapters=None):
     """Runs `rows` of tokens, with `steps` giving how many of each at a time. Yields (row, end, logits)."""
-    runner, tree = NativeRunner(loaded, 2000), PrefixTree(2000)
-    sequences = [Sequence(row, []) for row in range(len(rows))]
+    runner = NativeRunner(loaded, 2000)
+    slots = [consecutive_slots(300, first=2 + 300 * row) for row in range(len(rows))]
+    adapters = adapters or ["base"] * len(rows)
+    starts = [0] * len(rows)
     for counts in steps:
-        work = [(sequence, count) for sequence, count in zip(sequences, counts, strict=True) if count]
-        for sequence, count in work:
-            sequence.tokens = rows[sequence.namespace][: sequence.cached + count]
-            tree.allocate(sequence)
-        for (sequence, count), logits in zip(
-            work, runner.run(work, ["base"] * len(work), keep=keep), strict=True
-        ):
-            tree.commit(sequence, count)
-            yield sequence.namespace, sequence.cached, logits[-count:]
+        segments = {
+            row: Segment(rows[row], slots[row], starts[row], count, min(keep, count), adapters[row])
+            for row, count in enumerate(counts)
+            if count
+        }
+        parts = runner.run([*segments.values()]).split([each.logit_rows for each in segments.values()])
+        for (row, segment), logits in zip(segments.items(), parts, strict=True):
+            starts[row] = segment.end
+            yield row, segment.end, logits
 
 
 @pytest.mark.usefixtures("any_width")
@@ -166,12 +168,9 @@ def test_adapters_on_every_kind_of_layer_mix_natively(tiny_folder, tmp_path):
     with EndpointHandler(tiny_folder, adapters=adapters, device="cpu") as handler, torch.no_grad():
         assert handler.info()["native"] == "on"
         for names in (["wide", "base", "other"], ["other"] * 3, ["base"] * 3):
-            tree, runner = PrefixTree(99), NativeRunner(handler.service.loaded, 99)
-            sequences = [Sequence(None, list(range(10, 10 + length))) for length in (3, 20, 1)]
-            assert all(map(tree.allocate, sequences))
-            found = runner.run([(sequence, len(sequence.tokens)) for sequence in sequences], names)
-            for name, sequence, logits in zip(names, sequences, found, strict=True):
-                plain = models[name](torch.tensor([sequence.tokens])).logits[0, -1:]
+            rows = [list(range(10, 30))] * 3
+            for row, end, logits in logits_of(handler.service.loaded, rows, [(3, 20, 1)], 2, names):
+                plain = models[names[row]](torch.tensor([rows[row][:end]])).logits[0, -2:]
                 torch.testing.assert_close(logits, plain, atol=2e-4, rtol=1e-4)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from endpoint.events import Event, Reply, Sample
+from endpoint.events import Event, Reply
 from endpoint.request import Request
 from endpoint.settings import Settings
 
@@ -84,13 +84,3 @@ class Wire:
     idle: bytes = b": waiting\n\n"
     # Whether the status waits for the request to leave the queue, which is what autoscalers count.
     holds_status: bool = True
-
-
-def best_first(samples: Iterable[Sample]) -> list[Sample]:
-    """By mean log-probability, except that a valid sample always beats one that was cut off."""
-
-    def merit(sample: Sample) -> tuple[bool, float]:
-        total = sum(event.token.logprob or 0.0 for event in sample.tokens)
-        return sample.finished.valid is not False, total / max(len(sample.tokens), 1)
-
-    return sorted(samples, key=merit, reverse=True)

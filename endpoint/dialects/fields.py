@@ -1,14 +1,12 @@
 """Reading the bodies of the compatibility protocols, whose clients may send fields that we do not know."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 from endpoint.errors import RequestError
-from endpoint.events import Finished
-from endpoint.request import Alignment, Sampling
+from endpoint.request.options import Dialect, options_of, request_arguments
 from endpoint.settings import Settings
-from endpoint.values import as_bool, as_choice, as_float, as_int, as_texts, canonical_name, shown
+from endpoint.values import as_bool, canonical_name, shown
 
 Value = TypeVar("Value")
 
@@ -18,6 +16,16 @@ OPENAI_ONLY = (
     *("tools", "response_format", "json_schema", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
+# Every sampling option is stated, so that the protocol's defaults apply instead of the checkpoint's.
+_NEUTRAL_SAMPLING = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "typical_p": 1.0,
+    "repetition_penalty": 1.0,
+    "frequency_penalty": 0.0,
+    "presence_penalty": 0.0,
+}
 
 
 class Fields:
@@ -28,13 +36,12 @@ class Fields:
             raise RequestError(name, f"must be a JSON object, not {shown(value)}")
         self._given: dict[str, Any] = {}
         for spelling, part in value.items():
+            if part is None:
+                continue
             key = canonical_name(spelling)
-            if (
-                part is not None
-                and self._given.setdefault(key, part) is not part
-                and self._given[key] != part
-            ):
+            if key in self._given and self._given[key] != part:
                 raise RequestError(key, "is given twice with different values; keep one")
+            self._given[key] = part
 
     def __contains__(self, name: str) -> bool:
         return name in self._given
@@ -53,19 +60,14 @@ class Fields:
     def flag(self, name: str, default: bool = False) -> bool:
         return as_bool(name, self.raw(name, default))
 
-    def number(self, default: float, *names: str) -> float:
-        value = self.read(as_float, *names)
-        return default if value is None else value
-
-    def count(self, *names: str, low: int = 1, high: int | None = None) -> int | None:
-        def within(name: str, value: object) -> int:
-            number = as_int(name, value)
-            if number < low or (high is not None and number > high):
-                bounds = f"at least {low}" if high is None else f"between {low} and {high}"
-                raise RequestError(name, f"must be {bounds}, not {shown(number)}")
-            return number
-
-        return self.read(within, *names)
+    def options(self, dialect: Dialect) -> dict[str, Any]:
+        """The dialect's options that are given, read, and each under its main name."""
+        values = {}
+        for name, option in options_of(dialect).items():
+            value = self.read(option.type.read, name, *option.aliases)
+            if value is not None:
+                values[name] = value
+        return values
 
     def refuse(self, harmless: Mapping[str, tuple[object, ...]]) -> None:
         """Options that would change the output and that we lack, with the values that change nothing."""
@@ -79,58 +81,15 @@ class Fields:
                 raise RequestError(name, f"is not read here; {remedy}")
 
 
-def read_sampling(fields: Fields, temperature: float, do_sample: bool = True) -> Sampling:
-    """Every option is stated, so that the protocol's defaults apply instead of the checkpoint's."""
-    temperature = fields.number(temperature, "temperature")
-    return Sampling(
-        do_sample=do_sample and temperature > 0,
-        temperature=temperature,
-        top_p=fields.number(1.0, "top_p"),
-        top_k=fields.read(as_int, "top_k") or 0,
-        min_p=fields.number(0.0, "min_p"),
-        typical_p=fields.number(1.0, "typical_p"),
-        repetition_penalty=fields.number(1.0, "repetition_penalty", "repeat_penalty"),
-        frequency_penalty=fields.number(0.0, "frequency_penalty"),
-        presence_penalty=fields.number(0.0, "presence_penalty"),
-        min_new_tokens=fields.count("min_new_tokens", "min_tokens", low=0),
-        logit_bias=fields.read(_as_biases, "logit_bias") or (),
-    )
-
-
-def _as_biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
-    # llama.cpp's clients send a list of pairs.
-    pairs = list(value.items()) if isinstance(value, Mapping) else value
-    if not isinstance(pairs, list) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
-        raise RequestError(name, 'must map token ids to numbers, as in {"42": -100}')
-    return tuple((as_int(name, token), as_float(name, bias)) for token, bias in pairs)
-
-
-def read_shared(fields: Fields, settings: Settings) -> dict[str, Any]:
-    """The arguments of `Request` that every protocol spells alike. No protocol sets a time limit."""
-    seed = fields.read(as_int, "seed")
-    stop = fields.read(as_texts, "stop", "stop_sequences") or ()
-    return {
-        # llama.cpp's and vLLM's clients send -1 for "any".
-        "seed": None if seed == -1 else seed,
-        "stop": tuple(filter(None, stop)),
-        "alignment": fields.read(
-            lambda name, value: as_choice(name, value, get_args(Alignment)), "alignment"
-        ),
-        "max_attempts": fields.count("max_attempts"),
-        "particles": fields.count("particles"),
-        "max_time": fields.number(settings.max_time_limit, "max_time"),
-    }
-
-
-def verdict(finished: Finished) -> dict[str, Any]:
-    """What a grammar and an alignment add to a sample, as extra fields of any protocol's reply."""
-    alignment = asdict(finished.alignment) if finished.alignment else None
-    extras = {"valid": finished.valid, "logprob": finished.logprob, "alignment": alignment}
-    return {name: value for name, value in extras.items() if value is not None}
-
-
-def tool_calls(finished: Finished) -> list[dict[str, Any]]:
-    return [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in finished.tool_calls
-    ]
+def protocol_arguments(
+    options: Mapping[str, Any], settings: Settings, temperature: float, do_sample: bool
+) -> dict[str, Any]:
+    """The arguments of `Request`, with a protocol's defaults. No protocol sets a time limit."""
+    defaults = _NEUTRAL_SAMPLING | {"temperature": temperature, "max_time": settings.max_time_limit}
+    values: dict[str, Any] = {**defaults, **options}
+    values["do_sample"] = do_sample and values["temperature"] > 0
+    values["stop"] = tuple(text for text in values.get("stop", ()) if text)
+    # llama.cpp's and vLLM's clients send -1 for "any".
+    if values.get("seed") == -1:
+        del values["seed"]
+    return request_arguments(values)

@@ -1,16 +1,14 @@
 """The worker protocol of LLaVA and VCoder: JSON objects that each hold all the text so far."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire
-from endpoint.dialects.fields import OPENAI_ONLY, Fields, read_sampling, read_shared, verdict
+from endpoint.dialects.fields import OPENAI_ONLY, PICTURES, Fields, protocol_arguments
+from endpoint.dialects.handler import images_of
+from endpoint.dialects.results import results, thought
 from endpoint.events import Event, Finished, Text, Token
-from endpoint.request import Image, Request
-from endpoint.request.constraint import parse_constraint
+from endpoint.request import Request
 from endpoint.values import as_text, as_texts
-
-_KINDS: tuple[Literal["image", "seg", "depth"], ...] = ("image", "seg", "depth")
 
 
 def _error(fault: Fault) -> tuple[int, Json]:
@@ -27,19 +25,13 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     fields.refuse({"n": (1,)})
     fields.refuse_misplaced(OPENAI_ONLY, "send grammar, or use /v1/chat/completions")
     prompt = as_text("prompt", fields.raw("prompt"))
-    request = Request(
-        prompt,
-        template="raw",
-        images=tuple(
-            Image(data, kind) for kind in _KINDS for data in fields.read(as_texts, f"{kind}s") or ()
-        ),
-        adapter=fields.read(as_text, "adapter_id") or deployment.adapter_for(fields.raw("model")),
-        sampling=read_sampling(fields, 1.0, do_sample=fields.number(1.0, "temperature") > 0.001),
-        constraint=parse_constraint(fields.raw("grammar")),
-        max_new_tokens=min(fields.count("max_new_tokens") or 256, 1024),
-        fill_context=True,
-        **read_shared(fields, deployment.settings),
-    )
+    options = fields.options("llava")
+    do_sample = options.get("temperature", 1.0) > 0.001
+    arguments = protocol_arguments(options, deployment.settings, temperature=1.0, do_sample=do_sample)
+    arguments["adapter"] = options.get("adapter_id") or deployment.adapter_for(options.get("model"))
+    arguments["max_new_tokens"] = min(options.get("max_new_tokens", 256), 1024)
+    images = images_of({name: fields.read(as_texts, name) or () for name in PICTURES})
+    request = Request(prompt, template="raw", images=images, fill_context=True, **arguments)
     return Exchange([request], streamer=_Stream(prompt), field_names={"inputs": "prompt"})
 
 
@@ -58,6 +50,7 @@ class _Stream:
             if isinstance(event, Token | Text):
                 self._frame = self._frame | {"text": self._frame["text"] + event.text}
             elif isinstance(event, Finished):
-                self._frame = self._frame | {"finish_reason": event.finish_reason} | verdict(event)
+                self._frame = self._frame | {"finish_reason": event.finish_reason}
+                self._frame |= thought(event) | results(event)
         # Even with nothing new: the web UI gives up after ten silent seconds.
         yield self._frame

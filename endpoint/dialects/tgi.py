@@ -2,25 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import get_args
 
-from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire, best_first
-from endpoint.dialects.fields import (
-    OPENAI_ONLY,
-    PICTURES,
-    Fields,
-    read_sampling,
-    read_shared,
+from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Wire
+from endpoint.dialects.fields import OPENAI_ONLY, PICTURES, Fields, protocol_arguments
+from endpoint.dialects.results import (
+    best_first,
+    results,
+    tgi_prefill,
+    tgi_token,
+    thought,
     tool_calls,
-    verdict,
+    warnings_of,
 )
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Finished, Reply, Sample, Scored, Started, Text, Token
-from endpoint.request import Request, Template
-from endpoint.request.constraint import parse_constraint
-from endpoint.values import as_bool, as_choice, as_text
+from endpoint.request import Request
+from endpoint.settings import Settings
+from endpoint.values import as_text
 
 _STATUSES = {"validation": 422, "generation": 424}
 _TYPES = {"too_large": "validation", "unavailable": "healthcheck"}
@@ -49,54 +49,40 @@ def parse(payload: object, deployment: Deployment, stream: bool = False) -> Exch
         place.refuse_misplaced(OPENAI_ONLY, "send parameters.grammar, or use /v1/chat/completions")
     # InferenceClient posts to whatever URL it was given, whether it streams or not.
     stream = stream or body.flag("stream")
-    best_of = fields.count("best_of") or 1
-    with_prefill = fields.flag("decoder_input_details")
-    with_details = fields.flag("details") or with_prefill
+    options = fields.options("tgi")
+    best_of = options.get("best_of", 1)
+    with_prefill = options.get("decoder_input_details", False)
+    with_details = options.get("details", False) or with_prefill
     if stream and (best_of > 1 or with_prefill):
         name = "best_of" if best_of > 1 else "decoder_input_details"
         raise RequestError(name, "cannot be streamed; remove it or do not stream")
 
-    shared = read_shared(fields, deployment.settings)
-    constraint = parse_constraint(fields.raw("grammar"))
-    sampling = read_sampling(fields, 1.0)
-    shaped = sampling.temperature != 1 or any(
-        name in fields for name in ("top_k", "top_p", "typical_p", "min_p")
-    )
-    do_sample = fields.read(as_bool, "do_sample")
-    if do_sample is None:
-        gbnf = constraint is not None and constraint.kind == "ebnf"
-        alignment = shared["alignment"] or (constraint and deployment.settings.alignment)
-        do_sample = "parameters" not in body or gbnf or alignment not in (None, "mask")
-    sampling = read_sampling(fields, 1.0, do_sample or shaped)
-    if best_of > 1 and not sampling.do_sample:
+    do_sample = _samples(options, deployment.settings, has_parameters="parameters" in body)
+    arguments = protocol_arguments(options, deployment.settings, temperature=1.0, do_sample=do_sample)
+    if best_of > 1 and not arguments["sampling"].do_sample:
         raise RequestError("best_of", "needs sampling; set do_sample to true")
-
-    top = fields.count("top_n_tokens", low=0, high=20)
-    budget = fields.count("max_new_tokens")
-    request = Request(
-        prompt,
-        template=as_choice("template", fields.raw("template", "raw"), get_args(Template)),
-        truncate=fields.count("truncate"),
-        adapter=fields.read(as_text, "adapter_id"),
-        sampling=sampling,
-        n=best_of,
-        constraint=constraint,
-        max_new_tokens=budget,
-        fill_context=budget is None,
-        logprobs=(top or 0) if stream or with_details or best_of > 1 else None,
-        prompt_logprobs=with_prefill,
-        **shared,
-    )
-    echo = prompt if fields.flag("return_full_text") else ""
+    arguments.setdefault("template", "raw")
+    if stream or with_details or best_of > 1:
+        arguments["logprobs"] = options.get("top_n_tokens", 0)
+    fill_context = "max_new_tokens" not in options
+    request = Request(prompt, n=best_of, fill_context=fill_context, prompt_logprobs=with_prefill, **arguments)
+    echo = prompt if options.get("return_full_text") else ""
     if stream:
         streamer = Stream([request], [echo], deployment.settings.stream_special_tokens)
         return Exchange([request], streamer=streamer, field_names={"n": "best_of"})
     return Exchange([request], partial(_render, echo, with_details), field_names={"n": "best_of"})
 
 
-def _token(token: Scored) -> Json:
-    text = token.piece.decode(errors="replace")
-    return {"id": token.id, "text": text, "logprob": token.logprob, "special": token.special}
+def _samples(options: Json, settings: Settings, has_parameters: bool) -> bool:
+    """TGI is greedy unless it is told to sample, or an option shapes the distribution."""
+    if options.get("temperature", 1) != 1 or options.keys() & {"top_k", "top_p", "typical_p", "min_p"}:
+        return True
+    if "do_sample" in options:
+        return bool(options["do_sample"])
+    constraint = options.get("grammar")
+    gbnf = constraint is not None and constraint.kind == "ebnf"
+    alignment = options.get("alignment") or (constraint and settings.alignment)
+    return not has_parameters or gbnf or alignment not in (None, "mask")
 
 
 def _details(sample: Sample, started: Started) -> Json:
@@ -104,20 +90,21 @@ def _details(sample: Sample, started: Started) -> Json:
         "finish_reason": sample.finished.finish_reason,
         "generated_tokens": sample.finished.generated_tokens,
         "seed": started.seed,
-        "prefill": [{k: v for k, v in _token(token).items() if k != "special"} for token in started.prefill],
-        "tokens": [_token(event.token) for event in sample.tokens],
+        "prefill": tgi_prefill(started.prefill),
+        "tokens": [tgi_token(event.token) for event in sample.tokens],
     }
     if any(event.top for event in sample.tokens):
-        details["top_tokens"] = [[_token(token) for token in event.top] for event in sample.tokens]
+        details["top_tokens"] = [[tgi_token(token) for token in event.top] for event in sample.tokens]
     return details
 
 
 def _render(echo: str, with_details: bool, replies: list[Reply]) -> Json:
     (reply,) = replies
     best, *others = best_first(reply.samples)
-    body: Json = {"generated_text": echo + best.finished.generated_text} | verdict(best.finished)
-    if warnings := reply.started.warnings + reply.ended.warnings:
-        body["warnings"] = list(warnings)
+    body: Json = {"generated_text": echo + best.finished.generated_text}
+    body |= thought(best.finished) | results(best.finished)
+    if warnings := warnings_of(reply):
+        body["warnings"] = warnings
     if with_details:
         body["details"] = _details(best, reply.started)
     if with_details and others:
@@ -129,7 +116,7 @@ def _render(echo: str, with_details: bool, replies: list[Reply]) -> Json:
 
 
 @dataclass
-class _Sample:
+class _Pending:
     # The latest frame, and the one before it if the latest is a special token's.
     held: list[Json] = field(default_factory=list)
     count: int = 0
@@ -144,7 +131,7 @@ class Stream:
         self._special_names = special_names
         self._several = len(requests) > 1 or any(request.n > 1 for request in requests)
         self._started: dict[int, Started] = {}
-        self._samples: dict[tuple[int, int], _Sample] = defaultdict(_Sample)
+        self._samples: dict[tuple[int, int], _Pending] = defaultdict(_Pending)
         self._finished: Counter[int] = Counter()
         # What may be a request's last frame, which also says how the request ended.
         self._last: dict[int, Json] = {}
@@ -159,13 +146,15 @@ class Stream:
                     yield from self._add(event)
                 case Text():
                     yield from self._add_text(event)
+                    yield from self._add_reasoning(event)
                 case Finished():
                     yield from self._finish(event)
                 case Ended() if event.item in self._last:
                     yield self._end(event)
 
     def _add(self, event: Token) -> Iterator[Json]:
-        sample, token = self._samples[event.item, event.index], _token(event.token)
+        sample = self._samples[event.item, event.index]
+        token = tgi_token(event.token)
         if not event.token.special:
             token["text"] = event.text
         else:
@@ -176,8 +165,10 @@ class Stream:
             sample.held = []
         sample.count += 1
         frame: Json = {"index": sample.count, "token": token, "generated_text": None, "details": None}
+        if event.reasoning:
+            frame["reasoning"] = event.reasoning
         if event.top:
-            frame["top_tokens"] = [_token(token) for token in event.top]
+            frame["top_tokens"] = [tgi_token(token) for token in event.top]
         sample.held.append(frame | ({"item": event.item, "sample": event.index} if self._several else {}))
 
     def _add_text(self, event: Text | Token) -> Iterator[Json]:
@@ -188,13 +179,25 @@ class Stream:
         elif event.text:
             yield from self._add(Token(item=event.item, index=event.index, token=_NO_TOKEN, text=event.text))
 
+    def _add_reasoning(self, event: Text) -> Iterator[Json]:
+        if not event.reasoning:
+            return
+        held = self._samples[event.item, event.index].held
+        if held:
+            held[-1]["reasoning"] = held[-1].get("reasoning", "") + event.reasoning
+        else:
+            stand_in = Token(item=event.item, index=event.index, token=_NO_TOKEN, text="")
+            yield from self._add(replace(stand_in, reasoning=event.reasoning))
+
     def _finish(self, event: Finished) -> Iterator[Json]:
         if not self._samples[event.item, event.index].held:
             yield from self._add(Token(item=event.item, index=event.index, token=_NO_TOKEN, text=""))
         *earlier, frame = self._samples.pop((event.item, event.index)).held
         yield from earlier
-        started, request = self._started[event.item], self._requests[event.item]
-        frame |= verdict(event) | {"generated_text": self._echoes[event.item] + event.generated_text}
+        started = self._started[event.item]
+        request = self._requests[event.item]
+        frame["generated_text"] = self._echoes[event.item] + event.generated_text
+        frame |= thought(event) | results(event)
         frame["details"] = {
             "finish_reason": event.finish_reason,
             "generated_tokens": event.generated_tokens,

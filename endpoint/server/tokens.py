@@ -11,7 +11,7 @@ from endpoint.values import as_text
 
 def tokenize(payload: object, ready: Ready) -> list[Json]:
     body = Fields(payload)
-    truncate = Fields(body.raw("parameters", {}), "parameters").count("truncate")
+    truncate = Fields(body.raw("parameters", {}), "parameters").options("tgi").get("truncate")
     return _tokens(Request(as_text("inputs", body.raw("inputs")), template="raw", truncate=truncate), ready)[
         0
     ]

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from endpoint.dialects.exchange import Deployment, Exchange, Json
-from endpoint.dialects.fields import Fields, tool_calls, verdict
-from endpoint.dialects.openai import envelope as openai
-from endpoint.dialects.openai.options import read_options, wants_usage
+from endpoint.dialects.fields import Fields
+from endpoint.dialects.openai import envelope
+from endpoint.dialects.openai.options import read_body
+from endpoint.dialects.results import results, thought, tool_calls
 from endpoint.errors import RequestError
-from endpoint.events import Event, Finished, Reply, Sample, Scored, Text, Token, ToolCall
+from endpoint.events import Event, Finished, Reply, Sample, Text, Token, ToolCall
 from endpoint.request import Request
 from endpoint.request.messages import parse_messages
-from endpoint.request.tools import parse_tools
 
 _PYTHON_TAG = b"<|python_tag|>"
 
@@ -20,47 +20,53 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     fields.refuse({"echo": (False,), "best_of": (1, fields.raw("n"))})
     if fields.raw("functions") or fields.raw("function_call", "none") not in ("none", "auto"):
         raise RequestError("functions", "is OpenAI's retired form; send tools and tool_choice")
-    options, names = read_options(fields, deployment, temperature=1.0, budget=None)
-    top = fields.count("top_logprobs", low=0, high=20)
-    if top and not fields.flag("logprobs"):
+    body = read_body(fields, deployment, "chat", temperature=1.0, budget=None)
+    options = body.options
+    if options.get("top_logprobs") and not options.get("logprobs"):
         raise RequestError("top_logprobs", "needs logprobs; set that to true")
-    parallel = fields.flag("parallel_tool_calls", True)
     request = Request(
         parse_messages(fields.raw("messages")),
         template="chat",
-        tools=parse_tools(fields.raw("tools"), fields.raw("tool_choice"), parallel),
-        logprobs=(top or 0) if fields.flag("logprobs") else None,
-        **options,
+        tools=body.tools,
+        logprobs=options.get("top_logprobs", 0) if options.get("logprobs") else None,
+        answer_only=True,
+        **body.arguments,
     )
-    names["inputs"] = "messages"
+    names = body.field_names | {"inputs": "messages"}
     chat = _Chat(request, deployment)
-    if not fields.flag("stream"):
+    if not options.get("stream"):
         return Exchange([request], chat.render, field_names=names)
-    head = openai.envelope("chatcmpl", "chat.completion.chunk", chat.model)
-    streamer = openai.Chunks(head, chat.deltas, 1, wants_usage(fields), request.distinct)
+    head = envelope.head("chatcmpl", "chat.completion.chunk", chat.model)
+    streamer = envelope.Chunks(head, chat.deltas, 1, body.wants_usage, request.distinct)
     return Exchange([request], streamer=streamer, field_names=names)
 
 
-def _scored(token: Scored) -> Json:
-    text = token.piece.decode(errors="replace")
-    return {"token": text, "logprob": openai.logprob(token), "bytes": list(token.piece)}
+def _delta(event: Token | Text) -> Json:
+    if not event.reasoning:
+        return {"content": event.text}
+    delta = {"reasoning_content": event.reasoning}
+    if event.text:
+        delta["content"] = event.text
+    return delta
 
 
 class _Chat:
     def __init__(self, request: Request, deployment: Deployment) -> None:
         self.model = request.adapter or deployment.name
         self._request = request
-        self._end_tokens = deployment.end_tokens
+        self._end_tokens = deployment.end_tokens | set(request.stop_token_ids)
         # With tools, we parse the calls ourselves and their markers are not the client's business.
         self._shows_special = deployment.settings.stream_special_tokens and request.tools is None
+        # Otherwise the text has them already.
+        self._shows_special &= request.skip_special_tokens
         self._introduced = 0
         self._calling: set[int] = set()
         self._endings: dict[int, str] = {}
 
     def render(self, replies: list[Reply]) -> Json:
         choices = [self._whole(place, sample) for place, sample in enumerate(replies[0].samples)]
-        head = openai.envelope("chatcmpl", "chat.completion", self.model)
-        return openai.whole(head, choices, replies, self._request.distinct)
+        head = envelope.head("chatcmpl", "chat.completion", self.model)
+        return envelope.whole(head, choices, replies, self._request.distinct)
 
     def _whole(self, place: int, sample: Sample) -> Json:
         finished = sample.finished
@@ -69,18 +75,17 @@ class _Chat:
             rest = text[sum(len(event.text) for event in sample.tokens) :]
             text = "".join(event.text + self._marker(event) for event in sample.tokens)
             text += rest + self._endings.pop(finished.index, "")
-        message: Json = {"role": "assistant", "content": text}
+        message: Json = {"role": "assistant", "content": text} | thought(finished)
         if finished.tool_calls:
             message["content"] = text or None
             message["tool_calls"] = tool_calls(finished)
         choice = {"index": place, "message": message, "logprobs": self._logprobs(sample.tokens)}
-        return choice | {"finish_reason": openai.finish_reason(finished)} | verdict(finished)
+        return choice | {"finish_reason": envelope.finish_reason(finished)} | results(finished)
 
     def _logprobs(self, tokens: list[Token]) -> Json | None:
         if self._request.logprobs is None:
             return None
-        shown = (event for event in tokens if event.token.id not in self._end_tokens)
-        return {"content": [_scored(e.token) | {"top_logprobs": list(map(_scored, e.top))} for e in shown]}
+        return {"content": envelope.token_logprobs(tokens, self._end_tokens)}
 
     def _marker(self, event: Token) -> str:
         """A special token's name. Llama Stack prints an end token unless it closes a tool call."""
@@ -109,12 +114,12 @@ class _Chat:
         match event:
             case Token():
                 logprobs = self._logprobs([event])
-                if event.text or (logprobs and logprobs["content"]):
-                    yield choice({"content": event.text}, logprobs=logprobs)
+                if event.text or event.reasoning or (logprobs and logprobs["content"]):
+                    yield choice(_delta(event), logprobs=logprobs)
                 if marker := self._marker(event):
                     yield choice({"content": marker})
             case Text():
-                yield choice({"content": event.text})
+                yield choice(_delta(event))
             case ToolCall():
                 call: Json = {"index": event.call, "function": {"arguments": event.arguments}}
                 if event.name is not None:
@@ -125,4 +130,4 @@ class _Chat:
                 if ending := self._endings.pop(event.index, ""):
                     yield choice({"content": ending})
                 # No text here: Llama Stack stops at a finish reason without reading the chunk.
-                yield choice({}, finish_reason=openai.finish_reason(event), **verdict(event))
+                yield choice({}, finish_reason=envelope.finish_reason(event), **results(event))

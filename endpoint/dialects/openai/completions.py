@@ -1,37 +1,50 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from endpoint.dialects.exchange import Deployment, Exchange, Json, best_first
-from endpoint.dialects.fields import Fields, verdict
-from endpoint.dialects.openai import envelope as openai
-from endpoint.dialects.openai.options import read_options, wants_usage
+from endpoint.dialects.exchange import Deployment, Exchange, Json
+from endpoint.dialects.fields import Fields
+from endpoint.dialects.openai import envelope
+from endpoint.dialects.openai.options import Body, read_body
+from endpoint.dialects.results import best_first, results, thought
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Scored, Started, Text, Token
 from endpoint.request import Request
+from endpoint.request.value_types import whole
 from endpoint.values import as_int, as_text
 
-DEFAULT_TOKENS = 16
+_DEFAULT_TOKENS = 16
 
 
 def parse(payload: object, deployment: Deployment) -> Exchange:
     fields = Fields(payload)
-    options, names = read_options(fields, deployment, temperature=1.0, budget=DEFAULT_TOKENS)
+    body = read(fields, deployment, temperature=1.0)
     prompts = read_prompts(fields, deployment)
-    suffix = fields.read(as_text, "suffix")
+    suffix = body.options.get("suffix")
     if suffix:
         if not deployment.infill.fills_middle:
             remedy = "remove it, or use /v1/engines/{engine}/completions, which does without it"
             raise RequestError("suffix", f"this model has no fill-in-the-middle tokens; {remedy}")
-        if options["truncate"]:
+        if body.arguments["truncate"]:
             raise RequestError(
                 "truncate_prompt_tokens", "would cut the markers that suffix needs; remove one"
             )
         prompts = [deployment.infill.whole(as_text("prompt", prompt), suffix) for prompt in prompts]
-    requests = [Request(prompt, template="raw", **options) for prompt in prompts]
-    model = options["adapter"] or deployment.name
-    return exchange(fields, deployment, requests, names, model, at_cursor=bool(suffix))
+    scores_only = body.arguments["max_new_tokens"] == 0
+    requests = [
+        Request(prompt, template="raw", prompt_logprobs=scores_only, **body.arguments) for prompt in prompts
+    ]
+    model = body.arguments["adapter"] or deployment.name
+    return exchange(body, deployment, requests, model, at_cursor=bool(suffix))
+
+
+def read(fields: Fields, deployment: Deployment, temperature: float) -> Body:
+    fields.refuse({"tools": ([],)})
+    body = read_body(fields, deployment, "completions", temperature, _DEFAULT_TOKENS)
+    if body.arguments["max_new_tokens"] == 0 and not body.options.get("echo"):
+        raise RequestError(body.field_names["max_new_tokens"], "must be at least 1, unless echo is true")
+    return body
 
 
 def read_prompts(fields: Fields, deployment: Deployment) -> list[str | tuple[int, ...]]:
@@ -51,43 +64,58 @@ def read_prompts(fields: Fields, deployment: Deployment) -> list[str | tuple[int
 
 
 def exchange(
-    fields: Fields,
-    deployment: Deployment,
-    requests: Sequence[Request],
-    names: Mapping[str, str],
-    model: str,
-    at_cursor: bool,
+    body: Body, deployment: Deployment, requests: Sequence[Request], model: str, at_cursor: bool
 ) -> Exchange:
     """Adds the options that shape a completion's reply to requests whose prompts are settled."""
-    fields.refuse({"tools": ([],)})
-    n, distinct = requests[0].n, requests[0].distinct
-    stream, echo = fields.flag("stream"), fields.flag("echo")
-    top = None if fields.raw("logprobs") is False else fields.count("logprobs", low=0, high=20)
-    best_of = fields.count("best_of", low=n) or n
+    n = requests[0].n
+    stream = body.options.get("stream", False)
+    echo = body.options.get("echo", False)
+    alternatives = _alternatives_asked(body)
+    best_of = body.options.get("best_of", n)
+    if best_of < n:
+        raise RequestError("best_of", f"must be at least {n}, not {best_of}")
     if stream and best_of > n:
         raise RequestError("best_of", "cannot be streamed; remove it or do not stream")
     if echo and at_cursor:
         raise RequestError("echo", "cannot be used with suffix; remove one")
-    requests = [
-        replace(
+    scored = alternatives is not None
+
+    def shaped(request: Request) -> Request:
+        # The text of a prompt that came as token ids is only known from its scored tokens.
+        spells_prompt = not isinstance(request.prompt, str)
+        return replace(
             request,
             n=best_of,
-            logprobs=0 if top is None and best_of > n else top,
-            prompt_logprobs=echo and (top is not None or not isinstance(request.prompt, str)),
+            logprobs=0 if best_of > n and not scored else alternatives,
+            prompt_logprobs=request.prompt_logprobs or (echo and (scored or spells_prompt)),
         )
-        for request in requests
-    ]
+
+    requests = [shaped(request) for request in requests]
     # A grammar decides for itself where the text ends.
     end_tokens = deployment.infill.end_tokens if at_cursor and not requests[0].constraint else frozenset()
-    if distinct and end_tokens:
+    if requests[0].distinct and end_tokens:
         raise RequestError("distinct", "needs a grammar when completing at a cursor; send one or remove it")
-    head = openai.envelope("cmpl", "text_completion", model)
-    completion = _Completion(head, requests, n, echo, top is not None, deployment.end_tokens | end_tokens)
-    names = {**names, "inputs": "prompt"}
+    head = envelope.head("cmpl", "text_completion", model)
+    unlisted = deployment.end_tokens | end_tokens | set(requests[0].stop_token_ids)
+    completion = _Completion(head, requests, n, echo, scored, unlisted)
+    names = body.field_names | {"inputs": "prompt"}
     if not stream:
         return Exchange(requests, completion.render, None, names, end_tokens)
-    streamer = openai.Chunks(head, completion.pieces, len(requests), wants_usage(fields), distinct)
+    streamer = envelope.Chunks(head, completion.pieces, len(requests), body.wants_usage, requests[0].distinct)
     return Exchange(requests, None, streamer, names, end_tokens)
+
+
+def _alternatives_asked(body: Body) -> int | None:
+    """Here `logprobs` is a count, but some clients send false, as they do for a chat."""
+    value = body.options.get("logprobs", False)
+    if value is False:
+        return None
+    count: int = whole(0, 20).read("logprobs", value)
+    return count
+
+
+def _ending(finished: Finished) -> Json:
+    return {"finish_reason": envelope.finish_reason(finished)} | thought(finished) | results(finished)
 
 
 def _text(token: Scored) -> str:
@@ -114,14 +142,14 @@ class _Completion:
             ranked = best_first(reply.samples) if self._requests[item].n > self._n else reply.samples
             for place, sample in enumerate(ranked[: self._n]):
                 choices.append(self._whole(item * self._n + place, sample, reply.started))
-        return openai.whole(self._head, choices, replies, self._requests[0].distinct)
+        return envelope.whole(self._head, choices, replies, self._requests[0].distinct)
 
     def _whole(self, index: int, sample: Sample, started: Started) -> Json:
         choice = self._opening(index, started)
         choice["text"] += sample.finished.generated_text
         for name, values in (self._logprobs(index, sample.tokens) or {}).items():
             choice["logprobs"][name] += values
-        return choice | {"finish_reason": openai.finish_reason(sample.finished)} | verdict(sample.finished)
+        return choice | _ending(sample.finished)
 
     def pieces(self, event: Event) -> Iterator[Json]:
         if isinstance(event, Started):
@@ -135,7 +163,7 @@ class _Completion:
                 yield opening
         choice = {"index": index, "text": "", "logprobs": None, "finish_reason": None}
         if isinstance(event, Finished):
-            yield choice | {"finish_reason": openai.finish_reason(event)} | verdict(event)
+            yield choice | _ending(event)
             return
         logprobs = self._logprobs(index, [event]) if isinstance(event, Token) else None
         if event.text or (logprobs and logprobs["tokens"]):
@@ -148,7 +176,8 @@ class _Completion:
             text = b"".join(token.piece for token in started.prefill).decode(errors="replace")
         logprobs = None
         if self._scored:
-            offsets, offset = [], 0
+            offsets = []
+            offset = 0
             for token in started.prefill:
                 offsets.append(offset)
                 # A start token that the tokenizer added, or its leading space, is not in the text.
@@ -160,7 +189,7 @@ class _Completion:
                     offset += next((len(part) for part in spellings if text.startswith(part, offset)), 0)
             logprobs = {
                 "tokens": [_text(token) for token in started.prefill],
-                "token_logprobs": [openai.logprob(token) for token in started.prefill],
+                "token_logprobs": [envelope.logprob(token) for token in started.prefill],
                 "top_logprobs": [None] * len(offsets),
                 "text_offset": offsets,
             }
@@ -179,7 +208,7 @@ class _Completion:
             self._offsets[index] += 0 if event.token.special else _characters(event.token)
         return {
             "tokens": [_text(event.token) for event in tokens],
-            "token_logprobs": [openai.logprob(event.token) for event in tokens],
+            "token_logprobs": [envelope.logprob(event.token) for event in tokens],
             "top_logprobs": [_alternatives(event) for event in tokens],
             "text_offset": offsets,
         }
@@ -194,5 +223,5 @@ def _alternatives(event: Token) -> Json:
     """The chosen token is always listed. Parts of characters can share a name: the likeliest wins."""
     found: Json = {}
     for token in (*event.top, event.token):
-        found.setdefault(_text(token), openai.logprob(token))
+        found.setdefault(_text(token), envelope.logprob(token))
     return found

@@ -1,12 +1,14 @@
-"""What OpenAI's chat and completion replies share: the envelope, usage, finish reasons and errors."""
+"""What the replies of OpenAI's routes share: the envelope, usage, finish reasons and errors."""
 
 import math
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from endpoint.dialects.exchange import Deployment, Fault, Json, Wire
-from endpoint.events import Ended, Event, Finished, Reply, Scored, Started
+from endpoint.dialects.results import warnings_of
+from endpoint.events import Ended, Event, Finished, Reply, Scored, Started, Token
 
 _TYPES = {
     "unauthorized": ("authentication_error", "invalid_api_key"),
@@ -31,7 +33,7 @@ def models(deployment: Deployment, created: int) -> list[Json]:
     return [{"id": name} | card for name in deployment.model_names]
 
 
-def envelope(prefix: str, kind: str, model: str) -> Json:
+def head(prefix: str, kind: str, model: str) -> Json:
     return {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
 
 
@@ -47,21 +49,62 @@ def logprob(token: Scored) -> float | None:
     return -9999.0 if token.logprob == -math.inf else token.logprob
 
 
-def _usage(prompt: int, completion: int) -> Json:
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def token_logprobs(tokens: Iterable[Token], unlisted: Container[int]) -> list[Json]:
+    def scored(token: Scored) -> Json:
+        text = token.piece.decode(errors="replace")
+        return {"token": text, "logprob": logprob(token), "bytes": list(token.piece)}
+
+    return [
+        scored(event.token) | {"top_logprobs": [scored(token) for token in event.top]}
+        for event in tokens
+        if event.token.id not in unlisted
+    ]
+
+
+def answered_by(started: Started) -> Json:
+    """`model` is a name that stays when weights change. These say which weights answered."""
+    return {"adapter": started.adapter, "system_fingerprint": started.fingerprint}
+
+
+@dataclass
+class _Usage:
+    prompt: int = 0
+    completion: int = 0
+    reasoning: int = 0
+
+    def add(self, finished: Finished) -> None:
+        self.completion += finished.generated_tokens
+        self.reasoning += finished.reasoning_tokens
+
+    def render(self) -> Json:
+        usage: Json = {
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+        }
+        if self.reasoning:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning}
+        return usage
 
 
 def whole(head: Json, choices: list[Json], replies: Sequence[Reply], distinct: bool) -> Json:
-    prompt = sum(reply.started.prompt_tokens for reply in replies)
-    completion = sum(sample.finished.generated_tokens for reply in replies for sample in reply.samples)
-    body = head | {"choices": choices, "usage": _usage(prompt, completion)}
-    if warnings := [text for reply in replies for text in reply.started.warnings + reply.ended.warnings]:
+    usage = _Usage()
+    warnings: list[str] = []
+    for reply in replies:
+        usage.prompt += reply.started.prompt_tokens
+        warnings += warnings_of(reply)
+        for sample in reply.samples:
+            usage.add(sample.finished)
+    body = head | answered_by(replies[0].started) | {"choices": choices, "usage": usage.render()}
+    if warnings:
         body["warnings"] = list(dict.fromkeys(warnings))
     exhausted = all(reply.ended.exhausted for reply in replies)
     for choice in choices:
         if "alignment" in choice:
             choice["alignment"]["exhausted"] = exhausted
-    return body | ({"exhausted": exhausted} if distinct else {})
+    if distinct:
+        body["exhausted"] = exhausted
+    return body
 
 
 class Chunks:
@@ -73,32 +116,54 @@ class Chunks:
         self._head = head | ({"usage": None} if usage else {})
         self._choices = choices
         self._items = items
-        self._usage = usage
+        self._wants_usage = usage
         self._distinct = distinct
-        self._prompt_tokens = self._completion_tokens = 0
+        self._usage = _Usage()
         self._exhausted = True
         self._warnings: list[str] = []
+        # A choice's last chunk waits for the next event, which may bring the warnings of the request's end.
+        self._closing: Json | None = None
 
     def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
         for event in events:
-            match event:
-                case Started():
-                    self._prompt_tokens += event.prompt_tokens
-                    self._warnings += event.warnings
-                case Finished():
-                    self._completion_tokens += event.generated_tokens
-                case Ended():
-                    self._items -= 1
-                    self._exhausted &= event.exhausted
-                    self._warnings += event.warnings
+            self._note(event)
+            if self._closing is not None:
+                yield self._chunk([self._closing])
+                self._closing = None
             for choice in self._choices(event):
-                yield self._chunk([choice])
-            # Many clients read choices[0] unchecked, so only one that asked gets a chunk with no choices.
-            if isinstance(event, Ended) and not self._items and (self._usage or self._distinct):
-                last = self._chunk([]) | ({"exhausted": self._exhausted} if self._distinct else {})
-                usage = _usage(self._prompt_tokens, self._completion_tokens)
-                yield last | ({"usage": usage} if self._usage else {})
+                if choice["finish_reason"] is None:
+                    yield self._chunk([choice])
+                else:
+                    self._closing = choice
+            if isinstance(event, Ended) and not self._items:
+                yield from self._totals()
+
+    def _note(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._head |= answered_by(event)
+                self._usage.prompt += event.prompt_tokens
+                self._warnings += event.warnings
+            case Finished():
+                self._usage.add(event)
+            case Ended():
+                self._items -= 1
+                self._exhausted &= event.exhausted
+                self._warnings += event.warnings
+
+    def _totals(self) -> Iterator[Json]:
+        totals: Json = {}
+        if self._distinct:
+            totals["exhausted"] = self._exhausted
+        if self._wants_usage:
+            totals["usage"] = self._usage.render()
+        # Many clients read choices[0] unchecked, so only one that asked gets a chunk with no choices.
+        if totals:
+            yield self._chunk([]) | totals
 
     def _chunk(self, choices: list[Json]) -> Json:
-        warnings, self._warnings = self._warnings, []
-        return self._head | {"choices": choices} | ({"warnings": warnings} if warnings else {})
+        chunk = self._head | {"choices": choices}
+        if self._warnings:
+            chunk["warnings"] = list(dict.fromkeys(self._warnings))
+            self._warnings = []
+        return chunk

@@ -13,9 +13,8 @@ from endpoint.errors import SetupError
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners import probe
-from endpoint.runners.cpu.library import UnavailableError
 from endpoint.runners.cpu.runner import NativeRunner
-from endpoint.runners.interface import Segment, consecutive_slots
+from endpoint.runners.interface import Segment, UnavailableError, consecutive_slots
 from endpoint.runners.stock.compiled import CompiledRunner
 from endpoint.runners.stock.runner import StockRunner
 from endpoint.settings import Settings

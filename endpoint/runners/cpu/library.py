@@ -9,12 +9,10 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from endpoint.runners.interface import UnavailableError
+
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-march=native", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC")
-
-
-class UnavailableError(Exception):
-    """The kernels cannot run here, or cannot run this model. The message says why."""
 
 
 def kernels() -> ctypes.CDLL:

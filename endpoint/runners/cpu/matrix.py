@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from endpoint.runners.cpu.library import UnavailableError, kernels
+from endpoint.runners.cpu.library import kernels
+from endpoint.runners.interface import UnavailableError
 
 # Inputs that share a scale in the 4-bit format.
 CODE_BLOCK = 64

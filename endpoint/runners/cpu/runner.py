@@ -9,6 +9,7 @@ from torch import Tensor
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.cpu.blocks import NativeBlocks
 from endpoint.runners.interface import Segment
+from endpoint.runners.llama import describe
 from endpoint.runners.passes import flat_logits, run_in_passes
 from endpoint.runners.stock.pool import Pool
 
@@ -42,7 +43,7 @@ class NativeRunner:
         return {"forward_passes": self.passes}
 
     def _describe_blocks(self) -> NativeBlocks:
-        blocks = NativeBlocks(self._loaded.model)
+        blocks = NativeBlocks(describe(self._loaded.model))
         no_states = torch.empty(0, blocks.key_heads, 0, blocks.head_size, dtype=torch.float32)
         blocks.attach([self._pool.layer(index, no_states, no_states) for index in range(len(blocks))])
         return blocks

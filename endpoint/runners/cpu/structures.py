@@ -3,22 +3,22 @@
 from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
 
 
-class Lora(Structure):
+class LoraStruct(Structure):
     _fields_ = (("down", c_void_p), ("up", c_void_p), ("layout", c_int64))
 
 
-class Projection(Structure):
-    _fields_ = (("base", c_void_p), ("loras", POINTER(Lora)), ("lora_count", c_int64))
+class ProjectionStruct(Structure):
+    _fields_ = (("base", c_void_p), ("loras", POINTER(LoraStruct)), ("lora_count", c_int64))
 
 
-class Norm(Structure):
+class NormStruct(Structure):
     _fields_ = (("weights", c_void_p), ("epsilon", c_double))
 
 
-class Block(Structure):
+class BlockStruct(Structure):
     _fields_ = (
-        *((name, Projection) for name in ("query", "key", "value", "output", "gate", "up", "down")),
-        *((name, Norm) for name in ("attention_norm", "feed_norm", "query_norm", "key_norm")),
+        *((name, ProjectionStruct) for name in ("query", "key", "value", "output", "gate", "up", "down")),
+        *((name, NormStruct) for name in ("attention_norm", "feed_norm", "query_norm", "key_norm")),
         ("keys", c_void_p),
         ("values", c_void_p),
         ("window", c_int64),
@@ -26,15 +26,15 @@ class Block(Structure):
     )
 
 
-class Model(Structure):
+class ModelStruct(Structure):
     _fields_ = (
-        ("blocks", POINTER(Block)),
+        ("blocks", POINTER(BlockStruct)),
         *((name, c_int64) for name in ("block_count", "width", "heads", "key_heads", "head_size")),
         *((name, c_int64) for name in ("feed_width", "most_rank")),
     )
 
 
-class Pass(Structure):
+class PassStruct(Structure):
     _fields_ = (
         ("tokens", c_void_p),
         ("count", c_int64),

@@ -42,13 +42,8 @@ class EndpointHandler:
         call = inference.parse(data, self.service.settings)
         if call.best_of > 1:
             raise RequestError("best_of", "cannot be streamed; use n")
-        events = self.service.stream(call.requests)
-
-        def relay(owner: Self) -> Generator[Event, None, None]:
-            # `owner` keeps the handler open while its stream is read.
-            yield from events
-
-        return relay(self)
+        # The stream holds the handler, which must stay open while the stream is read.
+        return self.service.stream(call.requests, owner=self)
 
     def info(self) -> dict[str, Any]:
         return self.service.info()

@@ -111,12 +111,16 @@ class Service:
 
         return cancel
 
-    def stream(self, requests: Sequence[Request]) -> Generator[Event, None, None]:
-        """Refuses a bad request at once, not at the first event. Closing or dropping it cancels."""
+    def stream(self, requests: Sequence[Request], owner: object = None) -> Generator[Event, None, None]:
+        """Refuses a bad request at once, not at the first event. Closing or dropping it cancels.
 
-        def events() -> Generator[Any, None, None]:
+        The stream keeps `owner` alive until it ends.
+        """
+
+        def events(owner: object) -> Generator[Any, None, None]:
             inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
-            cancel, unfinished = self.start(requests, inbox.put), len(requests)
+            cancel = self.start(requests, inbox.put)
+            unfinished = len(requests)
             try:
                 yield None
                 while unfinished:
@@ -126,7 +130,9 @@ class Service:
             finally:
                 cancel()
 
-        next(started := events())
+        # A generator that has not started ignores `close`, so this one is run up to its first yield.
+        started = events(owner)
+        next(started)
         return started
 
     def setup_of(self, request: Request) -> Setup:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from endpoint import EndpointHandler, RequestError
 from endpoint.dialects import handler as inference
 from endpoint.events import Finished, Text, Token
+from endpoint.request.options import options_of
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids
@@ -101,7 +102,9 @@ JSON_VALUES = st.recursive(
 
 @settings(max_examples=400)
 @given(
-    st.dictionaries(st.sampled_from([*inference._READERS, "inputs", "parameters"]), JSON_VALUES, max_size=2)
+    st.dictionaries(
+        st.sampled_from([*options_of("handler"), "inputs", "parameters"]), JSON_VALUES, max_size=2
+    )
 )
 def test_any_payload_is_parsed_or_refused(options):
     try:
@@ -312,3 +315,12 @@ def test_memory_stays_under_the_ceiling_through_10000_samples(tiny_folder):
             assert [item["valid"] for item in items] == [True] * 1000
             assert settled(handler)["trie_bytes"] <= ceiling
         assert settled(handler)["trie_bytes"] > 0.99 * ceiling
+
+
+def test_closing_a_stream_that_was_never_read_cancels_it(handler):
+    before = settled(handler)["forward_passes"]
+    events = handler.stream({"inputs": "hi", "n": 3, "min_new_tokens": 900, "max_new_tokens": 900})
+    events.close()
+    assert settled(handler)["forward_passes"] - before < 450
+    # It is still held, so closing it did this and not the garbage collector.
+    assert list(events) == []

@@ -19,6 +19,8 @@ from endpoint.values import shown
 _WARPERS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
 # Colder than this, float32 cannot tell sampling from greedy decoding.
 _GREEDY_BELOW = 1e-5
+# OpenAI's code, on which clients such as LangChain shorten the conversation and try again.
+_TOO_LONG = "context_length_exceeded"
 
 
 @dataclass(frozen=True)
@@ -170,12 +172,14 @@ def token_budget(request: Request, settings: Settings, prompt_tokens: int, conte
             "inputs",
             f"the prompt has {prompt_tokens} tokens, too many for a context of "
             f"{limit}; shorten it or set truncate",
+            _TOO_LONG,
         )
     if asked is not None and asked > room and not request.fill_context:
         raise RequestError(
             "max_new_tokens",
             f"{shown(asked)} new tokens after a prompt of {prompt_tokens} do not fit the context of "
             f"{limit}; ask for at most {room}, shorten the prompt or set truncate",
+            _TOO_LONG,
         )
     least = request.sampling.min_new_tokens or 0
     default = room if request.fill_context else max(settings.max_new_tokens, least)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from endpoint.errors import RequestError
-from endpoint.prompt.chat import Part, parts_of
+from endpoint.prompt.turns import Part, parts_of
 from endpoint.request import Image, Message
 
 # In the order that VCoder's prompts have them.

@@ -2,15 +2,17 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
 
 from endpoint.errors import RequestError
-from endpoint.prompt.chat import ChatTemplate, parts_of, template_of
+from endpoint.prompt.chat import ChatTemplate, ending_of, template_of
 from endpoint.prompt.escaping import Encoder, unescape
 from endpoint.prompt.markers import place_in_chat, place_in_text
+from endpoint.prompt.turns import parts_of
+from endpoint.prompt.variables import template_variables
 from endpoint.prompt.vision import Vision
 from endpoint.request import Image, Message, Request
 from endpoint.settings import Settings
@@ -28,6 +30,9 @@ class Prompt:
     media_digest: str = ""
     # `ids[:media_end]` covers every image token.
     media_end: int = 0
+    # The text of the last message, if the model is to continue it.
+    prefill: str | None = field(default=None, repr=False)
+    warnings: tuple[str, ...] = ()
 
 
 class Prompter:
@@ -72,9 +77,22 @@ class Prompter:
             return None
         return ({"role": "user", "content": prompt},)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None) -> str:
-        """What the chat template makes of `messages`, whatever the limits; empty if there is no template."""
-        return unescape(self._chat.render(messages, tools)) if self._chat else ""
+    def trial(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, **variables: Any
+    ) -> str:
+        """What the chat template makes of `messages`. Empty if it refuses them, or if there is none."""
+        if self._chat is None:
+            return ""
+        try:
+            ending = ending_of(messages[-1], None, None)
+            return unescape(self._chat.render(messages, tools, ending, variables).text)
+        except RequestError:
+            return ""
+
+    def spell(self, markup: str) -> tuple[int, ...]:
+        """The ids of text of our own, as it is tokenized behind a control token."""
+        anchor = self._encoder.tokenizer.eos_token or ""
+        return tuple(self._encoder.encode(anchor + markup)[len(self._encoder.encode(anchor)) :])
 
     def probe(self) -> Prompt | None:
         """A smallest prompt with one drawn image, or None for a model that is given no images."""
@@ -107,8 +125,18 @@ class Prompter:
         self._check_images([*request.images, *(i for i in _images_in(messages) if i.source is not None)])
         from_text = isinstance(request.prompt, str) and self._vision is not None
         messages = place_in_chat(messages, request.images, from_text)
-        text = self._chat.render(messages, tools, **options)
-        return self._encode(text, _images_in(messages), request.truncate, is_chat=True)
+        ending = ending_of(messages[-1], request.continue_final_message, request.add_generation_prompt)
+        rendering = self._chat.render(messages, tools, ending, template_variables(request) | dict(options))
+        prompt = self._encode(rendering.text, _images_in(messages), request.truncate, is_chat=True)
+        if ending == "continue":
+            prefill = "".join(part for part in parts_of(messages[-1]) if isinstance(part, str))
+            prompt = replace(prompt, prefill=prefill)
+        if rendering.lost:
+            roles = " and ".join(dict.fromkeys(rendering.lost))
+            count = len(rendering.lost)
+            warning = f"messages: the model's chat template leaves out the text of {count} {roles} message(s)"
+            prompt = replace(prompt, warnings=(warning,))
+        return prompt
 
     def _from_text(self, request: Request, text: str) -> Prompt:
         self._check_chars(len(text))
@@ -161,7 +189,8 @@ class Prompter:
 
     def _check_chars(self, size: int) -> None:
         if size > (limit := self._settings.max_prompt_chars):
-            raise RequestError("inputs", f"has {size} characters and max_prompt_chars is {limit}; shorten it")
+            reason = f"has {size} characters and max_prompt_chars is {limit}; shorten it"
+            raise RequestError("inputs", reason, "context_length_exceeded")
 
     def _check_images(self, images: Sequence[Image]) -> None:
         if images and self._vision is None:

@@ -41,11 +41,16 @@ def _message(value: object, field: str) -> Message:
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{field}.tool_calls", f"must be a list, not {shown(calls)}")
         message["tool_calls"] = [_call(call, f"{field}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    elif "content" not in given:
+    # Clients send back what they got, and a reply or a tool's result may have been empty.
+    if "content" not in given and message["role"] not in ("assistant", "tool"):
         raise RequestError(f"{field}.content", "is missing; send a string or a list of parts")
-    message["content"] = _content(given.get("content", ""), f"{field}.content")
-    for key in given.keys() & {"name", "tool_call_id", "reasoning_content"}:
+    message["content"] = _content(given.get("content", given.get("refusal", "")), f"{field}.content")
+    for key in given.keys() & {"name", "tool_call_id"}:
         message[key] = as_text(f"{field}.{key}", given[key])
+    if "reasoning_content" in given:
+        message["reasoning_content"] = as_text(f"{field}.reasoning_content", given["reasoning_content"])
+    elif isinstance(thought := given.get("reasoning", given.get("thinking")), str):
+        message["reasoning_content"] = as_text(f"{field}.reasoning", thought)
     return message
 
 
@@ -75,9 +80,20 @@ def _part(value: object, field: str) -> str | Image:
 def _call(value: object, field: str) -> dict[str, Any]:
     call = _object(value, field)
     function = _object(call.get("function", call), f"{field}.function")
-    arguments = function.get("arguments", {})
-    if isinstance(arguments, str):
-        arguments = parse_json(f"{field}.function.arguments", arguments.strip() or "{}")
+    arguments = _arguments(function.get("arguments", {}), f"{field}.function.arguments")
     name = as_text(f"{field}.function.name", function.get("name"))
     identifier = as_text(f"{field}.id", call.get("id", ""))
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _arguments(value: object, field: str) -> Mapping[str, Any]:
+    """Templates need an object. Anything else, such as JSON that a token limit cut off, is put into one."""
+    if isinstance(value, str):
+        text = as_text(field, value)
+        try:
+            value = parse_json(field, text.strip() or "{}")
+        except RequestError:
+            return {"arguments": text}
+    if value is None:
+        return {}
+    return value if isinstance(value, Mapping) else {"arguments": value}

@@ -26,6 +26,11 @@ class Tools:
     # With `required`, the one tool that must be called.
     name: str | None = None
     parallel: bool = True
+    # The names of the tools that may be called, if not all may. The model is still shown every tool.
+    allowed: frozenset[str] | None = None
+
+    def permits(self, tool: Tool) -> bool:
+        return self.name in (None, tool.name) and (self.allowed is None or tool.name in self.allowed)
 
 
 def parse_tools(tools: object, tool_choice: object = None, parallel: bool = True) -> Tools | None:
@@ -35,19 +40,40 @@ def parse_tools(tools: object, tool_choice: object = None, parallel: bool = True
     names = {tool.name for tool in offered}
     if len(names) < len(offered):
         raise RequestError("tools", "two tools have the same name; rename one")
-    keyword = (
-        "auto" if tool_choice is None else str(tool_choice).lower() if isinstance(tool_choice, str) else ""
-    )
+    if tool_choice is None:
+        tool_choice = "auto"
+    keyword = tool_choice.lower() if isinstance(tool_choice, str) else ""
     if not offered:
         if keyword in ("auto", "none"):
             return None
         raise RequestError("tool_choice", "asks for a call, but there are no tools; send `tools`")
     if keyword in ("auto", "none", "required"):
         return Tools(offered, as_choice("tool_choice", keyword, ("auto", "none", "required")), None, parallel)
-    name = as_text("tool_choice", _function(tool_choice, "tool_choice").get("name"))
+    if isinstance(tool_choice, Mapping) and tool_choice.get("type") == "allowed_tools":
+        return _allowing(offered, tool_choice, parallel)
+    return Tools(offered, "required", _chosen(tool_choice, offered), parallel)
+
+
+def _allowing(offered: tuple[Tool, ...], choice: Mapping[str, Any], parallel: bool) -> Tools:
+    # Chat completions nest the mode and the tools, and the Responses API does not.
+    spec = choice.get("allowed_tools", choice)
+    if not isinstance(spec, Mapping) or not isinstance(spec.get("tools"), list | tuple):
+        raise RequestError("tool_choice.allowed_tools", 'must look like {"mode": "auto", "tools": [...]}')
+    mode = as_choice("tool_choice.allowed_tools.mode", spec.get("mode") or "auto", ("auto", "required"))
+    allowed = frozenset(_chosen(tool, offered) for tool in spec["tools"])
+    if not allowed and mode == "required":
+        raise RequestError("tool_choice.allowed_tools", "asks for a call, but allows no tool; list one")
+    if not allowed:
+        return Tools(offered, "none")
+    return Tools(offered, "auto" if mode == "auto" else "required", None, parallel, allowed)
+
+
+def _chosen(value: object, offered: tuple[Tool, ...]) -> str:
+    name = as_text("tool_choice", _function(value, "tool_choice").get("name"))
+    names = [tool.name for tool in offered]
     if name not in names:
         raise RequestError("tool_choice", f"{shown(name)} is not among the tools; {suggestion(name, names)}")
-    return Tools(offered, "required", name, parallel)
+    return name
 
 
 def _function(value: object, field: str) -> Mapping[str, Any]:

@@ -44,7 +44,7 @@ class Schemas:
         self.warnings: list[str] = []
         self.arguments: dict[str, Schema] = {}
         for place, tool in enumerate(tools.offered):
-            if tools.name in (None, tool.name):
+            if tools.permits(tool):
                 field = f"tools[{place}].parameters"
                 source = json.dumps(_schema_of(tool, built_ins, field), ensure_ascii=False)
                 self.arguments[tool.name] = self._compile(source, field)

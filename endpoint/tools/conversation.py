@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from endpoint.errors import RequestError
-from endpoint.prompt.chat import Markup, Part, parts_of
 from endpoint.prompt.prompt import Prompt, Prompter
+from endpoint.prompt.turns import Markup, Part, parts_of
 from endpoint.request import Message, Request
 from endpoint.request.tools import Tool
 from endpoint.tools.forms import CLOSE_CALL, OPEN_CALL, Format, built_in_argument
@@ -57,10 +56,7 @@ class Conversation:
         return self._prompter.build(replace(request, prompt=tuple(messages)), definitions, **options)
 
     def _probe(self, messages: tuple[Message, ...], tools: Sequence[Mapping[str, Any]] | None) -> str:
-        try:
-            return self._prompter.render(messages, tools)
-        except RequestError:
-            return ""
+        return self._prompter.trial(messages, tools)
 
     def _written(self, message: Message) -> Message:
         """The message with its calls, or its result, as ordinary content."""

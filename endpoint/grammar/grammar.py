@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 from llguidance import LLMatcher
 
 from endpoint.errors import RequestError
@@ -11,14 +14,18 @@ from endpoint.grammar.gbnf import parse_gbnf
 from endpoint.grammar.json_schema.compile import Schema
 from endpoint.grammar.lark import choices_to_lark, rules_to_lark
 from endpoint.grammar.limits import NAMED_TOKEN, Budget, check_size
-from endpoint.grammar.matcher import Matcher, TokenTable
+from endpoint.grammar.matcher import Language, Matcher, SpacedStart
+from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.program import Program, check_engine, feed
 from endpoint.grammar.terminals import regex_to_lark
+from endpoint.grammar.tokens import TokenTable
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]
+
+_NUMBERING = re.compile(rb"(?<=..)[0-9]+[^0-9]*\Z")
 
 
 class Grammar:
@@ -26,23 +33,34 @@ class Grammar:
 
     def __init__(
         self,
-        program: Program,
-        table: TokenTable,
-        settings: Settings,
+        language: Language,
         warnings: tuple[str, ...] = (),
         schema: Schema | None = None,
         named_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.warnings = warnings
-        self._program = program
-        self._table = table
-        self._settings = settings
+        self.text_tokens = language.text_tokens
+        self._language = language
+        self._program = language.program
+        self._table = table = language.table
         self._schema = schema
         pieces = table.vocabulary.pieces
         self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
+        self._spaced_start = self._start_without_space() if table.vocabulary.strips_leading_space else None
 
-    def matcher(self) -> Matcher:
-        return Matcher(self._program, self._table, self._settings.max_mask_time)
+    @property
+    def drops_leading_space(self) -> bool:
+        """Whether the first space of a new text is left out, as the tokenizer would decode it."""
+        return self._spaced_start is not None
+
+    @property
+    def listed_values(self) -> tuple[Any, ...]:
+        """Every scalar that an `enum` or a `const` of the schema names."""
+        return self._schema.listed_values if self._schema else ()
+
+    def matcher(self, drop_leading_space: bool = False) -> Matcher:
+        """With `drop_leading_space`, a space that the first token starts with is not part of the text."""
+        return Matcher(self._language, self._spaced_start if drop_leading_space else None)
 
     def accepts(self, text: str) -> bool:
         """Whether the whole text is in the language and, for JSON, valid against the schema as given."""
@@ -52,6 +70,23 @@ class Grammar:
     def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
         """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
         return self._program.run(lambda engine: self._branches(engine, text))
+
+    def _start_without_space(self) -> SpacedStart | None:
+        """None if every text of the grammar starts with a space, which the first token then has to supply."""
+        matcher = Matcher(self._language)
+        first_bytes = [bytes([byte]) for byte in range(0xFF) if matcher.allows_text(bytes([byte]))]
+        if first_bytes == [b" "]:
+            return None
+        vocabulary = self._table.vocabulary
+        index = PieceIndex.of(vocabulary)
+        spaced = np.zeros(vocabulary.size, np.bool_)
+        spaced[index.starting_with(b" ")] = True
+        allowed = np.zeros(vocabulary.size, np.bool_)
+        allowed[index.spelling(b" ")] = True
+        for first in first_bytes:
+            for token in index.starting_with(b" " + first):
+                allowed[token] = matcher.allows_text(vocabulary.pieces[token][1:])
+        return SpacedStart(np.packbits(spaced, bitorder="little"), np.packbits(allowed, bitorder="little"))
 
     def _parses(self, engine: LLMatcher, text: bytes) -> bool:
         names = b"|".join(map(re.escape, sorted(self._named, key=len, reverse=True)))
@@ -83,6 +118,8 @@ class GrammarCache(SizedCache[Grammar]):
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         self._table = TokenTable(vocabulary)
+        # Built now, so that no request waits for it on the model's thread.
+        PieceIndex.of(vocabulary)
         self._settings = settings
         super().__init__(settings.grammar_cache_mb)
 
@@ -99,17 +136,24 @@ class GrammarCache(SizedCache[Grammar]):
         warnings: tuple[str, ...] = ()
         named: frozenset[int] = frozenset()
         schema = None
+        # The texts in which the grammar may name a special token.
+        mentions: Iterable[str] = ()
         match constraint.kind:
             case "ebnf":
                 rules, root, warnings = parse_gbnf(source, settings, budget)
                 lark = rules_to_lark(rules, root, settings)
+                symbols = (item.symbol for rule in rules for items in rule for item in items)
+                mentions = (symbol for symbol in symbols if isinstance(symbol, str))
             case "json":
                 schema = Schema(source, settings, budget)
                 lark, warnings = schema.lark, schema.warnings
+                mentions = schema.mentions
             case "regex":
                 lark = regex_to_lark(source, budget)
+                mentions = [source]
             case "choice":
-                lark = choices_to_lark(json.loads(source))
+                mentions = json.loads(source)
+                lark = choices_to_lark(mentions)
             case "lark":
                 lark = source
                 tokens = map(int, NAMED_TOKEN.findall(source))
@@ -127,4 +171,15 @@ class GrammarCache(SizedCache[Grammar]):
             program = Program(lark := as_rules, self._table.tokenizer, budget)
         engines = 1 + (schema.pattern_count if schema else 0)
         size = estimated_bytes(engines, len(lark) + len(source))
-        return Grammar(program, self._table, settings, warnings, schema, named), size
+        text_tokens = _mentioned_tokens(self._table.vocabulary, mentions)
+        language = Language(program, self._table, settings.max_mask_time, text_tokens)
+        return Grammar(language, warnings, schema, named), size
+
+
+def _mentioned_tokens(vocabulary: Vocabulary, mentions: Iterable[str]) -> frozenset[int]:
+    """The special tokens whose names occur. `<loc` alone names a numbered family such as `<loc0042>`."""
+    # A regex writes the name <|box|> as <\|box\|>.
+    text = "\n".join(mentions).replace("\\", "").encode(errors="replace")
+    stems = {token: _NUMBERING.sub(b"", vocabulary.pieces[token]) for token in vocabulary.nameable}
+    found = {stem for stem in set(stems.values()) if stem in text}
+    return frozenset(token for token, stem in stems.items() if stem in found)

@@ -4,10 +4,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from endpoint.decoding.logits import Mask
 from endpoint.errors import RequestError
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.vocabulary import Vocabulary
+from endpoint.grammar.pieces import PieceIndex
+from endpoint.grammar.vocabulary import Mask, Vocabulary
 
 _tables: WeakKeyDictionary[Vocabulary, dict[bytes, list[int]]] = WeakKeyDictionary()
 _views: WeakKeyDictionary[Vocabulary, "ByteView"] = WeakKeyDictionary()
@@ -30,7 +30,9 @@ def fewest_tokens(vocabulary: Vocabulary, data: bytes) -> tuple[int, ...] | None
     ids = ids_by_piece(vocabulary)
     best: dict[int, tuple[int, ...]] = {0: ()}
     for start in range(len(data)):
-        for end in range(start + 1, len(data) + 1) if start in best else ():
+        if start not in best:
+            continue
+        for end in range(start + 1, len(data) + 1):
             if (tokens := ids.get(data[start:end])) is None:
                 break
             if tokens and (end not in best or len(best[start]) + 1 < len(best[end])):
@@ -45,9 +47,8 @@ class ByteView:
     def __init__(self, vocabulary: Vocabulary) -> None:
         ids = ids_by_piece(vocabulary)
         self.token = {byte: ids[bytes([byte])][-1] for byte in range(256) if ids.get(bytes([byte]))}
-        self._bytes, self._tokens = (
-            np.array(list(side), np.intp) for side in (self.token, self.token.values())
-        )
+        self._bytes = np.array(list(self.token), np.intp)
+        self._tokens = np.array(list(self.token.values()), np.intp)
 
     @staticmethod
     def of(vocabulary: Vocabulary) -> "ByteView":
@@ -70,7 +71,6 @@ def takes(matcher: Matcher, token: int) -> bool:
 
 def agreeing_with(vocabulary: Vocabulary, prefix: bytes) -> Mask:
     """The tokens that spell the start of `prefix`, or all of it and more."""
-    agrees = (piece and (piece.startswith(prefix) or prefix.startswith(piece)) for piece in vocabulary.pieces)
-    mask = np.fromiter(map(bool, agrees), np.bool_, vocabulary.size)
-    mask[list(vocabulary.special)] = False
+    mask = np.zeros(vocabulary.size, np.bool_)
+    mask[PieceIndex.of(vocabulary).agreeing_with(prefix)] = True
     return mask

@@ -3,11 +3,16 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from endpoint.errors import SetupError
+
+# For each token of a vocabulary, whether it is allowed.
+Mask = NDArray[np.bool_]
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,7 +27,8 @@ class Vocabulary:
     """A tokenizer as seen from logits of width `size`, which may be wider or narrower than it.
 
     `pieces` holds the bytes an id adds in the middle of a text: a special token's name, and nothing for
-    an id that has no token. Such ids are not `drawable`.
+    an id that has no token. Such ids are not `drawable`. The `nameable` special tokens are those that give
+    a conversation no structure, such as the span markers that a fine-tune added.
     """
 
     def __init__(self, tokenizer: Any, size: int, end_tokens: Iterable[int]) -> None:
@@ -49,12 +55,28 @@ class Vocabulary:
         for token in control:
             self.pieces[token] = (added[token].content if token in added else names[token]).encode()
 
+        structure = _conversation_text(tokenizer).encode()
+        roles = {getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos", "pad", "unk")}
+        candidates = control - self.end_tokens - roles
+        self.nameable = frozenset(token for token in candidates if self.pieces[token] not in structure)
+
         self.drawable = np.zeros(size, dtype=bool)
         self.drawable[[*names, *added, *self.end_tokens]] = True
         spaced = (token for token in ordinary if re.fullmatch(rb" \w+", self.pieces[token]))
         spaces = (token for token in ordinary if self.pieces[token] == b" ")
         probe = next(spaced, next(spaces, None))
         self.strips_leading_space = probe is not None and not decoder.text([probe]).startswith(" ")
+
+
+def _conversation_text(tokenizer: Any) -> str:
+    """A text that holds every turn marker: the chat template, and what it writes for a short exchange."""
+    text = str(getattr(tokenizer, "chat_template", None) or "")
+    exchange = [{"role": role, "content": "a"} for role in ("system", "user", "assistant", "user")]
+    for messages in (exchange, exchange[1:]):
+        # A template is a program that may raise anything, as some do for a system message.
+        with suppress(Exception):
+            text += tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    return text
 
 
 class _Decoder:

@@ -37,6 +37,10 @@ class Schema:
             self.lark = _write(writer, Condition(reader.root), settings)
         except RecursionError:
             raise RequestError("grammar", "the schema is nested too deeply to compile; flatten it") from None
+        listed = reader.listed_values()
+        self.listed_values = tuple(value for value in listed if not isinstance(value, dict | list))
+        # The texts that the schema spells out.
+        self.mentions = (json.dumps(listed, ensure_ascii=False), *reader.patterns())
         self.warnings = (*reader.warnings, *writer.warnings)
         self.pattern_count = self._validator.pattern_count
 

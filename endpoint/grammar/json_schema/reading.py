@@ -95,6 +95,11 @@ class Reader:
         keywords = ("pattern", "patternProperties")
         return [one for node in self._nodes.values() for keyword in keywords for one in node.get(keyword, ())]
 
+    def listed_values(self) -> list[Any]:
+        """Every value that an `enum` or a `const` names, once."""
+        values = {key: value for node in self._nodes.values() for key, value in node.get("enum", {}).items()}
+        return list(values.values())
+
     def _node(self, schema: Any, path: str, resolver: Any, depth: int) -> Node:
         if depth > (limit := self._settings.max_schema_depth):
             reason = f"the schema nests more than {limit} deep (max_schema_depth); use $defs and $ref"

@@ -1,5 +1,9 @@
-"""Every difference between transformers 4.51, in the stock Inference Endpoints image, and 5.x."""
+"""Differences in loading and configs between transformers 4, which the stock image has, and 5.
 
+Code that can tell from a model or a tokenizer which way it works does so where it uses them.
+"""
+
+import inspect
 from typing import Any
 
 import transformers
@@ -7,16 +11,17 @@ import transformers
 VERSION: str = transformers.__version__
 OLD_STACK = int(VERSION.split(".")[0]) < 5
 QUANTIZES_ON_CPU = not OLD_STACK
+_CACHE_LISTS_LAYERS = "layers" in inspect.signature(transformers.Cache.__init__).parameters
 
 
 class CacheBase(transformers.Cache):  # type: ignore[misc]
-    """A cache that keeps no layer objects, which 5.x wants listed and 4.51 does not know."""
+    """A cache that keeps no layer objects, which later versions want listed and 4.51 does not know."""
 
     def __init__(self) -> None:
-        if OLD_STACK:
-            super().__init__()
-        else:
+        if _CACHE_LISTS_LAYERS:
             super().__init__(layers=[])
+        else:
+            super().__init__()
 
 
 def trims_sliding_masks(config: Any) -> bool:

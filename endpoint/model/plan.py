@@ -10,7 +10,8 @@ import transformers
 
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
-from endpoint.model.adapters.named import read_companions
+from endpoint.model.adapters import BASE
+from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.saved import SavedAdapter, read_adapter
 from endpoint.model.precision import Precision, choose_precision
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source, is_hub_id
@@ -94,12 +95,22 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         processor = load_processor(sources, tokenizer, settings)
         processor.chat_template = tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
 
+    adapters = dict(own)
+    for adapter_name, location in settings.adapters.items():
+        if adapter_name == BASE or adapter_name in own:
+            raise SetupError(
+                f"adapters: the name {adapter_name!r} is taken by the deployment itself; choose another"
+            )
+        adapters[adapter_name] = read_named_adapter(
+            adapter_name, location, base=base, config=config, tokenizer=tokenizer, settings=settings
+        )
+
     generation = [each.json("generation_config.json") for each in sources]
     return LoadPlan(
         name=settings.served_name or name,
         source=source,
         base=base,
-        adapters=own | read_companions(base, config, tokenizer, settings, taken=own),
+        adapters=adapters,
         config=config,
         auto_class=auto_class,
         tokenizer=tokenizer,

@@ -4,8 +4,9 @@ import copy
 import hashlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ from accelerate import init_empty_weights
 
 from endpoint.errors import SetupError
 from endpoint.model import compat
-from endpoint.model.adapters.attach import AdapterSet, attach_adapters, probe_logits
-from endpoint.model.loaded import BASE, LoadedModel
+from endpoint.model.adapters import BASE
+from endpoint.model.adapters.named import read_named_adapter
+from endpoint.model.adapters.proof import probe_logits
+from endpoint.model.adapters.registry import AdapterRegistry
+from endpoint.model.bitsandbytes_fixes import keep_stored_layout, steady_8bit_layers
+from endpoint.model.loaded import LoadedModel
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
-from endpoint.runners.cpu.library import UnavailableError, kernels
-from endpoint.runners.cpu.quantized import keep_stored_layout, steady_8bit_layers
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,7 +40,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     if settings.native == "on":
         _require_native(plan, settings)
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
-    model, adapters = _load_base(plan, settings), AdapterSet()
+    model = _load_base(plan, settings)
     device = _input_device(model)
     if settings.native == "on":
         keep_stored_layout(model)
@@ -46,9 +49,8 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
-    if plan.adapters:
-        default = OWN_ADAPTER if plan.source.is_adapter else BASE
-        model, adapters = attach_adapters(model, plan.adapters, default, plan.processor is not None)
+    adapters = _attach_adapters(model, plan, settings)
+    model = adapters.model
     if plan.processor is None:
         # Some models drop the padding of their output layer.
         vocab_size = probe_logits(model).shape[-1]
@@ -67,7 +69,6 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         default_sampling=plan.default_sampling,
         device=device,
         dtype=plan.precision.dtype,
-        fingerprints=_fingerprints(plan, settings),
         facts=facts | {"device": str(device), "devices": spread if len(spread) > 1 else [str(device)]},
     )
 
@@ -75,10 +76,23 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
 def _require_native(plan: LoadPlan, settings: Settings) -> None:
     if plan.precision.device != "cpu" or plan.precision.dtype != torch.float32 or not settings.packed_weights:
         raise SetupError("native is on, which needs a CPU, float32 and packed_weights; set native to auto")
-    try:
-        kernels()
-    except UnavailableError as error:
-        raise SetupError(f"native is on, but {error}") from None
+
+
+def _attach_adapters(model: Any, plan: LoadPlan, settings: Settings) -> AdapterRegistry:
+    return AdapterRegistry(
+        model,
+        plan.adapters,
+        OWN_ADAPTER if plan.source.is_adapter else BASE,
+        takes_images=plan.processor is not None,
+        fingerprint=_fingerprinter(plan, settings),
+        read=partial(
+            read_named_adapter,
+            base=plan.base,
+            config=plan.config,
+            tokenizer=plan.tokenizer,
+            settings=settings,
+        ),
+    )
 
 
 def _load_base(plan: LoadPlan, settings: Settings) -> Any:
@@ -138,7 +152,8 @@ def _input_device(model: Any) -> torch.device:
     return torch.device(embedding._hf_hook.execution_device) if device.type == "meta" else device
 
 
-def _fingerprints(plan: LoadPlan, settings: Settings) -> dict[str, str]:
+def _fingerprinter(plan: LoadPlan, settings: Settings) -> Callable[[str], str]:
+    """From an adapter's digest to its fingerprint. State files hold these, so they may not change."""
     other_numbers = settings.native == "on" and plan.precision.quantization != "none"
     shared = (
         plan.base.weights_digest(),
@@ -146,7 +161,4 @@ def _fingerprints(plan: LoadPlan, settings: Settings) -> dict[str, str]:
         plan.precision.dtype_name,
         tokenizer_digest(plan.tokenizer),
     )
-    digests = {BASE: ""} | {name: adapter.digest() for name, adapter in plan.adapters.items()}
-    return {
-        name: hashlib.sha256(" ".join((*shared, own)).encode()).hexdigest() for name, own in digests.items()
-    }
+    return lambda digest: hashlib.sha256(" ".join((*shared, digest)).encode()).hexdigest()

@@ -12,7 +12,7 @@ from accelerate import init_empty_weights
 from endpoint.cli.check.files import is_inside, lfs_pointers
 from endpoint.cli.check.report import Report
 from endpoint.errors import SetupError
-from endpoint.model.adapters.attach import probe_logits
+from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.loaded import BASE, LoadedModel
 from endpoint.model.plan import LoadPlan, plan_load
 from endpoint.model.sources import Source, explained

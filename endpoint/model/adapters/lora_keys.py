@@ -4,16 +4,18 @@ import logging
 import math
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
-from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from torch import Tensor
 
-from endpoint.model.adapters.saved import SavedAdapter
+from endpoint.model.adapters.routing import Factors
+from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
+from endpoint.model.adapters.sites import Site, embed_scale, own_tensors
 
 log = logging.getLogger(__name__)
 
@@ -27,40 +29,37 @@ _LEVELS = {
 
 
 @dataclass
-class Lora:
-    # By module: `down` is [rank, inputs] and `up` is [rank, outputs], with the scale multiplied in.
-    factors: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # By module, then by parameter: tensors that take the place of the base's.
+class MatchedLora:
+    # By site.
+    factors: dict[str, Factors] = field(default_factory=dict)
+    # By site, then by parameter: tensors that take the place of the base's.
     replacements: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
 
-def match_lora(adapter: SavedAdapter, tensors: dict[str, Tensor], model: Any) -> Lora | None:
+def match_lora(weights: AdapterWeights, sites: Mapping[str, Site]) -> MatchedLora | None:
     """Accounts for every tensor, or gives None for an adapter that only peft may be able to place."""
+    adapter = weights.saved
     if not adapter.is_plain_lora:
         return None
-    modules = dict(model.named_modules(remove_duplicate=False))
-    places = _places({_module_of(key) for key in tensors}, modules)
+    places = _places({_module_of(key) for key in weights.tensors}, sites)
     if places is None:
         return None
     config = adapter.config()
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
     whole = {}
-    for key, tensor in tensors.items():
-        module = modules[places[_module_of(key)]]
+    for key, tensor in weights.tensors.items():
+        site = sites[places[_module_of(key)]]
         if factor := _FACTOR.fullmatch(key):
-            if not (_is_linear(module) if factor[2] else type(module) is nn.Embedding):
+            if site.kind != ("linear" if factor[2] else "embedding"):
                 return None
             if halves[factor[1]].setdefault(factor[2] or factor[3], tensor) is not tensor:
                 raise adapter.fault(f"holds more than one adapter's tensors for {factor[1]}; save only one")
-        else:
-            present = getattr(module, key.rpartition(".")[2], None)
-            if not isinstance(present, Tensor) or present.is_meta or not present.is_floating_point():
-                return None
-            if any(True for _ in module.children()):
-                return None
+        elif key.rpartition(".")[2] in site.replaceable:
             whole[key] = tensor
+        else:
+            return None
 
-    lora = Lora(replacements=_replacements(whole, places, modules, config))
+    lora = MatchedLora(replacements=_replacements(whole, places, sites, config))
     for saved, pair in halves.items():
         if len(pair) < 2:
             raise adapter.fault(f"has only lora_{next(iter(pair))} for {saved}; save it again")
@@ -70,28 +69,13 @@ def match_lora(adapter: SavedAdapter, tensors: dict[str, Tensor], model: Any) ->
             raise adapter.fault(f"has rank {rank} in its config, but {len(pair['A'])} in {saved}")
         alpha = _by_pattern(config.alpha_pattern, names, config.lora_alpha)
         scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+        if adapter.scales_embeddings:
+            scale *= embed_scale(sites[places[saved]].innermost) or 1
         lora.factors[places[saved]] = (pair["A"].float(), pair["B"].float().T * scale)
-    _check_complete(adapter, config, lora, modules)
-    _check_shapes(adapter, lora, model)
-    _drop_unchanged(lora, modules)
+    _check_complete(adapter, config, lora, sites)
+    _check_shapes(adapter, lora, sites)
+    _drop_unchanged(lora, sites)
     return lora
-
-
-def widths(module: Any) -> tuple[int, int]:
-    """The sizes of a layer's input and output. Quantized weights do not have them as their shape."""
-    if isinstance(module, nn.Embedding):
-        return module.num_embeddings, module.embedding_dim
-    if isinstance(module, Conv1D):
-        return module.weight.shape[0], module.nf
-    return module.in_features, module.out_features
-
-
-def _is_linear(module: nn.Module) -> bool:
-    # Subclasses from elsewhere, such as the routers of mixtures of experts, may return anything.
-    return type(module) in (nn.Linear, Conv1D) or (
-        isinstance(module, nn.Linear)
-        and (type(module).__module__.startswith("bitsandbytes") or type(module).__name__ == "FalconLinear")
-    )
 
 
 def _module_of(key: str) -> str:
@@ -99,17 +83,17 @@ def _module_of(key: str) -> str:
     return factor[1] if factor else _PEFT_WRAPPER.sub("", key).rpartition(".")[0]
 
 
-def _places(saved: set[str], modules: dict[str, nn.Module]) -> dict[str, str] | None:
+def _places(saved: set[str], sites: Mapping[str, Site]) -> dict[str, str] | None:
     """The module that each saved name means, if each means exactly one."""
     exact = {name: name.removeprefix("base_model.model.") for name in saved}
-    if all(name and name in modules for name in exact.values()):
+    if all(name in sites for name in exact.values()):
         return exact if len(set(exact.values())) == len(saved) else None
 
     def essence(parts: list[str]) -> tuple[str, ...]:
         return tuple(part for part in parts if part not in _LEVELS)
 
     candidates = defaultdict(list)
-    for name in modules:
+    for name in sites:
         candidates[essence(name.split("."))].append(name)
     paths = {name: name.split(".") for name in saved}
     for cut in range(min(map(len, paths.values()))):
@@ -137,13 +121,9 @@ def _is_saved_whole(name: str, config: Any) -> bool:
 
 
 def _replacements(
-    whole: dict[str, Tensor], places: dict[str, str], modules: dict[str, nn.Module], config: Any
+    whole: dict[str, Tensor], places: dict[str, str], sites: Mapping[str, Site], config: Any
 ) -> dict[str, dict[str, Tensor]]:
     """A module in `modules_to_save` is a copy. Any other tensor is the base's own, so its ties hold."""
-    holders = defaultdict(list)
-    for name, module in modules.items():
-        for attribute, parameter in module.named_parameters(recurse=False):
-            holders[id(parameter)].append((name, attribute))
     tied: dict[tuple[str, str], Tensor] = {}
     direct, copied = {}, {}
     for key, tensor in whole.items():
@@ -152,25 +132,25 @@ def _replacements(
             copied[name, attribute] = tensor
         else:
             direct[name, attribute] = tensor
-            tied |= dict.fromkeys(holders[id(getattr(modules[name], attribute))], tensor)
+            tied |= dict.fromkeys(sites[name].ties.get(attribute, ()), tensor)
     replacements: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for (name, attribute), tensor in (tied | direct | copied).items():
         replacements[name][attribute] = tensor
     return dict(replacements)
 
 
-def _check_complete(adapter: SavedAdapter, config: Any, lora: Lora, modules: dict[str, nn.Module]) -> None:
+def _check_complete(adapter: SavedAdapter, config: Any, lora: MatchedLora, sites: Mapping[str, Site]) -> None:
     def stack(name: str) -> str:
         return re.split(r"\.\d+\.", name)[0]
 
     # A whole stack may be absent: an image model's text half is often trained as a model of its own.
     stacks = {stack(name) for name in lora.factors}
-    for name, module in modules.items():
+    for name, site in sites.items():
         if _is_saved_whole(name, config):
-            absent = name not in lora.replacements and any(True for _ in module.parameters(recurse=False))
+            absent = name not in lora.replacements and site.has_parameters
             absent = absent and name not in lora.factors and (stack(name) == name or stack(name) in stacks)
         else:
-            absent = name not in lora.factors and _is_linear(module) and stack(name) in stacks
+            absent = name not in lora.factors and site.kind == "linear" and stack(name) in stacks
             absent = absent and bool(config.target_modules and check_target_module_exists(config, name))
         if absent:
             raise adapter.fault(
@@ -178,9 +158,8 @@ def _check_complete(adapter: SavedAdapter, config: Any, lora: Lora, modules: dic
             )
 
 
-def _check_shapes(adapter: SavedAdapter, lora: Lora, model: Any) -> None:
+def _check_shapes(adapter: SavedAdapter, lora: MatchedLora, sites: Mapping[str, Site]) -> None:
     """Only the number of tokens may differ from the base's."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
 
     def require(name: str, saved: tuple[int, ...], wanted: tuple[int, ...]) -> None:
         if saved != wanted:
@@ -190,21 +169,28 @@ def _check_shapes(adapter: SavedAdapter, lora: Lora, model: Any) -> None:
             )
 
     for name, tensors in lora.replacements.items():
-        module = model.get_submodule(name)
-        skip = module is head or getattr(module, "weight", None) is embedding.weight
+        site = sites[name]
+        first_fixed_axis = 1 if site.role else 0
         for attribute, tensor in tensors.items():
-            require(name, tuple(tensor.shape[skip:]), tuple(getattr(module, attribute).shape[skip:]))
+            wanted = site.replaceable.get(attribute, ())
+            require(name, tuple(tensor.shape[first_fixed_axis:]), wanted[first_fixed_axis:])
     for name, (down, up) in lora.factors.items():
-        module = model.get_submodule(name)
-        inputs, outputs = widths(module)
-        if (weight := lora.replacements.get(name, {}).get("weight")) is not None:
-            inputs = len(weight) if isinstance(module, nn.Embedding) else inputs
-            outputs = len(weight) if module is head else outputs
+        site = sites[name]
+        inputs, outputs = site.widths
+        weight = lora.replacements.get(name, {}).get("weight")
+        if weight is not None and site.kind == "embedding":
+            inputs = len(weight)
+        if weight is not None and site.role == "head":
+            outputs = len(weight)
         require(name, (down.shape[1], up.shape[1]), (inputs, outputs))
 
 
-def _drop_unchanged(lora: Lora, modules: dict[str, nn.Module]) -> None:
+def _drop_unchanged(lora: MatchedLora, sites: Mapping[str, Site]) -> None:
+    def is_same(saved: Tensor, present: Tensor | None) -> bool:
+        # A packed layer shows no weight to compare with.
+        return present is not None and torch.equal(saved.to(present), present)
+
     for name, tensors in list(lora.replacements.items()):
-        present = {attribute: getattr(modules[name], attribute) for attribute in tensors}
-        if all(torch.equal(tensors[attribute].to(each), each) for attribute, each in present.items()):
+        present = own_tensors(sites[name].innermost)
+        if all(is_same(tensor, present.get(attribute)) for attribute, tensor in tensors.items()):
             del lora.replacements[name]

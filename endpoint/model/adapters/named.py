@@ -1,14 +1,10 @@
-"""The `adapters` setting: further adapters, which must suit the deployment's base and tokenizer."""
+"""Further adapters, named in a setting or loaded later. They must suit the base and the tokenizer."""
 
 import logging
 import re
-from collections.abc import Collection
-from functools import partial
 from typing import Any
 
-from endpoint.errors import SetupError
 from endpoint.model.adapters.saved import SavedAdapter, read_adapter
-from endpoint.model.loaded import BASE
 from endpoint.model.sources import ADAPTER_CONFIG, Source, explained, find_source
 from endpoint.model.tokenizer import choose_template, has_tokenizer, load_tokenizer
 from endpoint.settings import Settings
@@ -18,22 +14,19 @@ log = logging.getLogger(__name__)
 _CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
 
 
-def read_companions(
-    base: Source, config: Any, tokenizer: Any, settings: Settings, taken: Collection[str]
-) -> dict[str, SavedAdapter]:
-    def read(name: str, location: str) -> SavedAdapter:
-        if name == BASE or name in taken:
-            raise SetupError(f"adapters: the name {name!r} is taken by the deployment itself; choose another")
+def read_named_adapter(
+    name: str, location: str, *, base: Source, config: Any, tokenizer: Any, settings: Settings
+) -> SavedAdapter:
+    """Reads its config and its tokenizer, and no weights."""
+
+    def read() -> SavedAdapter:
         adapter = read_adapter(find_source(location))
         if not settings.base_model:
             _check_base(adapter, base)
         _check_prompts(adapter, config, tokenizer, settings)
         return adapter
 
-    return {
-        name: explained(f"the adapter {name!r} cannot be read", partial(read, name, location))
-        for name, location in settings.adapters.items()
-    }
+    return explained(f"the adapter {name!r} cannot be read", read)
 
 
 def _check_base(adapter: SavedAdapter, base: Source) -> None:

@@ -1,51 +1,104 @@
 """Adapters other than plain LoRAs, such as DoRA, IA3 and prompt tuning, which peft runs one at a time."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import peft
 import torch
-from torch import Tensor
+from packaging.version import Version
+from torch import Tensor, nn
 
-from endpoint.model.adapters.saved import SavedAdapter
-from endpoint.model.loaded import BASE
-from endpoint.runners.cpu.quantized import keep_stored_layout
+from endpoint.model.adapters import BASE
+from endpoint.model.adapters.routing import Wrapper
+from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
+from endpoint.model.adapters.sites import embed_scale
+from endpoint.model.bitsandbytes_fixes import keep_stored_layout
 
 _PREFIX = "base_model.model."
+_PEFT_SCALES_EMBEDDINGS = Version(peft.__version__).release >= (0, 18)
 
 
 class PeftSwitch:
-    def __init__(
-        self, model: Any, adapters: Mapping[str, SavedAdapter], tensors: Mapping[str, dict[str, Tensor]]
-    ) -> None:
+    """Gives a whole batch one adapter. A freed adapter's slot waits for the next one of its form."""
+
+    mixable = False
+    # peft takes milliseconds to switch, so its choice stays from one good pass to the next.
+    choice_lingers = True
+
+    def __init__(self, model: Any, adapters: Mapping[str, AdapterWeights], default: str) -> None:
         # DoRA dequantizes its base layers, and would misread rearranged weights.
         keep_stored_layout(model)
-        # peft finds an adapter's keys by looking for its name in them, so no name may contain another.
-        self._slots = {name: f"slot{index}x" for index, name in enumerate(adapters)}
+        self._base = model
+        self._embed_scales = {name: embed_scale(module) for name, module in model.named_modules()}
+        # By key, the name under which peft knows the adapter.
+        self._slots: dict[str, str] = {}
+        # By slot, the options that it was built with.
+        self._forms: dict[str, str] = {}
         self._current: str | None = None
         self._disabled = ExitStack()
         self.base_is_intact = True
         self.adds_tokens = False
         self.wrapped: Any = None
-        for name, adapter in adapters.items():
+        for key, weights in adapters.items():
+            adapter = weights.saved
             config = adapter.config()
-            alters_base = _resize(model, config, tensors[name]) or adapter.rebuilds_base
-            alters_base |= _overwrites_base(model, config, tensors[name])
+            alters_base = _resize(model, config, weights.tensors) or adapter.rebuilds_base
+            alters_base |= _overwrites_base(model, config, weights.tensors)
             if alters_base and len(adapters) > 1:
                 raise adapter.fault(
                     "changes the weights of its base, so it cannot share one; deploy it alone"
                 )
+            if alters_base and default == BASE:
+                raise adapter.fault("changes the weights of its base; deploy it as the model")
             self.base_is_intact &= not alters_base
             # These look at the whole prompt or keep state, which only peft's own `generate` provides for.
             self.adds_tokens |= config.is_prompt_learning or config.is_adaption_prompt
             self.adds_tokens |= bool(adapter.options.get("alora_invocation_tokens"))
-            if self.wrapped is None:
-                self.wrapped = peft.get_peft_model(model, config, adapter_name=self._slots[name])
-            else:
-                self.wrapped.add_adapter(self._slots[name], config)
-            self._fill(self._slots[name], adapter, tensors[name])
-        self.wrapped.eval()
+            self._put(key, weights)
+        self.model = self.wrapped if self.adds_tokens else model
+        # A graph reads the tensors of this slot, whichever version they belong to.
+        self._compiled_slot = self._slots.get(default, BASE)
+
+    @property
+    def numbers(self) -> dict[str, int]:
+        slots = self._slots | {BASE: BASE}
+        return {key: 0 for key, slot in slots.items() if slot == self._compiled_slot}
+
+    def match(self, weights: AdapterWeights) -> AdapterWeights:
+        """Layers that peft left alone at the start may be packed by now, and it cannot wrap or copy them."""
+        adapter = weights.saved
+        remedy = "name it in the adapters setting and restart"
+        if not self.base_is_intact:
+            raise adapter.fault("cannot join an adapter that changed the base's weights; restart with it")
+        if _form(adapter) not in self._forms.values():
+            raise adapter.fault(
+                "differs in its adapter_config.json from each adapter that the deployment started with, "
+                f"and peft, which runs them, can only be given new weights; {remedy}"
+            )
+        if adapter.options.get("modules_to_save") or adapter.options.get("trainable_token_indices"):
+            raise adapter.fault(f"has copies of modules, which peft can only make at the start; {remedy}")
+        return weights
+
+    def add(self, key: str, weights: AdapterWeights) -> None:
+        """If this raises, `remove` takes out what it left."""
+        self._current = None
+        self._disabled.close()
+        with _wrappers_lifted(self._base):
+            if _overwrites_base(self._base, weights.saved.config(), weights.tensors):
+                raise weights.saved.fault("changes the weights of its base; deploy it as the model")
+            self._put(key, weights)
+
+    def remove(self, key: str) -> None:
+        self._slots.pop(key, None)
+        self._current = None
+
+    def select_by_number(self, rows: Tensor) -> None:
+        """Only one key has a number, and it is selected already."""
+
+    def assign_numbers(self, default: str) -> None:
+        """A version stays in the slot that it was given."""
 
     def select(self, rows: Sequence[str]) -> None:
         if len(set(rows)) > 1:
@@ -61,6 +114,43 @@ class PeftSwitch:
         # Switching marks the adapter as trainable.
         self.wrapped.requires_grad_(False)
         self._current = rows[0]
+
+    def _put(self, key: str, weights: AdapterWeights) -> None:
+        adapter = weights.saved
+        tensors = self._with_embed_scales(weights)
+        form = _form(adapter)
+        free = [slot for slot, own in self._forms.items() if own == form and slot not in self._slots.values()]
+        # peft finds an adapter's keys by looking for its name in them, so no name may contain another.
+        slot = free[0] if free else f"slot{len(self._forms)}x"
+        if self.wrapped is None:
+            self.wrapped = peft.get_peft_model(self._base, adapter.config(), adapter_name=slot)
+        elif not free:
+            self.wrapped.add_adapter(slot, adapter.config())
+        self._forms[slot] = form
+        self._slots[key] = slot
+        self._fill(slot, adapter, tensors)
+        self.wrapped.eval()
+
+    def _with_embed_scales(self, weights: AdapterWeights) -> dict[str, Tensor]:
+        """The tensors that give, under the installed peft, the numbers of the peft that saved them."""
+        adapter = weights.saved
+        tensors = dict(weights.tensors)
+        if adapter.scales_embeddings == _PEFT_SCALES_EMBEDDINGS:
+            return tensors
+        for key, tensor in weights.tensors.items():
+            is_lora = ".lora_embedding_B" in key
+            name = key.removeprefix(_PREFIX).partition(".lora_" if is_lora else ".token_adapter.")[0]
+            scale = self._embed_scales.get(name.removesuffix(".trainable_tokens_delta"))
+            if scale in (None, 1) or not (is_lora or "trainable_tokens_delta" in key):
+                continue
+            if not is_lora or adapter.options.get("use_dora"):
+                wanted = "0.18 or later" if adapter.scales_embeddings else "0.17 or earlier"
+                raise adapter.fault(
+                    f"trains {name}, whose embed_scale peft {peft.__version__} treats differently from the "
+                    f"peft that saved it; install peft {wanted}"
+                )
+            tensors[key] = tensor.float() * (scale if adapter.scales_embeddings else 1 / scale)
+        return tensors
 
     def _fill(self, slot: str, adapter: SavedAdapter, tensors: dict[str, Tensor]) -> None:
         # After a resize, peft saves a copied module twice and reads back only the shorter key.
@@ -90,6 +180,31 @@ class PeftSwitch:
                     f"has no tensor for {key.replace(f'.{slot}', '')}, which its config calls for; "
                     "it is incomplete, or base_model is wrong"
                 )
+
+
+def _form(adapter: SavedAdapter) -> str:
+    """peft saves the sets among its options as lists, in any order."""
+    options = dict(adapter.options)
+    for name, value in options.items():
+        if name.endswith("_modules") and isinstance(value, list):
+            options[name] = sorted(value)
+    return json.dumps(options, sort_keys=True)
+
+
+@contextmanager
+def _wrappers_lifted(model: nn.Module) -> Iterator[None]:
+    """peft finds layers by their names, which a runner's wrappers lengthen."""
+    lifted = []
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, Wrapper):
+                lifted.append((parent, name, child))
+                setattr(parent, name, child.base_layer)
+    try:
+        yield
+    finally:
+        for parent, name, child in lifted:
+            setattr(parent, name, child)
 
 
 def _resize(model: Any, config: Any, tensors: Mapping[str, Tensor]) -> bool:

@@ -4,6 +4,7 @@ peft's way costs several operators for every adapter in every layer. Here the ad
 side, so a layer takes two products and one mask however many adapters the batch holds.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -18,6 +19,9 @@ _BLOCK_RANK = 128
 # Stands for "never": finite, so that differences of logits are too, and within float16.
 _NO_TOKEN = -1e4
 
+# One layer's LoRA in float32: `down` is [rank, inputs], and `up` is [rank, outputs] times the scale.
+Factors = tuple[Tensor, Tensor]
+
 
 @dataclass(frozen=True)
 class _Layout:
@@ -29,13 +33,13 @@ class _Layout:
 
 @dataclass(frozen=True)
 class _Selection:
-    # One name if every row has the same adapter.
+    # One key if every row has the same adapter.
     rows: tuple[str, ...]
     # For each layout: [rows, 1, columns], 1 where the row's adapter owns the column.
     masks: list[Tensor]
     # For each layout: the range of columns in use, or None.
     spans: list[slice | None]
-    # If so only `masks` tell the rows apart, and `rows` holds a name that may stand for them all.
+    # If so only `masks` tell the rows apart, and `rows` holds a key that may stand for them all.
     numbered: bool = False
 
 
@@ -46,25 +50,36 @@ class Router:
         self.selection = _Selection((), [], [])
         self._layouts: dict[_Layout, int] = {}
         self._selection_for = lru_cache(maxsize=256)(self._build)
-        # Never dropped, since CUDA graphs read them by address.
-        self._tables: dict[tuple[str, ...], _Selection] = {}
+        # A row for each slot. It is never replaced, since CUDA graphs read it by address.
+        self._pinned: _Selection | None = None
+
+    @property
+    def is_pinned(self) -> bool:
+        return self._pinned is not None
+
+    def forget_layouts(self) -> None:
+        """Every layer must then register its layouts again."""
+        self._layouts.clear()
+        self._selection_for.cache_clear()
 
     def register(self, owners: Sequence[str], device: torch.device) -> int:
-        self._selection_for.cache_clear()
         return self._layouts.setdefault(_Layout(tuple(owners), device), len(self._layouts))
 
     def select(self, rows: Sequence[str]) -> None:
         self.selection = self._selection_for((rows[0],) if len(set(rows)) == 1 else tuple(rows))
 
-    def select_by_number(self, names: tuple[str, ...], rows: Tensor) -> None:
-        """Row i gets `names[rows[i]]`. The names must not differ in which copies of modules they use."""
-        if names not in self._tables:
-            self._tables[names] = self._build(names)
-        table = self._tables[names]
+    def pin(self, slots: tuple[str, ...]) -> None:
+        """Numbers these keys for `select_by_number`. They must all use the same copies of modules."""
+        self._pinned = self._build(slots)
+
+    def select_by_number(self, rows: Tensor) -> None:
+        """Row i gets what is now in the slot numbered `rows[i]`."""
+        table = self._pinned
+        assert table is not None
         masks = [mask[rows.to(mask.device)] for mask in table.masks]
         for mask in masks:
             torch._dynamo.maybe_mark_dynamic(mask, 0)
-        self.selection = _Selection(names[:1], masks, table.spans, numbered=True)
+        self.selection = _Selection(table.rows[:1], masks, table.spans, numbered=True)
 
     def _build(self, rows: tuple[str, ...]) -> _Selection:
         masks, spans = [], []
@@ -98,12 +113,18 @@ class Wrapper(nn.Module):
 
 
 class RoutedLayer(Wrapper):
-    def __init__(self, base_layer: nn.Module, router: Router) -> None:
+    def __init__(self, base_layer: nn.Module, router: Router, device: torch.device) -> None:
         super().__init__(base_layer)
         self.router = router
+        self._device = device
+        # Whether rows with different adapters can pass through it together.
+        self.mixes = True
         # How the batch's rows show in the output: as its first axis, or merged with the tokens' axis.
         # None where they do not, as in an image encoder or an expert, or until it has been seen.
         self.rows_are: Literal["first", "merged"] | None = None
+
+    def register_layouts(self) -> None:
+        raise NotImplementedError
 
     def _per_row(self, mask: Tensor, like: Tensor) -> Tensor:
         """`mask`, which is [rows, 1, n], shaped to broadcast over `like`."""
@@ -117,45 +138,91 @@ class RoutedLayer(Wrapper):
         raise RuntimeError(f"{rows} rows with different adapters cannot share a tensor of {list(like.shape)}")
 
 
-class _Block(nn.Module):
+class LoraBlock(nn.Module):
+    """The factors of some adapters, side by side."""
+
     down: Tensor
     up: Tensor
 
-    def __init__(
-        self, factors: Mapping[str, tuple[Tensor, Tensor]], router: Router, device: torch.device
-    ) -> None:
+    def __init__(self, factors: Mapping[str, Factors], device: torch.device) -> None:
         super().__init__()
-        owners = [name for name, (down, _) in factors.items() for _ in range(len(down))]
-        self.layout = router.register(owners, device)
-        self.whole = slice(0, len(owners))
-        for name, parts in zip(("down", "up"), zip(*factors.values(), strict=True), strict=True):
-            self.register_buffer(name, torch.cat(parts).to(device).contiguous(), persistent=False)
+        self.owners = [key for key, (down, _) in factors.items() for _ in range(len(down))]
+        self.whole = slice(0, len(self.owners))
+        # The number of its mask in the router's selection.
+        self.layout = 0
+        downs = [down.to(device) for down, _ in factors.values()]
+        ups = [up.to(device) for _, up in factors.values()]
+        self.register_buffer("down", torch.cat(downs).contiguous(), persistent=False)
+        self.register_buffer("up", torch.cat(ups).contiguous(), persistent=False)
+
+    @property
+    def factors(self) -> dict[str, Factors]:
+        """Views, by key."""
+        found = {}
+        for key in dict.fromkeys(self.owners):
+            start = self.owners.index(key)
+            columns = slice(start, start + self.owners.count(key))
+            found[key] = (self.down[columns], self.up[columns])
+        return found
 
 
 class RoutedLora(RoutedLayer):
     """Like peft, it computes the adapters' part in float32 whatever the base's precision."""
 
-    def __init__(
-        self,
-        base_layer: nn.Module,
-        factors: Mapping[str, tuple[Tensor, Tensor]],
-        router: Router,
-        device: torch.device,
-    ) -> None:
-        super().__init__(base_layer, router)
-        groups: list[dict[str, tuple[Tensor, Tensor]]] = []
-        for name, pair in factors.items():
-            if not groups or sum(len(down) for down, _ in (*groups[-1].values(), pair)) > _BLOCK_RANK:
-                groups.append({})
-            groups[-1][name] = pair
-        self.blocks = nn.ModuleList(_Block(group, router, device) for group in groups)
+    def __init__(self, base_layer: nn.Module, router: Router, device: torch.device) -> None:
+        super().__init__(base_layer, router, device)
+        self.blocks: Any = nn.ModuleList()
+        # The blocks that compiled graphs read. Their tensors keep their shapes and addresses.
+        self.pinned: Any = nn.ModuleList()
+
+    @property
+    def factors(self) -> dict[str, Factors]:
+        return {key: pair for block in self.blocks for key, pair in block.factors.items()}
+
+    def add(self, key: str, factors: Factors) -> None:
+        rank = len(factors[0])
+        for index, block in enumerate(self.blocks):
+            if len(block.owners) + rank <= _BLOCK_RANK:
+                self.blocks[index] = LoraBlock(block.factors | {key: factors}, self._device)
+                return
+        self.blocks.append(LoraBlock({key: factors}, self._device))
+
+    def remove(self, key: str) -> None:
+        for index, block in enumerate(self.blocks):
+            if key in block.owners:
+                others = {owner: pair for owner, pair in block.factors.items() if owner != key}
+                if others:
+                    self.blocks[index] = LoraBlock(others, self._device)
+                else:
+                    del self.blocks[index]
+                return
+
+    def register_layouts(self) -> None:
+        for block in self.blocks:
+            block.layout = self.router.register(block.owners, self._device)
+
+    def pin(self) -> None:
+        # The copies share the tensors, and keep the layout numbers that they have now.
+        self.pinned = nn.ModuleList(copy.copy(block) for block in self.blocks)
+
+    def fits(self, slot: str, key: str) -> bool:
+        rank = sum(block.owners.count(key) for block in self.blocks)
+        return rank <= sum(block.owners.count(slot) for block in self.pinned)
+
+    def fill(self, slot: str, key: str) -> None:
+        """Writes the factors of `key` over those of `slot`, which must have been removed."""
+        factors = self.factors.get(key)
+        for block in self.pinned:
+            for half, room in enumerate(block.factors.get(slot, ())):
+                room.zero_()
+                if factors is not None:
+                    room[: len(factors[half])] = factors[half]
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         outputs: Tensor = self.base_layer(inputs, *args, **kwargs)
         selection = self.router.selection
         compiling = torch.compiler.is_compiling()
-        block: Any
-        for block in self.blocks:
+        for block in self.pinned if selection.numbered else self.blocks:
             down, up, mask = block.down, block.up, selection.masks[block.layout]
             # A compiled graph reads only the mask, so that one graph serves every adapter.
             if not compiling:
@@ -177,30 +244,39 @@ class RoutedLora(RoutedLayer):
 class RoutedCopies(RoutedLayer):
     """A module of which some adapters have their own copy."""
 
-    def __init__(
-        self, base_layer: nn.Module, copies: Mapping[str, nn.Module], router: Router, device: torch.device
-    ) -> None:
-        super().__init__(base_layer, router)
-        self.copies = nn.ModuleList(copies.values())
-        self._owners = tuple(copies)
-        self._device = device
-        self._layout = router.register(self._owners, device)
+    def __init__(self, base_layer: nn.Module, router: Router, device: torch.device) -> None:
+        super().__init__(base_layer, router, device)
+        self.copies = nn.ModuleList()
+        self.owners: tuple[str, ...] = ()
+        self._layout = 0
+
+    def add(self, key: str, own: nn.Module) -> None:
+        self.copies.append(own)
+        self.owners += (key,)
+
+    def remove(self, key: str) -> None:
+        if key in self.owners:
+            del self.copies[self.owners.index(key)]
+            self.owners = tuple(owner for owner in self.owners if owner != key)
+
+    def register_layouts(self) -> None:
+        self._layout = self.router.register(self.owners, self._device)
 
     def _stands_for(self) -> nn.Module:
         rows = self.router.selection.rows
-        if len(rows) == 1 and rows[0] in self._owners:
-            return self.copies[self._owners.index(rows[0])]
+        if len(rows) == 1 and rows[0] in self.owners:
+            return self.copies[self.owners.index(rows[0])]
         return self.base_layer
 
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Any:
         selection = self.router.selection
         inputs = inputs.to(self._device)
         outputs = None
-        if any(row not in self._owners for row in selection.rows):
+        if any(row not in self.owners for row in selection.rows):
             outputs = self.base_layer(inputs, *args, **kwargs)
-        for column, (owner, copy) in enumerate(zip(self._owners, self.copies, strict=True)):
+        for column, (owner, module) in enumerate(zip(self.owners, self.copies, strict=True)):
             if owner in selection.rows:
-                own = copy(inputs, *args, **kwargs)
+                own = module(inputs, *args, **kwargs)
                 if outputs is not None:
                     mask = selection.masks[self._layout][..., column : column + 1]
                     own = torch.where(self._per_row(mask, own) > 0, own, outputs)

@@ -1,6 +1,7 @@
 """An adapter's files, and what its config asks for."""
 
 import hashlib
+import io
 import json
 from dataclasses import dataclass, fields
 from typing import Any
@@ -32,6 +33,7 @@ _PLAIN_OPTIONS = {
 }
 _STARTS_FROM_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
 # These subtract part of the base's weights, in a way that peft repeats when it loads.
+# The fast PiSSA, `pissa_niter_N`, is not among them: its decomposition starts from random numbers.
 _REPEATABLE_STARTS = ("pissa", "olora", "loftq")
 
 
@@ -40,6 +42,8 @@ class SavedAdapter:
     source: Source
     # From adapter_config.json, less what is inert or unknown and unset.
     options: dict[str, Any]
+    # Whether the peft that saved it multiplied an embedding's LoRA by the embedding's own scale.
+    scales_embeddings: bool
 
     @property
     def is_plain_lora(self) -> bool:
@@ -54,13 +58,14 @@ class SavedAdapter:
         config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[self.options["peft_type"]]
         return config_class(**self.options, inference_mode=True)
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        file = self.source.path(self._weight_file)
+    def read(self) -> "AdapterWeights":
+        """Reads the file once and whole, since a trainer may overwrite it while the adapter is in use."""
+        data = self.source.path(self._weight_file).read_bytes()
         try:
-            if file.suffix == ".safetensors":
-                tensors = safetensors.torch.load_file(file)
+            if self._weight_file.endswith(".safetensors"):
+                tensors = safetensors.torch.load(data)
             else:
-                tensors = torch.load(file, map_location="cpu", weights_only=True)
+                tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except Exception as error:
             raise self.fault(
                 f"has an unreadable {self._weight_file} ({type(error).__name__}); if it is a Git LFS "
@@ -71,13 +76,9 @@ class SavedAdapter:
         for key, tensor in tensors.items():
             if not tensor.numel() or not tensor.isfinite().all():
                 raise self.fault(f"has an empty or non-finite tensor, {key}; use another checkpoint")
-        return tensors
-
-    def digest(self) -> str:
-        with self.source.path(self._weight_file).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
+        digest = hashlib.sha256(data)
         digest.update(json.dumps(self.options, sort_keys=True).encode())
-        return digest.hexdigest()
+        return AdapterWeights(self, tensors, digest.hexdigest())
 
     def fault(self, reason: str) -> SetupError:
         return SetupError(f"the adapter {self.source.location!r} {reason}")
@@ -85,6 +86,14 @@ class SavedAdapter:
     @property
     def _weight_file(self) -> str:
         return next(name for name in _WEIGHT_FILES if name in self.source.files)
+
+
+@dataclass(frozen=True)
+class AdapterWeights:
+    saved: SavedAdapter
+    tensors: dict[str, torch.Tensor]
+    # Of the file and the options. State files depend on it, so it may not change.
+    digest: str
 
 
 def read_adapter(source: Source) -> SavedAdapter:
@@ -105,16 +114,18 @@ def read_adapter(source: Source) -> SavedAdapter:
     options = {name: value for name, value in saved.items() if name not in _INERT and "unsloth" not in name}
     start = options.pop("init_lora_weights", True)
     if start not in _STARTS_FROM_BASE:
-        if not str(start).lower().startswith(_REPEATABLE_STARTS):
+        if str(start).lower() not in _REPEATABLE_STARTS:
             raise SetupError(
                 f"{subject} has init_lora_weights = {start!r}, whose change to the base cannot be "
-                "repeated; save it with path_initial_model_for_weight_conversion, or merge it"
+                "repeated; convert it to a plain LoRA with save_pretrained(..., "
+                "path_initial_model_for_weight_conversion=<the adapter before training>), or merge it"
             )
         options["init_lora_weights"] = start
     for name in sorted(options.keys() - {field.name for field in fields(config_class) if field.init}):
         if _is_set(value := options.pop(name)):
             raise SetupError(f"{subject} has {name} = {value!r}, {upgrade}")
-    return SavedAdapter(source, options)
+    # The release that began to record its version, 0.18, also began to apply the scale.
+    return SavedAdapter(source, options, scales_embeddings=bool(saved.get("peft_version")))
 
 
 def _is_set(value: object) -> bool:

@@ -7,7 +7,7 @@ from accelerate import dispatch_model
 
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
-from endpoint.model.adapters.attach import attach_adapters
+from endpoint.model.adapters.installed import InstalledAdapters
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
 from tests import lora, tiny
@@ -133,7 +133,8 @@ def test_a_model_under_accelerates_hooks_mixes(tiny_folder, adapters, tmp_path):
     places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
     model = dispatch_model(lora.load_base(tiny_folder), places, main_device="cpu", offload_dir=tmp_path)
     saved = plan_load(tiny_folder, Settings(adapters=adapters)).adapters
-    model, attached = attach_adapters(model, saved, "base", takes_images=False)
+    weights = {name: adapter.read() for name, adapter in saved.items()}
+    attached = InstalledAdapters(model, weights, "base", takes_images=False)
     with attached.applied(ROWS):
         assert_close(logits(model, BATCH), alone(tiny_folder, adapters))
 

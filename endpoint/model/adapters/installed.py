@@ -1,0 +1,96 @@
+"""The versions of adapters that are in the model, by key. This is the model thread's view of them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from endpoint.model.adapters import BASE
+from endpoint.model.adapters.lora_install import LoraSwitch
+from endpoint.model.adapters.lora_keys import match_lora
+from endpoint.model.adapters.peft_install import PeftSwitch
+from endpoint.model.adapters.proof import prove_effects
+from endpoint.model.adapters.saved import AdapterWeights
+from endpoint.model.adapters.sites import find_sites
+
+
+class InstalledAdapters:
+    """Raises `SetupError` rather than leave a tensor of an adapter unused."""
+
+    def __init__(
+        self, model: Any, adapters: Mapping[str, AdapterWeights], default: str, takes_images: bool
+    ) -> None:
+        self._takes_images = takes_images
+        self._switch = _switch_for(model, adapters, default)
+        # The model to call from now on.
+        self.model = self._switch.model
+        # Prompt-learning adapters add tokens of their own, which only `generate` accounts for.
+        self.adds_tokens = self._switch.adds_tokens
+        # The key of the version that answers a request which names no adapter.
+        self.default = default
+        self.keys = (*adapters, BASE) if self._switch.base_is_intact else tuple(adapters)
+        if adapters:
+            prove_effects(self._switch, adapters, takes_images)
+        # Whether one forward pass can serve rows with different adapters.
+        self.mixable = True
+        self._settle()
+
+    @property
+    def numbers(self) -> Mapping[str, int]:
+        """The keys that one compiled graph serves, with the number of each."""
+        return self._switch.numbers
+
+    @contextmanager
+    def applied(self, rows: Sequence[str]) -> Iterator[None]:
+        """Inside, the model runs row i of a batch with the version whose key is `rows[i]`."""
+        distinct = set(rows)
+        if unknown := distinct.difference(self.keys):
+            raise RuntimeError(f"the adapters {sorted(unknown)} are not in the model")
+        if len(distinct) > 1 and not self.mixable:
+            raise RuntimeError(f"the adapters {sorted(distinct)} cannot share a batch")
+        stays = False
+        try:
+            self._switch.select(rows)
+            yield
+            stays = self._switch.choice_lingers
+        finally:
+            if not stays:
+                self._switch.select([self.default])
+
+    @contextmanager
+    def applied_by_number(self, rows: Tensor) -> Iterator[None]:
+        """`applied` for a tensor of `numbers` on the device. The same operators run whatever it holds."""
+        with self.applied([next(iter(self.numbers))]):
+            self._switch.select_by_number(rows if self.mixable else rows[:1])
+            yield
+
+    def _match(self, weights: AdapterWeights) -> Any:
+        """What `_add` needs beside the weights. Any thread may ask."""
+        return self._switch.match(weights)
+
+    def _add(self, key: str, weights: AdapterWeights, matched: Any) -> None:
+        """If this raises, `_remove` takes out what it left."""
+        self.keys += (key,)
+        self._switch.add(key, matched)
+        prove_effects(self._switch, {key: weights}, self._takes_images)
+        self._settle()
+
+    def _remove(self, key: str) -> None:
+        self.keys = tuple(each for each in self.keys if each != key)
+        self._switch.remove(key)
+        self._settle()
+
+    def _settle(self) -> None:
+        self.mixable = self._switch.mixable
+        self._switch.assign_numbers(self.default)
+        self._switch.select([self.default])
+
+
+def _switch_for(model: Any, adapters: Mapping[str, AdapterWeights], default: str) -> LoraSwitch | PeftSwitch:
+    sites = find_sites(model)
+    loras = {key: match_lora(weights, sites) for key, weights in adapters.items()}
+    plain = {key: lora for key, lora in loras.items() if lora is not None}
+    if len(plain) == len(adapters):
+        return LoraSwitch(model, sites, plain)
+    return PeftSwitch(model, adapters, default)

@@ -1,0 +1,97 @@
+"""Runs a short text through the model, to prove that adapters took effect and to see where the rows are."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from endpoint.model.adapters import BASE
+from endpoint.model.adapters.lora_install import LoraSwitch
+from endpoint.model.adapters.peft_install import PeftSwitch
+from endpoint.model.adapters.routing import RoutedLayer
+from endpoint.model.adapters.saved import AdapterWeights
+
+log = logging.getLogger(__name__)
+
+# Two different primes, so that the axes of any layer's output can be told apart.
+_PROBE_ROWS, _PROBE_TOKENS = 3, 5
+
+
+def prove_effects(
+    switch: LoraSwitch | PeftSwitch, adapters: Mapping[str, AdapterWeights], takes_images: bool
+) -> None:
+    """Raises `SetupError` for an adapter that does nothing, or too much. `adapters` is by key."""
+    switch.select([BASE])
+    with _output_shapes(switch.model) as shapes:
+        plain = probe_logits(switch.model)
+    _find_rows(switch.model, shapes, takes_images)
+    # Wrappers have lengthened the names that the adapters know.
+    ran = {name.replace(".base_layer", "") for name in shapes}
+    for key, weights in adapters.items():
+        switch.select([key])
+        logits = probe_logits(switch.model)
+        if plain.isfinite().all() and not logits.isfinite().all():
+            raise weights.saved.fault("makes the model's output overflow; set dtype to bfloat16 or float32")
+        if not torch.equal(logits, plain):
+            continue
+        moved = _moved_layers(weights.tensors)
+        if takes_images:
+            # An image encoder does not run on text.
+            moved = [name for name in moved if name.removeprefix("base_model.model.") in ran]
+        # An activated LoRA waits for its tokens.
+        if moved and not switch.adds_tokens:
+            raise weights.saved.fault(f"has no effect: the model does not use {moved[0]}; check base_model")
+        location = weights.saved.source.location
+        log.warning("the adapter %r changes nothing on a short text; it may be untrained", location)
+
+
+def probe_logits(model: Any) -> Tensor:
+    ids = torch.arange(_PROBE_ROWS * _PROBE_TOKENS, device=model.device).view(_PROBE_ROWS, -1) + 5
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = ids
+    with torch.no_grad():
+        return model(**inputs).logits
+
+
+@contextmanager
+def _output_shapes(model: nn.Module) -> Iterator[dict[str, tuple[int, ...]]]:
+    """By name, for each module that runs."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    names = {module: name for name, module in model.named_modules()}
+
+    def record(module: nn.Module, inputs: object, output: object) -> None:
+        shapes[names[module]] = tuple(getattr(output, "shape", ()))
+
+    hooks = [module.register_forward_hook(record) for module in names]
+    try:
+        yield shapes
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _find_rows(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], takes_images: bool) -> None:
+    """Tells each routed layer where the rows are, or that it cannot know."""
+    for name, layer in model.named_modules():
+        if not isinstance(layer, RoutedLayer):
+            continue
+        shape = shapes.get(name, ())
+        # An expert sees some of the tokens, in an order of its own.
+        if re.search(r"\bexperts\.", name):
+            layer.mixes = False
+        elif len(shape) > 2 and shape[0] == _PROBE_ROWS:
+            layer.rows_are = "first"
+        elif len(shape) == 2 and shape[0] == _PROBE_ROWS * _PROBE_TOKENS:
+            layer.rows_are = "merged"
+        elif name in shapes or not takes_images:
+            layer.mixes = False
+
+
+def _moved_layers(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The layers whose LoRA is not zero."""
+    return [key.partition(".lora_B")[0] for key, each in tensors.items() if ".lora_B" in key and each.any()]

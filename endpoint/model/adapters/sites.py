@@ -1,0 +1,128 @@
+"""A record of the base model's modules, taken before anything wraps or packs them.
+
+An adapter that arrives later is matched against this record, so it fits as it would have at the start.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from endpoint.model.adapters.routing import Wrapper
+
+
+@dataclass(frozen=True)
+class Site:
+    """The place of one module. It does not hold the module, whose weights packing must be able to free."""
+
+    parent: nn.Module
+    attribute: str
+    # What kind of LoRA the module can take.
+    kind: Literal["linear", "embedding"] | None
+    # The sizes of its input and output, if it has a kind or is the output layer.
+    widths: tuple[int, int]
+    # Whether it is the input embedding, one tied to that, or the output layer.
+    role: Literal["embedding", "head"] | None
+    has_parameters: bool
+    # The shapes of the tensors that an adapter may replace.
+    replaceable: dict[str, tuple[int, ...]]
+    # For each parameter, every site and attribute that holds the same tensor.
+    ties: dict[str, list[tuple[str, str]]]
+
+    @property
+    def module(self) -> Any:
+        """What is there now."""
+        return getattr(self.parent, self.attribute)
+
+    @property
+    def innermost(self) -> Any:
+        module = self.module
+        while isinstance(module, Wrapper):
+            module = module.base_layer
+        return module
+
+    def put(self, module: nn.Module) -> None:
+        setattr(self.parent, self.attribute, module.eval())
+
+
+def find_sites(model: Any) -> dict[str, Site]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    holders = defaultdict(list)
+    for name, module in modules.items():
+        for attribute, parameter in module.named_parameters(recurse=False):
+            holders[id(parameter)].append((name, attribute))
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    sites = {}
+    for name, module in modules.items():
+        if module is model:
+            continue
+        parent, _, attribute = name.rpartition(".")
+        parameters = dict(module.named_parameters(recurse=False))
+        sites[name] = Site(
+            parent=modules[parent],
+            attribute=attribute,
+            kind=_kind(module),
+            widths=_widths(module),
+            role=_role(module, embedding, head),
+            has_parameters=bool(parameters),
+            replaceable=_replaceable(module),
+            ties={own: holders[id(parameter)] for own, parameter in parameters.items()},
+        )
+    return sites
+
+
+def own_tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+
+def embed_scale(module: nn.Module) -> float | None:
+    """The number by which an embedding such as Gemma 3's multiplies what it looks up."""
+    scale = getattr(module, "embed_scale", None)
+    if not isinstance(module, nn.Embedding) or scale is None or torch.as_tensor(scale).numel() != 1:
+        return None
+    return float(scale)
+
+
+def _kind(module: nn.Module) -> Literal["linear", "embedding"] | None:
+    # Other subclasses, such as the routers of mixtures of experts, may return anything.
+    own_class = type(module)
+    if own_class is nn.Embedding or embed_scale(module) is not None:
+        return "embedding"
+    if own_class in (nn.Linear, Conv1D):
+        return "linear"
+    is_known = own_class.__module__.startswith("bitsandbytes") or own_class.__name__ == "FalconLinear"
+    return "linear" if is_known and isinstance(module, nn.Linear) else None
+
+
+def _widths(module: Any) -> tuple[int, int]:
+    """Quantized weights do not have these as their shape."""
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings, module.embedding_dim
+    if isinstance(module, Conv1D):
+        return module.weight.shape[0], module.nf
+    if isinstance(module, nn.Linear):
+        return module.in_features, module.out_features
+    return 0, 0
+
+
+def _role(module: nn.Module, embedding: Any, head: Any) -> Literal["embedding", "head"] | None:
+    if module is head:
+        return "head"
+    if isinstance(module, nn.Embedding) and module.weight is getattr(embedding, "weight", None):
+        return "embedding"
+    return None
+
+
+def _replaceable(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    if any(True for _ in module.children()):
+        return {}
+    # An offloaded tensor is on the meta device, and a quantized one is no float.
+    return {
+        name: tuple(tensor.shape)
+        for name, tensor in own_tensors(module).items()
+        if tensor.is_floating_point() and not tensor.is_meta
+    }

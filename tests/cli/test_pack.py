@@ -45,7 +45,7 @@ def adapter(trained, tmp_path):
 
 @pytest.mark.parametrize("name", ["handler.py", "requirements.txt", "model_card.md"])
 def test_the_wheels_templates_match_the_repository(name):
-    template = ROOT / "endpoint/packing/templates" / name.replace(".py", ".txt")
+    template = ROOT / "endpoint/cli/pack/templates" / name.replace(".py", ".txt")
     assert template.read_text() == (ROOT / name).read_text(), f"copy {name} to {template}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import endpoint
 
 PACKAGE = Path(endpoint.__file__).absolute().parent
-_TEMPLATES = PACKAGE / "packing" / "templates"
+_TEMPLATES = Path(__file__).absolute().with_name("templates")
 _SUFFIXES = {".py", ".c", ".h", ".typed", ".html", ".css", ".js", ".txt", ".md"}
 _SETTINGS_HEADER = """\
 # This deployment's settings. ENDPOINT_* variables outrank them. Some that are often wanted:

@@ -30,7 +30,7 @@ gpu-tests:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $$(grep -rl --include "test_*.py" mark.gpu tests) $(PYTEST_FLAGS)
 
 gpu-benchmark:
-	HF_HUB_OFFLINE=1 $(PYTHON) -m benchmarks.gpu $(GPU_FLAGS)
+	HF_HUB_OFFLINE=1 $(PYTHON) -m endpoint bench $(GPU_FLAGS)
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -2,7 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+if not torch.cuda.is_available():
+    # Triton reads this once, when it is first imported, and transformers may import it.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -16,11 +21,8 @@ for variable in [name for name in os.environ if name.startswith("ENDPOINT_")]:
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(scope="session")
@@ -33,8 +35,6 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def half_precision(tmp_path_factory):
     """A checkpoint saved in bfloat16, and the same weights in float32."""
-    import torch
-
     from tests import tiny
 
     folder, model = tmp_path_factory.mktemp("bf16"), tiny.make_model(attention_bias=True)

@@ -14,8 +14,17 @@ from endpoint.model.adapters import BASE
 from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.saved import SavedAdapter, read_adapter
 from endpoint.model.precision import Precision, choose_precision
-from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, explained, find_source, is_hub_id
+from endpoint.model.sources import (
+    ADAPTER_CONFIG,
+    MODEL_CONFIG,
+    Source,
+    explained,
+    find_source,
+    holds_no_model,
+    is_hub_id,
+)
 from endpoint.model.tokenizer import (
+    NoProcessorError,
     choose_template,
     closing_token,
     has_tokenizer,
@@ -29,7 +38,15 @@ log = logging.getLogger(__name__)
 
 # The name by which requests know the adapter that the deployment points at.
 OWN_ADAPTER = "default"
-_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p", "repetition_penalty")
+_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
+# Options that `generate` would take from the checkpoint and requests do not, each with the value that is off.
+_IGNORED = {
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+}
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
 
@@ -47,10 +64,16 @@ class LoadPlan:
     tokenizer: Any
     tokenizer_source: Source
     processor: Any | None
+    # For a model that could take images and has no processor: the cause, and the remedy.
+    images_need: str | None
     precision: Precision
     end_tokens: frozenset[int]
     context_length: int
     default_sampling: Sampling
+
+    @property
+    def has_vision(self) -> bool:
+        return self.auto_class is transformers.AutoModelForImageTextToText
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -62,6 +85,7 @@ class LoadPlan:
             "tokenizer": self.tokenizer_source.location,
             "has_chat_template": bool(self.tokenizer.chat_template),
             "takes_images": self.processor is not None,
+            "images_need": self.images_need,
             "quantization": self.precision.quantization,
             "dtype": self.precision.dtype_name,
             "device": self.precision.device,
@@ -83,7 +107,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
     sources = [source, base] if source.is_adapter else [source]
     config = _load_config(base, settings)
     auto_class = _auto_class(config, base, settings)
-    precision = choose_precision(config, base.location, settings, source.is_adapter)
+    precision = choose_precision(config, base.location, settings, own.get(OWN_ADAPTER))
 
     tokenizer_source = next(filter(has_tokenizer, sources), None)
     if tokenizer_source is None:
@@ -91,9 +115,16 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
     tokenizer = load_tokenizer(tokenizer_source, config, settings)
     tokenizer.chat_template = choose_template(sources, tokenizer, settings)
     processor = None
+    images_need = None
     if auto_class is transformers.AutoModelForImageTextToText:
-        processor = load_processor(sources, tokenizer, settings)
-        processor.chat_template = tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+        try:
+            processor = load_processor(sources, tokenizer, settings)
+        except NoProcessorError as error:
+            images_need = str(error)
+            log.warning("this model takes only text here, because %s", images_need)
+        else:
+            tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+            processor.chat_template = tokenizer.chat_template
 
     adapters = dict(own)
     for adapter_name, location in settings.adapters.items():
@@ -116,6 +147,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         tokenizer=tokenizer,
         tokenizer_source=tokenizer_source,
         processor=processor,
+        images_need=images_need,
         precision=precision,
         end_tokens=_end_tokens(tokenizer, config, generation),
         context_length=_context_length(config, tokenizer),
@@ -132,9 +164,8 @@ def _choose_source(path: str, settings: Settings) -> tuple[str, Source]:
     if path and settings.model and not source.holds_model:
         name, source = settings.model, find_source(settings.model, settings.revision)
     if not source.holds_model:
-        raise SetupError(
-            f"{name!r} holds neither {MODEL_CONFIG} nor {ADAPTER_CONFIG}; point at a model or an adapter, "
-            "or name one with the model setting (ENDPOINT_MODEL)"
+        raise holds_no_model(
+            name, "point at a model or an adapter, or name one with the model setting (ENDPOINT_MODEL)"
         )
     return name, source
 
@@ -212,6 +243,12 @@ def _context_length(config: Any, tokenizer: Any) -> int:
 
 
 def _stated_sampling(generation: Mapping[str, Any]) -> Sampling:
+    for name, off in _IGNORED.items():
+        if generation.get(name) not in (None, off):
+            remedy = "; send it with each request to have it" if name == "repetition_penalty" else ""
+            log.warning(
+                "generation_config.json sets %s = %.80r, which is ignored%s", name, generation[name], remedy
+            )
     sampling = Sampling()
     for name in filter(generation.__contains__, _SAMPLING):
         try:

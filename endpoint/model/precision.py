@@ -1,5 +1,8 @@
 """Where the weights go, and in what precision."""
 
+import glob
+import logging
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +12,10 @@ from transformers import BitsAndBytesConfig
 from endpoint import values
 from endpoint.errors import SetupError
 from endpoint.model import compat
+from endpoint.model.adapters.saved import SavedAdapter
 from endpoint.settings import Settings
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "float"), torch.float32),
@@ -17,9 +23,13 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
 }
 _DEVICE_MAPS = ("balanced", "balanced_low_0", "sequential")
-_QUANTIZED_BYTES = {"4bit": 0.6, "8bit": 1.1}
+_BITSANDBYTES = ("4bit", "8bit")
+# Types of model, by how their names start, whose activations grow past float16's largest number.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "t5gemma", "glm4", "gpt_oss")
+# The files through which NVIDIA's driver offers its GPUs.
+_GPU_FILES = "/dev/nvidia[0-9]*"
 # The rest of a GPU is for the key/value pool and the activations.
-_SHARE_FOR_WEIGHTS = 0.85
+SHARE_FOR_WEIGHTS = 0.85
 
 
 @dataclass(frozen=True)
@@ -47,80 +57,144 @@ class Precision:
         )
         return {"quantization_config": nf4}
 
-    def device_map(self, parameters: int) -> Any:
+    def device_map(self, weight_bytes: float) -> Any:
         if self.device != "auto":
             return self.device if self.device in _DEVICE_MAPS else {"": self.device}
-        needed = parameters * _QUANTIZED_BYTES.get(self.quantization, self.dtype.itemsize)
         free, _ = torch.cuda.mem_get_info(0)
-        return {"": "cuda:0"} if needed <= _SHARE_FOR_WEIGHTS * free else "auto"
+        return {"": "cuda:0"} if weight_bytes <= SHARE_FOR_WEIGHTS * free else "auto"
 
 
-def choose_precision(config: Any, location: str, settings: Settings, is_adapter: bool) -> Precision:
+def choose_precision(
+    config: Any, location: str, settings: Settings, adapter: SavedAdapter | None
+) -> Precision:
+    """`adapter` is the one that the deployment points at."""
     device = _device(settings.device)
     on_gpu = device in ("auto", *_DEVICE_MAPS) or device.startswith("cuda")
     stored = _stored_quantization(config)
-    wanted: str = settings.quantization
-    if wanted == "auto":
-        wanted = stored or ("4bit" if is_adapter and on_gpu else "none")
-    original = f"set {'base_model' if is_adapter else 'model'} to the unquantized original"
+    wanted = choose_quantization(config, settings, adapter, on_gpu)
+    original = f"set {'base_model' if adapter else 'model'} to the unquantized original"
+    remedy = original if stored else "set quantization to none"
     if stored and wanted != stored:
         raise SetupError(
             f"quantization is {wanted!r}, but {location!r} is stored quantized ({stored}); "
             f"leave quantization at 'auto', or {original}"
         )
-    if wanted in _QUANTIZED_BYTES and not on_gpu and not compat.QUANTIZES_ON_CPU:
+    # OLoRA can be trained over quantized weights, and the others cannot.
+    if adapter and adapter.start in ("pissa", "loftq") and wanted != "none":
+        raise adapter.fault(
+            f"was begun with {adapter.start}, whose change to the base can only be repeated on unquantized "
+            f"weights; {remedy}"
+        )
+    if wanted in _BITSANDBYTES and not on_gpu and not compat.QUANTIZES_ON_CPU:
         subject = f"{location!r} is stored in {wanted}, which" if stored else f"quantization {wanted!r}"
         raise SetupError(
             f"{subject} needs a CUDA GPU under transformers {compat.VERSION}; use a GPU, install "
-            f"transformers 5, or {original if stored else 'set quantization to none'}"
+            f"transformers 5, or {remedy}"
         )
-    dtype = _dtype(settings.dtype, compat.stored_dtype(config), device, wanted != "none")
+    dtype = named_dtype(settings.dtype)
+    if dtype is None:
+        dtype = torch.float32 if device == "cpu" else gpu_dtype(config, wanted, _has_bfloat16(device))
+    if dtype == torch.float16 and _overflows_float16(config):
+        log.warning("%s models can overflow in float16; leave dtype at auto", config.model_type)
     return Precision(device, dtype, wanted, stored is not None)
+
+
+def choose_quantization(config: Any, settings: Settings, adapter: SavedAdapter | None, on_gpu: bool) -> str:
+    if settings.quantization != "auto":
+        return settings.quantization
+    if stored := _stored_quantization(config):
+        return stored
+    # An adapter that changes its base was trained on what that change left of the exact weights.
+    return "4bit" if on_gpu and adapter and not adapter.start else "none"
+
+
+def named_dtype(setting: str) -> torch.dtype | None:
+    """None for auto."""
+    name = setting.strip().lower().removeprefix("torch.")
+    if name != "auto" and name not in _DTYPES:
+        raise SetupError(f"dtype {setting!r} is not known; {values.suggestion(name, ['auto', *_DTYPES])}")
+    return _DTYPES.get(name)
+
+
+def named_device(setting: str) -> str:
+    """The setting in torch's spelling, whether or not this machine has such a device."""
+    name = setting.strip().lower()
+    if name in ("auto", *_DEVICE_MAPS):
+        return name
+    if name.isdigit():
+        return f"cuda:{name}"
+    name = {"gpu": "cuda", "-1": "cpu"}.get(name, name)
+    try:
+        torch.device(name)
+    except RuntimeError:
+        raise SetupError(
+            f"device {setting!r} is not known; use auto, cpu, cuda, cuda:N or {', '.join(_DEVICE_MAPS)}"
+        ) from None
+    return name
+
+
+def gpu_dtype(config: Any, quantization: str, has_bfloat16: bool) -> torch.dtype:
+    """What `auto` means on a GPU."""
+    dtype = _DTYPES.get(str(compat.stored_dtype(config)).removeprefix("torch."), torch.float32)
+    if dtype == torch.float32 and quantization == "none":
+        return dtype
+    if _overflows_float16(config):
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    return torch.bfloat16 if has_bfloat16 and dtype != torch.float16 else torch.float16
+
+
+def _overflows_float16(config: Any) -> bool:
+    return any(each.model_type.startswith(_OVERFLOW_FLOAT16) for each in (config, config.get_text_config()))
+
+
+def _has_bfloat16(device: str) -> bool:
+    if not torch.cuda.is_available():
+        return True
+    # Older GPUs, such as the T4, only emulate it.
+    major, _ = torch.cuda.get_device_capability(device if device.startswith("cuda") else 0)
+    return major >= 8
 
 
 def _stored_quantization(config: Any) -> str | None:
     options = getattr(config, "quantization_config", None)
     if not options:
         return None
-    for name in _QUANTIZED_BYTES:
+    for name in _BITSANDBYTES:
         if options.get(f"load_in_{name}"):
             return name
     return str(options.get("quant_method", "unknown"))
 
 
 def _device(setting: str) -> str:
-    name = setting.strip().lower()
+    name = named_device(setting)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "auto":
+        if not gpus and (cause := _why_gpu_is_unseen()):
+            log.warning(
+                "THIS MACHINE HAS A GPU, BUT THE MODEL WILL RUN ON THE CPU, many times slower: %s", cause
+            )
         return name if gpus else "cpu"
-    name = {"gpu": "cuda", "-1": "cpu"}.get(name, f"cuda:{name}" if name.isdigit() else name)
-    try:
-        device = torch.device("cuda" if name in _DEVICE_MAPS else name)
-    except RuntimeError:
-        raise SetupError(
-            f"device {setting!r} is not known; use auto, cpu, cuda, cuda:N or {', '.join(_DEVICE_MAPS)}"
-        ) from None
+    device = torch.device("cuda" if name in _DEVICE_MAPS else name)
     if device.type == "cuda" and (device.index or 0) >= gpus:
-        raise SetupError(f"device is {setting!r}, but torch sees {gpus} CUDA devices; set device to auto")
+        cause = None if gpus else _why_gpu_is_unseen()
+        raise SetupError(
+            f"device is {setting!r}, but torch sees {gpus} CUDA devices; {cause or 'set device to auto'}"
+        )
     backend = getattr(torch, device.type, None)
     if not hasattr(backend, "is_available") or not backend.is_available():  # type: ignore[union-attr]
         raise SetupError(f"device {setting!r} is not available on this machine; set device to auto")
-    return "cpu" if device.type == "cpu" else "cuda:0" if name == "cuda" else name
+    if device.type == "cpu":
+        return "cpu"
+    return "cuda:0" if name == "cuda" else name
 
 
-def _dtype(setting: str, stored: object, device: str, quantized: bool) -> torch.dtype:
-    name = setting.strip().lower().removeprefix("torch.")
-    if name in _DTYPES:
-        return _DTYPES[name]
-    if name != "auto":
-        raise SetupError(f"dtype {setting!r} is not known; {values.suggestion(name, ['auto', *_DTYPES])}")
-    if device == "cpu":
-        return torch.float32
-    dtype = _DTYPES.get(str(stored).removeprefix("torch."), torch.float32)
-    if dtype == torch.float32 and quantized:
-        dtype = torch.bfloat16
-    if dtype == torch.bfloat16 and torch.cuda.is_available():
-        # Older GPUs, such as the T4, only emulate bfloat16.
-        major, _ = torch.cuda.get_device_capability(device if device.startswith("cuda") else 0)
-        return dtype if major >= 8 else torch.float16
-    return dtype
+def _why_gpu_is_unseen() -> str | None:
+    """None if the machine has no GPU, or it was hidden on purpose."""
+    if not glob.glob(_GPU_FILES) or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA; install one that has it"
+    return (
+        f"torch cannot start CUDA {torch.version.cuda}; install a torch whose CUDA the driver runs, "
+        "and see that LD_LIBRARY_PATH leads to the driver's libcuda.so.1"
+    )

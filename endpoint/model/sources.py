@@ -24,6 +24,7 @@ _TOKEN_VARIABLES = ("HF_TOKEN", "HF_HUB_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _WEIGHTS = re.compile(r"(model|pytorch_model)[^/]*\.(safetensors|bin)")
 _HUB_TIMEOUT = 30
+_LISTED = 8
 _SAMPLES, _SAMPLE_BYTES = 1024, 16_384
 
 _T = TypeVar("_T")
@@ -104,6 +105,20 @@ def find_source(name: str, revision: str | None = None) -> Source:
     except Exception as error:
         return _from_cache(name, revision, error)
     return Source(name, frozenset(file.rfilename for file in info.siblings or ()), revision, info.sha)
+
+
+def holds_no_model(name: str, remedy: str) -> SetupError:
+    """For a folder such as a trainer's output, the remedy names the checkpoints in it."""
+    folder = Path(name).expanduser()
+    inner = {
+        file.parent.name for config in (MODEL_CONFIG, ADAPTER_CONFIG) for file in folder.glob(f"*/{config}")
+    }
+    if inner:
+        # By length first, so that checkpoint-1000 follows checkpoint-900.
+        names = sorted(inner, key=lambda each: (len(each), each))
+        earlier = f"{len(names) - _LISTED} more, " if len(names) > _LISTED else ""
+        remedy = f"give one of the folders in it: {earlier}{', '.join(names[-_LISTED:])}"
+    return SetupError(f"{name!r} holds neither {MODEL_CONFIG} nor {ADAPTER_CONFIG}; {remedy}")
 
 
 def is_jinja(chat_template: str) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,10 @@ from endpoint.settings import Settings
 _VOCABULARY_FILES = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model"}
 _PROCESSOR_FILES = {"preprocessor_config.json", "processor_config.json"}
 _REPLY = "Zq7reply"
+
+
+class NoProcessorError(SetupError):
+    """Images cannot be read, which need not keep a model from reading text."""
 
 
 def has_tokenizer(source: Source) -> bool:
@@ -39,24 +44,42 @@ def load_processor(sources: Sequence[Source], tokenizer: Any, settings: Settings
     """From the first of `sources` that has one, sharing `tokenizer`."""
     source = next((each for each in sources if each.files & _PROCESSOR_FILES and has_tokenizer(each)), None)
     if source is None:
-        raise SetupError(
-            f"{sources[-1].location!r} takes images but has no preprocessor_config.json; "
-            "save the processor beside the model"
+        raise NoProcessorError(
+            f"{sources[-1].location!r} has no preprocessor_config.json; save the processor beside the model"
         )
-    processor = explained(
-        f"the processor of {source.location!r} does not load",
-        lambda: AutoProcessor.from_pretrained(
-            source.location, trust_remote_code=settings.trust_remote_code, **source.options
-        ),
-    )
+    options = source.options | {"trust_remote_code": settings.trust_remote_code}
+    try:
+        processor = explained(
+            f"the processor of {source.location!r} does not load",
+            lambda: AutoProcessor.from_pretrained(source.location, **options),
+        )
+    except SetupError as error:
+        if missing_package := _missing_package(str(error)):
+            raise NoProcessorError(
+                f"its processor needs {missing_package}; install that and restart"
+            ) from None
+        raise
     if not hasattr(processor, "image_processor"):
-        raise SetupError(f"{source.location!r} names no processor class; save the processor beside the model")
+        raise NoProcessorError(
+            f"{source.location!r} names no processor class; save the processor beside the model"
+        )
     # Some processors add their image tokens to the tokenizer that they are built with.
     added = sorted(processor.tokenizer.added_tokens_decoder.items())
     if missing := [token for index, token in added if index >= len(tokenizer)]:
         tokenizer.add_tokens(missing)
     processor.tokenizer = tokenizer
     return processor
+
+
+def _missing_package(message: str) -> str | None:
+    """transformers reports one under several types of error."""
+    if "torchvision" in message.lower():
+        return "torchvision"
+    found = re.search(r"requires the (\S+) library|No module named '([\w.]+)'", message)
+    if found is None:
+        return None
+    name = found[1] or found[2]
+    return "pillow" if name == "PIL" else name
 
 
 def saved_template(source: Source) -> str | None:

@@ -1,8 +1,8 @@
 """Reads the weights that a plan names."""
 
-import copy
 import hashlib
 import logging
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
+from transformers.utils import logging as library_logging
 
 from endpoint.errors import SetupError
 from endpoint.model import compat
@@ -21,6 +21,7 @@ from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.model.bitsandbytes_fixes import keep_stored_layout, steady_8bit_layers
 from endpoint.model.loaded import LoadedModel
+from endpoint.model.memory import count_weights
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
@@ -31,8 +32,23 @@ log = logging.getLogger(__name__)
 
 def load_model(path: str, settings: Settings) -> LoadedModel:
     """`path` is a model folder, an adapter folder, a Hub id or empty. Raises `SetupError`."""
-    plan = plan_load(path, settings)
-    return explained(f"{plan.source.location!r} cannot be loaded", lambda: _load(plan, settings))
+    with bars_only_on_a_terminal():
+        plan = plan_load(path, settings)
+        return explained(f"{plan.source.location!r} cannot be loaded", lambda: _load(plan, settings))
+
+
+@contextmanager
+def bars_only_on_a_terminal() -> Iterator[None]:
+    """In a log, the libraries' progress bars are lines of noise."""
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    if on_terminal or not library_logging.is_progress_bar_enabled():
+        yield
+        return
+    library_logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        library_logging.enable_progress_bar()
 
 
 def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
@@ -42,7 +58,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
     model = _load_base(plan, settings)
     device = _input_device(model)
-    if settings.native == "on":
+    if "on" in (settings.native, settings.triton):
         keep_stored_layout(model)
     if plan.precision.quantization == "8bit":
         steady_8bit_layers(model)
@@ -51,12 +67,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
     adapters = _attach_adapters(model, plan, settings)
     model = adapters.model
-    if plan.processor is None:
-        # Some models drop the padding of their output layer.
-        vocab_size = probe_logits(model).shape[-1]
-    else:
-        # Some of these do not run without an image.
-        vocab_size = model.get_output_embeddings().out_features
+    vocab_size = _logits_width(model, plan)
     return LoadedModel(
         model=model,
         tokenizer=plan.tokenizer,
@@ -73,6 +84,20 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     )
 
 
+def _logits_width(model: Any, plan: LoadPlan) -> int:
+    if plan.processor is not None:
+        # Some of these do not run without an image.
+        return model.get_output_embeddings().out_features
+    subject = "the model does not run"
+    if plan.images_need:
+        subject = f"the model cannot take images, as {plan.images_need}; nor does it run without one"
+    logits = explained(subject, lambda: probe_logits(model))
+    if plan.precision.dtype == torch.float16 and logits.isnan().any():
+        raise SetupError("the model's numbers overflow in float16; set dtype to bfloat16 or float32")
+    # Some models drop the padding of their output layer.
+    return logits.shape[-1]
+
+
 def _require_native(plan: LoadPlan, settings: Settings) -> None:
     if plan.precision.device != "cpu" or plan.precision.dtype != torch.float32 or not settings.packed_weights:
         raise SetupError("native is on, which needs a CPU, float32 and packed_weights; set native to auto")
@@ -83,7 +108,7 @@ def _attach_adapters(model: Any, plan: LoadPlan, settings: Settings) -> AdapterR
         model,
         plan.adapters,
         OWN_ADAPTER if plan.source.is_adapter else BASE,
-        takes_images=plan.processor is not None,
+        takes_images=plan.has_vision,
         fingerprint=_fingerprinter(plan, settings),
         read=partial(
             read_named_adapter,
@@ -96,18 +121,20 @@ def _attach_adapters(model: Any, plan: LoadPlan, settings: Settings) -> AdapterR
 
 
 def _load_base(plan: LoadPlan, settings: Settings) -> Any:
-    trust = {"trust_remote_code": settings.trust_remote_code}
-    parameters = 0
-    if plan.precision.device == "auto":
-        with init_empty_weights():
-            parameters = plan.auto_class.from_config(copy.deepcopy(plan.config), **trust).num_parameters()
+    precision = plan.precision
+    weight_bytes = 0.0
+    if precision.device == "auto" or precision.quantization != "none":
+        counts = count_weights(plan.auto_class, plan.config, settings.trust_remote_code)
+        weight_bytes = counts.size(precision.dtype.itemsize, precision.quantization)
+        if warning := counts.left_unquantized(precision.quantization):
+            log.warning("%s", warning)
     with _without_adapter(plan.base) as location:
         model, report = plan.auto_class.from_pretrained(
             location,
             config=plan.config,
-            device_map=plan.precision.device_map(parameters),
+            device_map=plan.precision.device_map(weight_bytes),
             output_loading_info=True,
-            **trust,
+            trust_remote_code=settings.trust_remote_code,
             **plan.base.options,
             **plan.precision.quantization_options(),
             **compat.dtype_option(plan.precision.dtype),

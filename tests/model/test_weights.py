@@ -74,6 +74,42 @@ def test_only_stated_sampling_options_are_defaults(folder):
     assert load(folder).default_sampling == Sampling(do_sample=True, temperature=0.6, top_p=0.9)
 
 
+def test_a_checkpoints_repetition_penalty_is_said_to_be_ignored(folder, caplog):
+    lora.edit_json(folder, "generation_config.json", repetition_penalty=1.0, num_beams=1)
+    plan_load(folder, Settings())
+    assert not caplog.text
+    lora.edit_json(folder, "generation_config.json", repetition_penalty=1.1)
+    assert plan_load(folder, Settings()).default_sampling == Sampling()
+    assert "repetition_penalty = 1.1, which is ignored; send it" in caplog.text
+
+
+def test_a_trainers_folder_names_its_checkpoints(tiny_folder, tmp_path):
+    for step in (1000, 900):
+        shutil.copytree(tiny_folder, tmp_path / f"checkpoint-{step}")
+    with pytest.raises(SetupError, match="in it: checkpoint-900, checkpoint-1000"):
+        plan_load(str(tmp_path), Settings())
+
+
+def test_loading_draws_no_progress_bar_into_a_log(tmp_path, capsys):
+    tiny.make_model().save_pretrained(tmp_path, max_shard_size="200KB")
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    transformers.utils.logging.enable_progress_bar()
+    lora.load_base(tmp_path)
+    assert "%|" in capsys.readouterr().err
+    load(tmp_path)
+    assert "%|" not in capsys.readouterr().err
+    assert transformers.utils.logging.is_progress_bar_enabled()
+
+
+def test_a_model_that_overflows_float16_is_refused(tmp_path):
+    model = tiny.make_model()
+    model.model.layers[0].mlp.down_proj.weight.data *= 3e4
+    tiny.save(tmp_path, model)
+    assert logits(load(tmp_path).model).isfinite().all()
+    with pytest.raises(SetupError, match="overflow in float16; set dtype"):
+        load(tmp_path, dtype="float16")
+
+
 def test_the_chat_template_setting_is_text_or_a_file(folder, tmp_path):
     template = "{{ messages[0].content }}?"
     (tmp_path / "chat.jinja").write_text(template, encoding="utf-16")

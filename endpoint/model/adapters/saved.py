@@ -51,8 +51,13 @@ class SavedAdapter:
         return self.options["peft_type"] == "LORA" and used <= _PLAIN_OPTIONS
 
     @property
+    def start(self) -> str:
+        """The initialization, if it is one that changes the base's weights."""
+        return str(self.options.get("init_lora_weights", "")).lower()
+
+    @property
     def rebuilds_base(self) -> bool:
-        return bool(self.options.get("init_lora_weights") or self.options.get("layer_replication"))
+        return bool(self.start or self.options.get("layer_replication"))
 
     def config(self) -> Any:
         config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[self.options["peft_type"]]

@@ -256,12 +256,50 @@ def test_a_config_from_unsloth_or_a_newer_peft_loads(tiny_folder, adapter):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"use_future": True}, {"peft_type": "FUTURE"}, {"init_lora_weights": "corda"}, {"task_type": "SEQ_CLS"}],
+    [{"use_future": True}, {"peft_type": "FUTURE"}, {"task_type": "SEQ_CLS"}],
 )
 def test_an_option_that_would_be_dropped_is_refused(adapter, changes):
     lora.edit_json(adapter, **changes)
     with pytest.raises(SetupError, match=str(*changes.values())):
         plan_load(adapter, Settings())
+
+
+@pytest.mark.parametrize("start", ["pissa_niter_4", "pissa_niter_16", "corda"])
+def test_a_start_that_cannot_be_repeated_is_refused_with_the_way_to_convert(adapter, start):
+    lora.edit_json(adapter, init_lora_weights=start)
+    with pytest.raises(SetupError, match=f"{start}.*path_initial_model_for_weight_conversion"):
+        plan_load(adapter, Settings())
+
+
+@pytest.mark.parametrize("peft_version", [None, "0.22.0"])
+@pytest.mark.parametrize("run_by_peft", [False, True])
+def test_a_scaled_embeddings_lora_gives_the_numbers_of_the_peft_that_saved_it(
+    tmp_path, peft_version, run_by_peft
+):
+    model = tiny.make_model("gemma3_text", head_dim=16, tie_word_embeddings=False)
+    base = tiny.save(tmp_path / "base", model)
+    adapter = lora.save(tmp_path / "adapter", base, target_modules=["embed_tokens"])
+    lora.edit_json(adapter, peft_version=peft_version)
+    saved = load_file(f"{adapter}/adapter_model.safetensors")
+    down, up = (saved[f"base_model.model.model.embed_tokens.lora_embedding_{half}"] for half in "AB")
+    # The model multiplies what it looks up by 8. Only since 0.18 does peft do so with the LoRA's part.
+    model.model.embed_tokens.weight.data += 2 * (up @ down).T / (1 if peft_version else 8)
+    beside = {}
+    if run_by_peft:
+        beside["dora"] = lora.save(tmp_path / "dora", base, target_modules=["q_proj"], use_dora=True)
+    loaded = load(adapter, adapters=beside)
+    assert loaded.adapters.mixable != run_by_peft
+    assert_close(served(loaded), logits(model))
+
+
+def test_scaled_tokens_that_the_installed_peft_would_misread_are_refused(tmp_path):
+    base = tiny.save(tmp_path / "base", tiny.make_model("gemma3_text", head_dim=16))
+    adapter = lora.save(tmp_path / "adapter", base, trainable_token_indices=[40, 77])
+    assert_close(served(load(adapter)), logits(lora.reference(base, adapter)))
+    saved_by = json.loads(Path(adapter, "adapter_config.json").read_text()).get("peft_version")
+    lora.edit_json(adapter, peft_version=None if saved_by else "0.22.0")
+    with pytest.raises(SetupError, match=r"embed_scale.*install peft"):
+        load(adapter)
 
 
 def test_a_git_lfs_pointer_is_named(adapter):

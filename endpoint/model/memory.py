@@ -1,0 +1,72 @@
+"""How much memory a model takes, from its config alone."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from accelerate import init_empty_weights
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+# For each weight, with the scales that bitsandbytes stores beside each block.
+_QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1.0}
+# In a hybrid model, the layers that keep a state of fixed size and no keys or values.
+_LAYERS_WITHOUT_KEYS = {"linear_attention", "conv", "mamba", "recurrent"}
+
+
+@dataclass(frozen=True)
+class WeightCounts:
+    total: int
+    # bitsandbytes quantizes the weights of linear layers, except the output layer's.
+    quantizable: int
+    # Experts that share one tensor, as transformers 5 stores them, are no linear layers.
+    fused_experts: int
+
+    def size(self, itemsize: int, quantization: str) -> float:
+        """In bytes. A checkpoint that was quantized by another method is counted as if it were not."""
+        quantized = self.quantizable * _QUANTIZED_BYTES.get(quantization, itemsize)
+        return quantized + (self.total - self.quantizable) * itemsize
+
+    def left_unquantized(self, quantization: str) -> str | None:
+        """A warning, if the quantization saves far less than its name promises."""
+        if quantization not in _QUANTIZED_BYTES or not self.fused_experts:
+            return None
+        return (
+            f"{quantization} leaves this model's experts unquantized, and they are "
+            f"{self.fused_experts / self.total:.0%} of its weights: bitsandbytes takes only linear layers, "
+            "and these experts share one tensor"
+        )
+
+
+def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> WeightCounts:
+    with init_empty_weights():
+        model = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+    model.tie_weights()
+    head = model.get_output_embeddings()
+    linear_weights = {
+        module.weight
+        for module in model.modules()
+        if type(module) in (nn.Linear, Conv1D) and module is not head
+    }
+    experts = [weight for name, weight in model.named_parameters() if "expert" in name and weight.ndim == 3]
+    return WeightCounts(
+        total=sum(weight.numel() for weight in model.parameters()),
+        quantizable=sum(weight.numel() for weight in linear_weights),
+        fused_experts=sum(weight.numel() for weight in experts),
+    )
+
+
+def cached_numbers(config: Any) -> int:
+    """How many numbers the keys and values of one token are, or 0 if the config does not say."""
+    text = config.get_text_config()
+    try:
+        heads = text.num_attention_heads
+        kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
+        layers = sum(kind not in _LAYERS_WITHOUT_KEYS for kind in kinds)
+        width = getattr(text, "head_dim", None) or text.hidden_size // heads
+        key_heads = getattr(text, "num_key_value_heads", None) or heads
+        if getattr(text, "multi_query", False):
+            key_heads = 1
+        return 2 * layers * key_heads * width
+    except (AttributeError, TypeError):
+        return 0

@@ -1,0 +1,93 @@
+"""What `auto` chooses on GPUs that this machine need not have, and what is said about it."""
+
+import pytest
+import torch
+
+from endpoint.errors import SetupError
+from endpoint.model import compat, precision
+from endpoint.model.memory import cached_numbers, count_weights
+from endpoint.model.plan import plan_load
+from endpoint.settings import Settings
+from tests import lora, tiny
+from tests.model.adapters.test_single import load, needs_cpu_quantization
+
+T4, L4 = (7, 5), (8, 9)
+
+
+@pytest.fixture
+def plan_on(monkeypatch):
+    def plan(capability, path, **settings):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "is_available", lambda: True)
+            patch.setattr(torch.cuda, "device_count", lambda: 1)
+            patch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
+            return plan_load(str(path), Settings(**settings)).precision
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("model_type", "stored", "on_t4", "on_l4"),
+    [
+        ("llama", torch.bfloat16, "float16", "bfloat16"),
+        ("llama", torch.float16, "float16", "float16"),
+        ("llama", torch.float32, "float32", "float32"),
+        ("gemma2", torch.bfloat16, "float32", "bfloat16"),
+        ("gemma3_text", torch.bfloat16, "float32", "bfloat16"),
+        ("gemma3_text", torch.float16, "float32", "bfloat16"),
+    ],
+)
+def test_models_that_overflow_float16_never_get_it(plan_on, tmp_path, model_type, stored, on_t4, on_l4):
+    tiny.save(tmp_path, tiny.make_model(model_type, head_dim=16).to(stored))
+    assert [plan_on(gpu, tmp_path).dtype_name for gpu in (T4, L4)] == [on_t4, on_l4]
+    quantized = plan_on(T4, tmp_path, quantization="4bit")
+    assert quantized.dtype_name == ("float16" if model_type == "llama" else "float32")
+
+
+@pytest.mark.parametrize("start", [True, "pissa", "olora", "loftq"])
+def test_an_adapter_that_rebuilds_its_base_is_not_quantized(plan_on, tiny_folder, tmp_path, start):
+    lora.edit_json(lora.save(tmp_path, tiny_folder), init_lora_weights=start)
+    assert plan_on(L4, tmp_path).quantization == ("4bit" if start is True else "none")
+    if start in ("pissa", "loftq"):
+        with pytest.raises(SetupError, match=f"{start}.*set quantization to none"):
+            plan_on(L4, tmp_path, quantization="4bit")
+
+
+@pytest.mark.parametrize(("cuda", "cause"), [(None, "without CUDA"), ("13.0", "LD_LIBRARY_PATH")])
+def test_a_gpu_that_torch_cannot_use_is_warned_of(tiny_folder, tmp_path, monkeypatch, caplog, cuda, cause):
+    monkeypatch.setattr(precision, "_GPU_FILES", str(tmp_path / "nvidia[0-9]*"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    plan_load(tiny_folder, Settings())
+    (tmp_path / "nvidia3").touch()
+    plan_load(tiny_folder, Settings(device="cpu"))
+    assert not caplog.text
+    assert plan_load(tiny_folder, Settings()).precision.device == "cpu"
+    assert "HAS A GPU" in caplog.text and cause in caplog.text
+    with pytest.raises(SetupError, match=cause):
+        plan_load(tiny_folder, Settings(device="cuda"))
+
+
+@needs_cpu_quantization
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("qwen3", {}),
+        ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}),
+    ],
+)
+def test_the_size_of_4bit_weights_is_that_of_what_loads(tmp_path, caplog, model_type, options):
+    tiny.save(tmp_path, tiny.make_model(model_type, head_dim=16, **options))
+    plan = plan_load(str(tmp_path), Settings())
+    counts = count_weights(plan.auto_class, plan.config, trust_remote_code=False)
+    weights = list(load(tmp_path, quantization="4bit").model.parameters())
+    scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
+    assert counts.size(4, "4bit") == sum(tensor.nbytes for tensor in weights + scales)
+    assert ("leaves this model's experts unquantized" in caplog.text) == bool(options)
+
+
+@pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")
+def test_only_a_hybrids_attention_layers_keep_keys():
+    model = tiny.make_model("lfm2", layer_types=["conv", "full_attention"])
+    assert cached_numbers(model.config) * 2 == cached_numbers(tiny.make_model().config) == 2 * 2 * 2 * 16

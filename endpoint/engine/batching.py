@@ -118,5 +118,5 @@ def _segment(row: Row) -> Segment:
         logit_rows=1 + len(row.guess),
         adapter=row.job.adapter,
         prompt_length=len(prompt.ids),
-        media=prompt.media if row.has_images else None,
+        media=prompt.media,
     )

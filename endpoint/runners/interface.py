@@ -34,12 +34,18 @@ class Segment:
     adapter: str
     # Samples fork at the end of their prompt, so a recurrent model keeps its state there.
     prompt_length: int = 0
-    # The image inputs of a segment that holds a whole prompt with images.
+    # The image inputs of the sequence's prompt, on each of its segments. They shift some models' positions,
+    # and a recurrent model may have to read them again.
     media: Mapping[str, Tensor] | None = None
 
     @property
     def end(self) -> int:
         return self.start + self.count
+
+    @property
+    def has_images(self) -> bool:
+        """Images go through the model at once, so only a sequence's first segment holds them."""
+        return self.start == 0 and bool(self.media)
 
     @property
     def identity(self) -> int:

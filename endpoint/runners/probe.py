@@ -11,12 +11,14 @@ from endpoint.model import compat
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners.interface import Runner, Segment, consecutive_slots
+from endpoint.runners.stock.positions import fitted_media
 from endpoint.runners.stock.runner import on_device, unwrapped
 
 # The trial's long row, by default. It crosses the tiles of the CPU's kernels, and keeps a CPU's start short.
 SHORT_TRIAL = 40
 # Tokens that the trial's other row has after its prompt, and that the long one has past a sliding window.
 _TAIL = 8
+TRIAL_ROWS = 2
 
 
 def independent_length(loaded: LoadedModel) -> int:
@@ -77,10 +79,14 @@ def obstacle(
     try:
         error = max(_trial(loaded, runner, length, prompt, adapter) for prompt in prompts)
     except Exception as failure:
-        return f"it raised {type(failure).__name__} on the pool: {first_line(failure)}"
+        return raised_on_pool(failure)
     if not error <= rounding(loaded):
         return f"its logits on the pool differ from a plain forward pass by {error:.2%}"
     return None
+
+
+def raised_on_pool(failure: Exception) -> str:
+    return f"it raised {type(failure).__name__} on the pool: {first_line(failure)}"
 
 
 def first_line(error: BaseException) -> str:
@@ -121,8 +127,8 @@ class _TrialRow:
     def segment(self, step: int, adapter: str) -> Segment:
         start = sum(count for count, _ in self.steps[:step])
         count, logit_rows = self.steps[step]
-        media = self.media if step == 0 else None
-        return Segment(self.tokens, self.slots, start, count, logit_rows, adapter, media=media)
+        prompt_length = self.steps[0][0]
+        return Segment(self.tokens, self.slots, start, count, logit_rows, adapter, prompt_length, self.media)
 
 
 def _trial(
@@ -167,10 +173,7 @@ def _trial_rows(loaded: LoadedModel, length: int, image_prompt: Prompt | None) -
 def plain_logits(loaded: LoadedModel, tokens: list[int], adapter: str, media: dict[str, Tensor]) -> Tensor:
     """The logits after each token, from one forward pass with no cache."""
     ids = torch.tensor([tokens], device=loaded.device)
-    inputs = on_device(loaded, media)
-    for name, tensor in inputs.items():
-        if name.endswith("type_ids"):
-            inputs[name] = torch.nn.functional.pad(tensor, (0, len(tokens) - tensor.shape[1]))
+    inputs = on_device(loaded, fitted_media(media, len(tokens)))
     with loaded.adapters.applied([adapter]):
         output = loaded.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs)
     return output.logits[0, -len(tokens) :]

@@ -11,6 +11,7 @@ from endpoint.runners.interface import Segment
 from endpoint.runners.stock.runner import StockRunner
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy
+from tests.runners.shapes import HYBRIDS
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 WINDOWED = tiny.SHAPE | {"sliding_window": 4, "head_dim": 16}
@@ -41,12 +42,22 @@ POOLED = {
 }
 # Under transformers 4 these keep tuples, or need a cache of their own.
 POOLED_ON_NEW_STACK = {"gpt2": SMALL, "gpt_bigcode": SMALL, "gemma2": WINDOWED, "gemma3_text": WINDOWED}
-UNPOOLED = {"mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}}
+UNPOOLED = {"rwkv": {"hidden_size": 32, "num_hidden_layers": 2}}
+if OLD_STACK:
+    UNPOOLED["mamba"] = HYBRIDS["mamba"]
 (UNPOOLED if OLD_STACK else POOLED).update(POOLED_ON_NEW_STACK)
 if "gpt_oss" in CONFIG_MAPPING:
     POOLED["gpt_oss"] = WINDOWED | EXPERTS
-if "lfm2" in CONFIG_MAPPING:
-    UNPOOLED["lfm2"] = tiny.SHAPE | {"layer_types": ["conv", "full_attention"]}
+if "gemma4_text" in CONFIG_MAPPING:
+    # Its last layers read the keys of earlier ones, and its full layers have wider heads.
+    POOLED["gemma4_text"] = WINDOWED | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": 384,
+        "hidden_size_per_layer_input": 8,
+    }
 
 PROMPTS = ["hello", "the quick brown fox jumps over the lazy dog 0 1 0 1", "red green blue"]
 

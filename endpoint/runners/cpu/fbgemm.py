@@ -1,6 +1,7 @@
 """16-bit weights through torch's own FBGEMM, for a machine where the native kernels cannot be built.
 
-The operators are not stable API and need x86, so they are probed before use.
+It reads half the bytes of torch's float32 product. The operators are not stable API and need x86, so they
+are probed before use.
 """
 
 import warnings

@@ -4,41 +4,14 @@ The kernels keep the activations in float32. bitsandbytes rounds them to 8 bits 
 bfloat16 for 4-bit weights on processors with AVX-512 BF16, so there the two give different numbers.
 """
 
-import logging
 from typing import Any
 
 import torch
-from torch import nn
 
 from endpoint.runners.cpu.matrix import CODE_BLOCK, Format, Matrix
 
 # Relative errors: float32's own rounding, and what rounded activations stay well below.
 _SAME, _CLOSE = 1e-5, 0.1
-
-
-def keep_stored_layout(model: nn.Module) -> None:
-    """Call before the first forward pass, in which bitsandbytes would round and rearrange 4-bit weights."""
-    for layer in model.modules():
-        if vars(layer).get("support_avx512bf16_for_cpu"):
-            vars(layer)["support_avx512bf16_for_cpu"] = False
-
-
-def steady_8bit_layers(model: nn.Module) -> None:
-    # bitsandbytes logs this for every layer in every step.
-    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_about_casting)
-    for layer in model.modules():
-        if type(layer).__name__ == "Linear8bitLt":
-            layer.register_forward_pre_hook(_restore_scales)
-
-
-def _is_not_about_casting(record: logging.LogRecord) -> bool:
-    return "inputs will be cast" not in str(record.msg)
-
-
-def _restore_scales(layer: Any, inputs: object) -> None:
-    """On a CPU, DoRA replaces the weight with a copy that has lost them."""
-    if layer.weight.CB is not None and layer.weight.SCB is None:
-        layer.weight.SCB = layer.state.SCB
 
 
 def native_matrix(layer: Any, *, may_differ: bool) -> Matrix | None:

@@ -1,5 +1,6 @@
 """A forward pass whose decoder blocks run in one native call, with no padding and no copy of any history."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.cpu.blocks import NativeBlocks
-from endpoint.runners.interface import Segment
+from endpoint.runners.interface import Segment, UnavailableError
 from endpoint.runners.llama import describe
 from endpoint.runners.passes import flat_logits, run_in_passes
-from endpoint.runners.stock.pool import Pool
+from endpoint.runners.stock.runner import StockRunner
+
+log = logging.getLogger(__name__)
 
 # The output layer runs on as many tokens of each row as any row needs, so a row that needs more goes alone.
 _MOST_SHARED_LOGIT_ROWS = 16
@@ -23,29 +26,43 @@ class NativeRunner:
     draft_tokens = 9
     prefill_chunk = 256
 
-    def __init__(self, loaded: LoadedModel, capacity: int) -> None:
+    def __init__(self, loaded: LoadedModel, capacity: int, max_history: int | None = None) -> None:
+        """Raises `UnavailableError` if the kernels cannot run this model."""
         self._loaded = loaded
         self.capacity = capacity
-        self.passes = 0
-        self._pool = Pool(capacity)
-        self._blocks = self._describe_blocks()
+        self._passes = 0
+        # It shares the pool, and takes over while an adapter is loaded that the kernels cannot run.
+        self._stock = StockRunner(loaded, capacity, max_history)
+        self._blocks: NativeBlocks | None = self._describe_blocks()
+        self._status = "on"
 
     def run(self, segments: Sequence[Segment]) -> Tensor:
+        if self._blocks is None:
+            return self._stock.run(segments)
         return run_in_passes(segments, self._may_join, self._run_pass)
 
     def adapters_changed(self) -> None:
-        self._blocks = self._describe_blocks()
+        # The old description must not be used again, whatever becomes of the new one.
+        self._blocks = None
+        try:
+            self._blocks = self._describe_blocks()
+        except UnavailableError as error:
+            log.warning("The decoder blocks run in torch for as long as an adapter needs it: %s", error)
+            self._status = f"off: {error}"
+        else:
+            self._status = "on"
 
     def info(self) -> dict[str, str]:
-        return {"native": "on"}
+        return {"native": self._status}
 
     def stats(self) -> dict[str, int]:
-        return {"forward_passes": self.passes}
+        return {"forward_passes": self._passes + self._stock.stats()["forward_passes"]}
 
     def _describe_blocks(self) -> NativeBlocks:
         blocks = NativeBlocks(describe(self._loaded.model))
         no_states = torch.empty(0, blocks.key_heads, 0, blocks.head_size, dtype=torch.float32)
-        blocks.attach([self._pool.layer(index, no_states, no_states) for index in range(len(blocks))])
+        pool = self._stock.pool
+        blocks.attach([pool.layer(index, no_states, no_states) for index in range(len(blocks))])
         return blocks
 
     def _may_join(self, members: list[Segment], segment: Segment) -> bool:
@@ -55,7 +72,8 @@ class NativeRunner:
         return self._loaded.adapters.mixable or first.adapter == segment.adapter
 
     def _run_pass(self, segments: Sequence[Segment]) -> Tensor:
-        self.passes += 1
+        assert self._blocks is not None
+        self._passes += 1
         table = torch.from_numpy(_token_table(segments))
         with self._loaded.adapters.applied([segment.adapter for segment in segments]):
             hidden = self._embed(segments)

@@ -1,5 +1,6 @@
 """Compiles a model's repeated decoder block, once for all its layers. What lies around them stays eager."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType
@@ -39,6 +40,9 @@ class BlockCompiler:
         self.graphs = 0
         # While set, the sizes that match the batch's rows or history are compiled as variables.
         self.warming_up = True
+        # Each block as it was when first compiled. An adapter that is loaded later wraps layers of the block
+        # itself, which would have to be compiled again.
+        self._frozen_blocks: dict[nn.Module, nn.Module] = {}
         # torch counts recompiles for each code object, and other models in this process are not ours.
         own_call = FunctionType(_call.__code__.replace(), _call.__globals__)
         self._compiled = torch.compile(own_call, backend=self._compile)
@@ -47,7 +51,7 @@ class BlockCompiler:
         for blocks in list(_block_lists(model, len(pool.layers))):
             for index, block in enumerate(blocks):
                 hide_custom_kernels(block)
-                blocks[index] = _Block(block, index, self).eval()
+                blocks[index] = _CompilableBlock(block, index, self).eval()
         for module in model.modules():
             if hasattr(type(module), "_update_causal_mask"):
                 vars(module)["_update_causal_mask"] = _never_skipping(module._update_causal_mask)
@@ -61,7 +65,9 @@ class BlockCompiler:
             _mark_dynamic([args, kwargs, cache.reads, cache.writes], *cache.reads.shape)
         args = tuple(cache if isinstance(each, CompiledCache) else each for each in args)
         kwargs = {name: cache if isinstance(each, CompiledCache) else each for name, each in kwargs.items()}
-        return self._compiled(block, args, kwargs)
+        if block not in self._frozen_blocks:
+            self._frozen_blocks[block] = _frozen(block)
+        return self._compiled(self._frozen_blocks[block], args, kwargs)
 
     def _compile(self, graph: torch.fx.GraphModule, examples: list[Tensor]) -> Any:
         from torch._inductor.compile_fx import compile_fx
@@ -71,16 +77,28 @@ class BlockCompiler:
         return compile_fx(graph, examples, config_patches={"triton.cudagraphs": False, "size_asserts": False})
 
 
-class _Block(Wrapper):
+class _CompilableBlock(Wrapper):
     def __init__(self, base_layer: nn.Module, index: int, compiler: BlockCompiler) -> None:
         super().__init__(base_layer)
-        self._index, self._compiler = index, compiler
+        self._index = index
+        self._compiler = compiler
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         cache = _compiled_cache(args, kwargs)
         if cache is None:
             return self.base_layer(*args, **kwargs)
         return self._compiler.run(self.base_layer, _BlockCache(cache, self._index), args, kwargs)
+
+
+def _frozen(module: nn.Module) -> nn.Module:
+    """A copy of the tree of modules that shares every tensor with it."""
+    if not module._modules:
+        return module
+    twin = copy.copy(module)
+    twin._modules = {
+        name: None if child is None else _frozen(child) for name, child in module._modules.items()
+    }
+    return twin
 
 
 def _call(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from endpoint.runners.probe import distance, first_line, rounding
 from endpoint.runners.slots import JUNK_SLOT, RESERVED_SLOTS
 from endpoint.runners.stock.blocks import BlockCompiler, CompiledCache
 from endpoint.runners.stock.graphs import RecordedStep, waits_on_device
-from endpoint.runners.stock.runner import Inputs, StockRunner, build_inputs
+from endpoint.runners.stock.runner import Inputs, StockRunner
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,9 @@ _SHORTEST_RECORDED_HISTORY = 256
 class CompiledRunner(StockRunner):
     """Compiled blocks with a dynamic batch and history, and on a GPU, CUDA graphs of the whole step."""
 
-    def __init__(self, loaded: LoadedModel, capacity: int, max_history: int, context_length: int) -> None:
+    def __init__(
+        self, loaded: LoadedModel, capacity: int, max_history: int | None, context_length: int
+    ) -> None:
         super().__init__(loaded, capacity, max_history)
         # A pass with a draft is never compiled.
         self.draft_tokens = 0
@@ -39,8 +41,7 @@ class CompiledRunner(StockRunner):
         self._failure: str | None = None
         # The slots of the sequences that were in a failed compiled step, by identity. Those stay eager.
         self._suspects: WeakValueDictionary[int, array[int]] = WeakValueDictionary()
-        # The first pass allocates the pool, which the compiled blocks are tied to.
-        super()._padded_logits(self._trial(token=0, rows=1))
+        self.allocate_pool()
         try:
             self._warm_up()
         except torch.OutOfMemoryError:
@@ -73,12 +74,12 @@ class CompiledRunner(StockRunner):
             else:
                 self._steps += 1
                 return logits
-        return super()._padded_logits(segments)
+        return self._eager_logits(segments)
 
     def _is_compilable(self, segment: Segment) -> bool:
         return (
             segment.count == 1
-            and not segment.media
+            and not segment.has_images
             and segment.adapter in self._loaded.adapters.numbers
             and segment.identity not in self._suspects
         )
@@ -115,11 +116,13 @@ class CompiledRunner(StockRunner):
 
     def _trial(self, token: int, rows: int, slot: int = RESERVED_SLOTS) -> list[Segment]:
         """The rows are alike, so they can share a slot. Nobody owns the first one while loading."""
-        segment = Segment([token], array("q", [slot]), 0, 1, 1, self._loaded.adapters.default)
+        adapters = self._loaded.adapters
+        adapter = adapters.default if adapters.default in adapters.numbers else next(iter(adapters.numbers))
+        segment = Segment([token], array("q", [slot]), 0, 1, 1, adapter)
         return [segment] * rows
 
     def _compare_with_eager(self, segments: list[Segment]) -> None:
-        error = float(distance(self._compiled_logits(segments), super()._padded_logits(segments)))
+        error = float(distance(self._compiled_logits(segments), self._eager_logits(segments)))
         if not error <= rounding(self._loaded):
             raise RuntimeError(f"its logits differ from eager ones by {error:.2%}")
 
@@ -136,7 +139,7 @@ class CompiledRunner(StockRunner):
             # Each shape records a CUDA graph of its own, so keep them few.
             rows = _bucket(rows)
             length = _bucket(max(length, _SHORTEST_RECORDED_HISTORY))
-        inputs = build_inputs(segments, torch.device("cpu"), rows, min(length, self._context_length))
+        inputs = self._inputs(segments, torch.device("cpu"), rows, min(length, self._context_length))
         numbers = [self._loaded.adapters.numbers[segment.adapter] for segment in segments]
         numbers += numbers[:1] * (rows - len(segments))
         return torch.cat([torch.tensor(numbers)[:, None], *inputs], 1)

@@ -1,6 +1,7 @@
 """The key/value pool, and the `Cache` through which an unmodified model uses it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,6 +9,13 @@ from torch import Tensor
 
 from endpoint.model.compat import CacheBase
 from endpoint.runners.slots import RESERVED_SLOTS, ZERO_SLOT
+
+
+def bytes_per_row(tensors: Iterable[Tensor]) -> Counter[torch.device]:
+    sizes: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        sizes[tensor.device] += tensor[0].nbytes
+    return sizes
 
 
 class Pool:
@@ -23,11 +31,7 @@ class Pool:
         return self.layers[index]
 
     def bytes_per_slot(self) -> Counter[torch.device]:
-        sizes: Counter[torch.device] = Counter()
-        for layer in self.layers.values():
-            for store in layer:
-                sizes[store.device] += store[0].nbytes
-        return sizes
+        return bytes_per_row(store for layer in self.layers.values() for store in layer)
 
     def _allocate(self, states: Tensor) -> Tensor:
         # Left unfilled, so that on a CPU only the slots in use take memory.
@@ -48,7 +52,9 @@ class PooledCache(CacheBase):
     def __init__(self, pool: Pool, reads: Tensor, writes: Tensor) -> None:
         super().__init__()
         # Sizes are always read from these: a compiled block would take stored ints for constants.
-        self.pool, self.reads, self.writes = pool, reads, writes
+        self.reads = reads
+        self.writes = writes
+        self.pool = pool
 
     def __bool__(self) -> bool:
         return True

@@ -10,11 +10,11 @@ import torch
 from torch._dynamo.utils import counters
 
 from benchmarks import gpu as gpu_benchmark
-from endpoint import EndpointHandler
+from endpoint import EndpointHandler, GenerationError
 from endpoint.engine.loop import Engine
 from endpoint.model import compat
-from endpoint.runners.stock import compiled
-from endpoint.runners.stock import graphs as recording
+from endpoint.runners.stock import compiled, graphs
+from endpoint.runners.stock.blocks import CompiledCache
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy, settled, token_ids
 from tests.device import HostReads, Tape, TapeRecorder
@@ -35,7 +35,7 @@ def taped(monkeypatch, traced_only):
     monkeypatch.setenv("ENDPOINT_NATIVE", "off")  # A tape sees only torch's own operators.
     monkeypatch.setattr(compiled, "_on_one_gpu", lambda loaded: True)
     monkeypatch.setattr(compiled, "waits_on_device", lambda run: Tape(run).waits())
-    monkeypatch.setattr(recording, "Recorder", TapeRecorder)
+    monkeypatch.setattr(graphs, "Recorder", TapeRecorder)
 
 
 @pytest.fixture(scope="module")
@@ -74,8 +74,8 @@ def test_a_compiled_step_runs_and_new_lengths_do_not_recompile(half_precision, d
     folder, model = half_precision
     with EndpointHandler(folder, compile="on", device=device, dtype="float32") as handler:
         assert handler.info()["compile"] == "on"
-        graphs = handler.info()["stats"]["compiled_graphs"]
-        assert graphs == 2, "one for a lone row and one for more, whatever the number of layers"
+        count = handler.info()["stats"]["compiled_graphs"]
+        assert count == 2, "one for a lone row and one for more, whatever the number of layers"
         calls = [
             (["~" * 5], 4),
             (["~" * 37], 9),
@@ -89,7 +89,7 @@ def test_a_compiled_step_runs_and_new_lengths_do_not_recompile(half_precision, d
                 tokens = thread.submit(greedy_ids, handler, prompts, budget).result()
             assert tokens == [plain_greedy(model, prompt, budget) for prompt in prompts]
         stats = settled(handler)
-        assert (handler.info()["compile"], stats["compiled_graphs"]) == ("on", graphs)
+        assert (handler.info()["compile"], stats["compiled_graphs"]) == ("on", count)
         assert stats["compiled_steps"] >= sum(budget - 1 for _, budget in calls)
         assert bool(stats["cuda_graphs"]) == (device == "cuda")
 
@@ -98,7 +98,7 @@ def test_a_compiled_step_runs_and_new_lengths_do_not_recompile(half_precision, d
     with EndpointHandler(folder, compile="on", device=device, dtype="float32", cache_tokens=777) as handler:
         assert greedy_ids(handler, ["hello"]) == [plain_greedy(model, "hello")]
     since = counters["inductor"] - before
-    assert (since["fxgraph_cache_hit"], since["fxgraph_cache_miss"]) == (graphs, 0)
+    assert (since["fxgraph_cache_hit"], since["fxgraph_cache_miss"]) == (count, 0)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +161,33 @@ def test_any_adapter_is_compiled_when_it_is_the_default(tiny_folder, tmp_path, t
         assert settled(handler)["compiled_steps"] >= 11
 
 
+def test_a_fault_in_a_compiled_step_stays_with_its_request(half_precision, traced_only, caplog):
+    folder, model = half_precision
+    poison = tiny.make_tokenizer().encode("~")[0]
+
+    def refuse_poison(module, inputs):
+        if (inputs[0] == poison).any():
+            raise RuntimeError("injected")
+
+    def refuse_compiled(module, args, kwargs):
+        if any(isinstance(each, CompiledCache) for each in kwargs.values()):
+            raise RuntimeError("broken for everyone")
+
+    with EndpointHandler(folder, compile="on", device="cpu") as handler:
+        assert "the faster native kernels are off" in caplog.text
+        served = handler.service.loaded.model
+        served.get_input_embeddings().register_forward_pre_hook(refuse_poison)
+        with pytest.raises(GenerationError, match="injected"):
+            greedy_ids(handler, ["~"])
+        assert greedy_ids(handler, ["hello"]) == [plain_greedy(model, "hello")]
+        assert handler.info()["compile"] == "on"
+        assert settled(handler)["compiled_steps"] >= 11
+
+        served.register_forward_pre_hook(refuse_compiled, with_kwargs=True)
+        assert greedy_ids(handler, ["red"]) == [plain_greedy(model, "red")]
+        assert handler.info()["compile"] == "failed: RuntimeError: broken for everyone"
+
+
 def test_recordings_are_few_and_follow_a_growing_history(half_precision, taped):
     folder, model = half_precision
     with EndpointHandler(folder, compile="on", device="cpu", max_total_tokens=300) as handler:
@@ -187,8 +214,8 @@ def test_a_recording_that_gives_stale_logits_is_caught_while_loading(half_precis
 
 
 def test_a_replay_leaves_earlier_logits_alone(monkeypatch):
-    monkeypatch.setattr(recording, "Recorder", TapeRecorder)
-    step = recording.RecordedStep(lambda table: table * 2, torch.device("cpu"))
+    monkeypatch.setattr(graphs, "Recorder", TapeRecorder)
+    step = graphs.RecordedStep(lambda table: table * 2, torch.device("cpu"))
     results = [step(torch.tensor([[value]])) for value in (1, 2, 3)]
     assert [result.item() for result in results] == [2, 4, 6]
 

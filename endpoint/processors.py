@@ -9,16 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from endpoint.decoding.aligned.asap import weighed
 from endpoint.decoding.aligned.trie import Cursor, Trie
-from endpoint.decoding.logits import NEVER, Floats, Mask, only
-from endpoint.decoding.protocol import Path
+from endpoint.decoding.logits import IMPOSSIBLE, Mask, only
+from endpoint.decoding.reference import LegalOdds, steered
 from endpoint.errors import RequestError
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
+
+_Tokens = tuple[int, ...]
 
 
 @lru_cache(maxsize=4)
@@ -28,8 +29,8 @@ def _grammars(tokenizer: Any, size: int, end_tokens: frozenset[int]) -> GrammarC
 
 @dataclass
 class _Row:
-    prompt: Path
-    path: Path
+    prompt: _Tokens
+    path: _Tokens
     # None once the row has ended, or beam search has carried it out of the grammar.
     matcher: Matcher | None
     allowed: Mask | None = None
@@ -89,7 +90,7 @@ class GrammarLogitsProcessor:
                     "grammar", "needs text that this model has no token for; allow other characters"
                 )
 
-    def _continued(self, ids: Path, last: dict[Path, _Row]) -> _Row | None:
+    def _continued(self, ids: _Tokens, last: dict[_Tokens, _Row]) -> _Row | None:
         assert self._grammar is not None
         if parent := last.get(ids[:-1]):
             prompt, new, matcher = parent.prompt, ids[-1:], parent.matcher and parent.matcher.copy()
@@ -125,9 +126,9 @@ class AlignedLogitsProcessor(GrammarLogitsProcessor):
     ) -> None:
         super().__init__(grammar, tokenizer, eos_token_id)
         self._room = max_bytes
-        self._tries: dict[Path, Trie] = {}
+        self._tries: dict[_Tokens, Trie] = {}
         # For each row of the last call, its place in the trie and its legal tokens' log-probabilities.
-        self._places: dict[Path, tuple[Cursor, Floats]] = {}
+        self._places: dict[_Tokens, tuple[Cursor, LegalOdds]] = {}
 
     def reset(self) -> None:
         """Starts a new sample, and keeps what was learned."""
@@ -144,8 +145,9 @@ class AlignedLogitsProcessor(GrammarLogitsProcessor):
         weights = torch.log_softmax(scores.detach().float(), -1).cpu().numpy()
         for row, logprobs in zip(self._rows, weights, strict=True):
             assert row.allowed is not None
-            ids, legal = row.prompt + row.path, only(logprobs, row.allowed)
-            logprobs[:] = legal
+            ids = row.prompt + row.path
+            legal = LegalOdds(only(logprobs, row.allowed), float)
+            logprobs[:] = legal.vector
             if not row.path:
                 cursor = Cursor(self._tries.setdefault(row.prompt, Trie(self._claim)))
             elif row.matcher and ids[:-1] in before:
@@ -153,9 +155,9 @@ class AlignedLogitsProcessor(GrammarLogitsProcessor):
                 cursor.take(ids[-1], before[ids[:-1]][1])
             else:
                 continue
-            cursor.observe(legal, float)
+            cursor.observe(legal)
             self._places[ids] = cursor, legal
-            if (aligned := weighed(legal, cursor.node)).max() > NEVER:
+            if (aligned := steered(legal.vector, cursor.weighted(None))).max() > IMPOSSIBLE:
                 logprobs[:] = aligned
         continued = {ids[:-1] for ids in self._places}
         for ids in before.keys() - continued:

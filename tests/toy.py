@@ -10,6 +10,7 @@ from scipy import stats
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from endpoint.decoding import reference
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
 from endpoint.decoding.task import Task
@@ -70,14 +71,22 @@ class Toy:
         self.drive(decode(self.task(grammar, alignment, n, **options), trie, events.append))
         return collect(events)[0]
 
+    def answer(self, questions):
+        asked = [(each, self.logits(tuple(each.path))) for each in questions if each.answer is None]
+        self.calls += len({question.path for question, _ in asked})
+        for question, logits in asked:
+            reference.answer(question, logits)
+
     def drive(self, decoder, steps=math.inf):
+        """Returns the decoder's result, if it ends within `steps`."""
         try:
-            paths = next(decoder)
+            questions = next(decoder)
             while steps > 0:
-                self.calls, steps = self.calls + len(paths), steps - 1
-                paths = decoder.send({path: self.logits(path) for path in paths})
-        except StopIteration:
-            pass
+                steps -= 1
+                self.answer(questions)
+                questions = next(decoder)
+        except StopIteration as stop:
+            return stop.value
 
 
 def texts(reply):

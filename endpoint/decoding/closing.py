@@ -1,15 +1,17 @@
 """Steering a JSON value to a valid ending before its token budget runs out."""
 
 from collections import Counter
-from collections.abc import Generator
 from weakref import WeakKeyDictionary
 
-from endpoint.decoding.logits import Floats
-from endpoint.decoding.protocol import Path
+from endpoint.decoding.protocol import Decoder
+from endpoint.decoding.questions import Pause
+from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenPath
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
-from endpoint.grammar.vocabulary import Vocabulary
+
+Tokens = tuple[int, ...]
 
 _QUOTE, _BACKSLASH = b'"\\'
 _ALPHANUMERIC = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -30,23 +32,28 @@ _MOST_REMEMBERED = 64
 class Closer:
     """Follows one sample. Searching is costly, so it looks ahead less often the more room there is."""
 
-    def __init__(self, vocabulary: Vocabulary, grammar: Grammar) -> None:
+    def __init__(self, task: Task) -> None:
+        vocabulary, grammar, self._task = task.vocabulary, task.grammar, task
+        assert grammar is not None
         self._vocabulary, self._hopeless = vocabulary, _hopeless.setdefault(grammar, set())
         self._view = ByteView.of(vocabulary)
         # The ending found last, and its tokens.
-        self._last: tuple[bytes, Path] = b"", ()
-        self._here: Path = ()
+        self._last: tuple[bytes, Tokens] = b"", ()
+        self._here = task.start
         self._wait = self._failures = 0
         self._lost = False
 
-    def instead_of(
-        self, token: int, matcher: Matcher, path: Path, data: bytes, room: int
-    ) -> Generator[Path, Floats, Path | None]:
-        """The ending to write now, if after `token` none would fit in `room` tokens."""
+    def is_due(self, token: int) -> bool:
+        """Counts a token, and says whether to look for an ending after it."""
         self._wait -= 1
-        if self._wait > 0 or self._failures >= _MOST_FAILED_SEARCHES or token in self._vocabulary.end_tokens:
-            return None
-        if path or (token, room) not in self._hopeless:
+        gave_up = self._failures >= _MOST_FAILED_SEARCHES
+        return self._wait <= 0 and not gave_up and token not in self._task.ending_tokens
+
+    def instead_of(
+        self, token: int, matcher: Matcher, path: TokenPath, data: bytes, room: int
+    ) -> Decoder[Tokens | None]:
+        """The ending to write now, if after `token` none would fit in `room` tokens."""
+        if data or (token, room) not in self._hopeless:
             self._here, after = path, matcher.copy()
             after.consume(token)
             ending = yield from self._ending(after, data, self._vocabulary.pieces[token], room - 1)
@@ -58,13 +65,13 @@ class Closer:
             # This token can have put an ending out of reach only if one was in reach before.
             if not self._lost and (ending := (yield from self._ending(matcher, data, b"", room))) is not None:
                 return ending
-            if not path and len(self._hopeless) < _MOST_REMEMBERED:
+            if not data and len(self._hopeless) < _MOST_REMEMBERED:
                 self._hopeless.add((token, room))
         # The model may yet take a shorter way than the search did.
         self._failures, self._wait, self._lost = self._failures + 1, room // 3, True
         return None
 
-    def _adapted(self, matcher: Matcher, piece: bytes, room: int) -> Path | None:
+    def _adapted(self, matcher: Matcher, piece: bytes, room: int) -> Tokens | None:
         """The last ending, less what `piece` has just written of it. Most tokens need no more than that."""
         text, tokens = self._last
         written = b"".join(piece.split())
@@ -75,7 +82,7 @@ class Closer:
 
     def _ending(
         self, matcher: Matcher, data: bytes, piece: bytes, room: int
-    ) -> Generator[Path, Floats, Path | None]:
+    ) -> Decoder[Tokens | None]:
         if matcher.complete:
             return ()
         if adapted := self._adapted(matcher, piece, room):
@@ -93,13 +100,13 @@ class Closer:
 
     def _search(
         self, matcher: Matcher, data: bytes, room: int, attempt: int
-    ) -> Generator[Path, Floats, bytes]:
+    ) -> Decoder[bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
         limit, recount, forced = _BYTES_PER_TOKEN * room, room, False
         while not matcher.complete and len(found) < limit:
             if found and len(found) % _BYTES_BETWEEN_PAUSES == 0:
-                yield self._here
+                yield (Pause(path=self._here),)
                 if len(found) >= recount:
                     spent = len(fewest_tokens(self._vocabulary, bytes(found)) or ())
                     if spent > room + _CUT_WORD_TOKENS:

@@ -1,7 +1,7 @@
 """Taking the texts already drawn out of a language."""
 
-from endpoint.decoding.logits import Mask
 from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenMask
 from endpoint.grammar.spelling import ids_by_piece
 
 
@@ -51,11 +51,11 @@ class Drawn:
         node = self._find(data)
         return node is not None and node.spent
 
-    def restrict(self, data: bytes, allowed: Mask) -> Mask:
-        """`allowed` without the tokens that could only lead from `data` to a text already drawn."""
+    def restrict(self, data: bytes, mask: TokenMask) -> TokenMask:
+        """`mask` without the tokens that could only lead from `data` to a text already drawn."""
         if (start := self._find(data)) is None:
-            return allowed
-        allowed, ids = allowed.copy(), ids_by_piece(self._task.vocabulary)
+            return mask
+        allowed, ids = mask.flags.copy(), ids_by_piece(self._task.vocabulary)
         if start.drawn:
             allowed[self._task.end_ids] = False
         pending = [(start, b"")]
@@ -66,7 +66,7 @@ class Drawn:
             for byte, child in node.next.items():
                 if (longer := piece + bytes([byte])) in ids:
                     pending.append((child, longer))
-        return allowed
+        return TokenMask.of(allowed)
 
     def _find(self, data: bytes) -> _Prefix | None:
         node = self._root

@@ -1,6 +1,6 @@
-"""From logits to one token. Everything is NumPy on the host, so a step waits on the device only once."""
+"""From one row of logits to one token, in NumPy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,60 +8,74 @@ from numpy.typing import NDArray
 from endpoint.request import Sampling
 
 Floats = NDArray[np.floating]
+Ids = NDArray[np.intp]
 Mask = NDArray[np.bool_]
-NEVER = -np.inf
+IMPOSSIBLE = -np.inf
 
-_BLOCK = 256
-_NEVER_BITS = np.float32(NEVER).view(np.int32)
+# A running sum over a whole vocabulary is slow, so a draw first chooses a block of this many ids.
+BLOCK = 256
+_IMPOSSIBLE_BITS = np.float32(IMPOSSIBLE).view(np.int32)
 
 
 def log_sum(logs: Floats) -> float:
-    peak = logs.max(initial=NEVER)
-    return NEVER if peak == NEVER else float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
+    peak = logs.max(initial=IMPOSSIBLE)
+    return IMPOSSIBLE if peak == IMPOSSIBLE else float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
 
 
 def only(scores: Floats, allowed: Mask) -> Floats:
     # Plus or minus infinity, by the sign bit. np.where branches on each token, and is up to ten times slower.
     ceilings = np.left_shift(allowed, 31, dtype=np.int32)
-    ceilings ^= _NEVER_BITS
+    ceilings ^= _IMPOSSIBLE_BITS
     return np.minimum(scores, ceilings.view(np.float32))
 
 
-def best(scores: Floats, count: int) -> NDArray[np.intp]:
+def best(scores: Floats, count: int) -> Ids:
     """The ids of up to `count` highest scores that are possible at all, best first."""
-    ids = np.flatnonzero(scores > NEVER)
+    ids = np.flatnonzero(scores > IMPOSSIBLE)
     if len(ids) > count:
         ids = ids[np.argpartition(scores[ids], -count)[-count:]]
     return ids[np.argsort(-scores[ids], kind="stable")]
 
 
-def draw(logs: Floats, rng: np.random.Generator) -> int | None:
+def uniforms_per_draw(size: int) -> int:
+    return 2 if size > BLOCK else 1
+
+
+def take_uniforms(rng: np.random.Generator, size: int) -> tuple[float, float]:
+    """The numbers that `draw` would take among `size` tokens: for the block, and for the id within it."""
+    numbers = rng.random(uniforms_per_draw(size)).tolist()
+    return numbers[0], numbers[-1]
+
+
+def draw(logs: Floats, uniform: Callable[[], float]) -> int | None:
     """An index in proportion to exp(logs), or None if all are impossible."""
-    peak = logs.max(initial=NEVER)
-    if peak == NEVER:
+    peak = logs.max(initial=IMPOSSIBLE)
+    if peak == IMPOSSIBLE:
         return None
-    weights, start = np.exp(logs - peak), 0
-    if len(weights) > _BLOCK:
-        # A running sum over a whole vocabulary is slow, so choose a block first.
-        start = _BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), rng)
-    return start + _pick(weights[start : start + _BLOCK] if len(weights) > _BLOCK else weights, rng)
+    weights = np.exp(logs - peak)
+    start = 0
+    if len(weights) > BLOCK:
+        start = BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), BLOCK)), uniform())
+    return start + _pick(weights[start : start + BLOCK], uniform())
 
 
-def _pick(weights: Floats, rng: np.random.Generator) -> int:
+def _pick(weights: Floats, uniform: float) -> int:
     totals = weights.cumsum(dtype=np.float64)
-    return int(totals.searchsorted((1 - rng.random()) * totals[-1]))
+    return int(totals.searchsorted((1 - uniform) * totals[-1]))
 
 
-def penalize(logits: Floats, options: Sampling, prompt: NDArray[np.intp], output: Sequence[int]) -> Floats:
+def penalize(logits: Floats, options: Sampling, prompt: Ids, output: Ids | None) -> Floats:
     """A copy of `logits` after biases and penalties. `prompt` holds the prompt's distinct ids."""
     scores = logits.copy()
     for token, bias in options.logit_bias:
         scores[token] += bias
+    if output is None:
+        return scores
     if options.repetition_penalty not in (None, 1):
-        seen = np.concatenate([prompt, np.array(output, dtype=np.intp)])
+        seen = np.concatenate([prompt, output])
         before, penalty = scores[seen], np.float32(options.repetition_penalty)
         scores[seen] = np.where(before < 0, before * penalty, before / penalty)
-    if output and (options.frequency_penalty or options.presence_penalty):
+    if options.frequency_penalty or options.presence_penalty:
         seen, counts = np.unique(output, return_counts=True)
         scores[seen] -= counts * (options.frequency_penalty or 0) + (options.presence_penalty or 0)
     return scores
@@ -70,7 +84,7 @@ def penalize(logits: Floats, options: Sampling, prompt: NDArray[np.intp], output
 def warp(scores: Floats, options: Sampling) -> Floats:
     """Temperature, then top-k, top-p, min-p and typical-p, in transformers' order. Not normalised."""
     peak = scores.max()
-    if peak == NEVER:
+    if peak == IMPOSSIBLE:
         return scores
     scores = scores - peak
     if options.temperature not in (None, 1):
@@ -97,7 +111,7 @@ def _nucleus_floor(scores: Floats, top_p: float) -> float:
 
 
 def _typical(scores: Floats, mass: float) -> Mask:
-    ids = np.flatnonzero(scores > NEVER)
+    ids = np.flatnonzero(scores > IMPOSSIBLE)
     logs = scores[ids] - log_sum(scores)
     odds = np.exp(logs)
     distance = np.abs(logs - (odds * logs).sum())

@@ -1,39 +1,44 @@
 """Plain and masked sampling: at each step, draw among the tokens that the grammar allows."""
 
 import itertools
-from collections.abc import Callable, Collection, Generator
-from functools import cached_property
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
 from endpoint.decoding.closing import Closer
-from endpoint.decoding.drafting import Guesser
-from endpoint.decoding.logits import NEVER, Floats, Mask, draw, only, warp
+from endpoint.decoding.drafting import Drafter
+from endpoint.decoding.logits import uniforms_per_draw
 from endpoint.decoding.outbox import Outbox
-from endpoint.decoding.protocol import Guessable, Path, Steps, TimeUp, Walk, together
-from endpoint.decoding.sample import Draft, Odds
-from endpoint.decoding.task import Task
+from endpoint.decoding.protocol import Decoder, Questions, TimeUp, ask, together
+from endpoint.decoding.questions import Draw, Outcome, Question, Score
+from endpoint.decoding.sample import SampleState, grammar_mask
+from endpoint.decoding.task import Closing, Task
+from endpoint.decoding.tokens import TokenMask, TokenPath
+from endpoint.grammar.spelling import takes
 
-# Appends a token to the draft, or returns False if `distinct` has left it nowhere to go.
-Advance = Generator[Path, Floats, bool]
+# Appends a token to the sample, or returns False if `distinct` has left it nowhere to go.
+Advance = Callable[[], Decoder[bool]]
 
 _STREAM = 0
+# A long forced run still draws every so many tokens, which lets other requests run.
 _LONGEST_RUN = 32
+_UNIFORMS_AT_ONCE = 64
 
 
-def sample_masked(task: Task, outbox: Outbox) -> Steps:
-    def walk(number: int) -> Walk:
-        sample = _Sample(task, outbox, task.rng(_STREAM, number))
-        return stream_draft(sample.draft, sample.advance, outbox, "mask")
+def sample_masked(task: Task, outbox: Outbox) -> Decoder[None]:
+    def walk(number: int) -> Decoder[None]:
+        masked = _MaskedWalk(task, outbox, task.rng(_STREAM, number))
+        return stream_sample(masked.sample, masked.advance, outbox, "mask")
 
     return never_rejecting(task, outbox, walk)
 
 
-def never_rejecting(task: Task, outbox: Outbox, walk: Callable[[int], Walk]) -> Steps:
+def never_rejecting(task: Task, outbox: Outbox, walk: Callable[[int], Decoder[None]]) -> Decoder[None]:
     """Runs one walk for each missing sample, and more if `distinct` discards some."""
     numbers = itertools.count()
 
-    def launch(waiting: Collection[Path]) -> Walk | None:
+    def launch(waiting: Collection[Questions]) -> Decoder[None] | None:
         if outbox.missing <= (len(waiting) if task.distinct else 0):
             return None
         number = next(numbers)
@@ -44,110 +49,172 @@ def never_rejecting(task: Task, outbox: Outbox, walk: Callable[[int], Walk]) -> 
 
 def launches_per_step(task: Task) -> int:
     """A walk through a known trie needs no logits, so without a bound they would keep the model thread."""
-    return 64 if task.alignment == "mask" else min(64, max(1, 8192 // task.max_new_tokens))
+    if task.alignment == "mask":
+        return max(64, task.width)
+    return min(64, max(1, 8192 // max(1, task.max_new_tokens)))
 
 
-def stream_draft(draft: Draft, advance: Callable[[], Advance], outbox: Outbox, method: str) -> Walk:
+def stream_sample(sample: SampleState, advance: Advance, outbox: Outbox, method: str) -> Decoder[None]:
     try:
-        while draft.reason is None:
-            outbox.stream(draft)
+        while sample.reason is None:
+            outbox.stream(sample)
             if not (yield from advance()):
                 outbox.attempts += 1
                 return
     except TimeUp:
-        draft.close("time")
+        sample.close("time")
     outbox.attempts += 1
-    outbox.finish(draft, method)
+    outbox.finish(sample, method)
 
 
-def masked_token(task: Task, odds: Odds, allowed: Mask | None, rng: np.random.Generator) -> int:
-    """The mask comes before temperature and truncation, so they always leave something to draw."""
-    scores = odds.scores if allowed is None else only(odds.scores, allowed)
-    if scores.max() == NEVER and allowed is not None:
-        # The grammar outranks `min_new_tokens`, and a model that rules out every legal token.
-        scores = only(np.maximum(odds.logits, np.float32(-1e30)), allowed)
-    token = draw(warp(scores, task.sampling), rng) if task.sampling.do_sample else int(scores.argmax())
-    assert token is not None
-    return token
+class _Uniforms:
+    """A generator's numbers, which can be looked at before it is known whether a draw will use them."""
+
+    def __init__(self, rng: np.random.Generator, per_draw: int) -> None:
+        self._rng = rng
+        self._per_draw = per_draw
+        self._numbers: list[float] = []
+
+    def peek(self, draws_before: int) -> tuple[float, float]:
+        first = draws_before * self._per_draw
+        while len(self._numbers) < first + self._per_draw:
+            self._numbers += self._rng.random(_UNIFORMS_AT_ONCE).tolist()
+        return self._numbers[first], self._numbers[first + self._per_draw - 1]
+
+    def use(self) -> None:
+        del self._numbers[: self._per_draw]
 
 
-def remaining(draft: Draft, outbox: Outbox, allowed: Mask | None) -> Mask | None:
-    """`allowed`, less what `distinct` rules out."""
-    return outbox.drawn.restrict(draft.data, allowed) if outbox.drawn and allowed is not None else allowed
+class _MaskedWalk:
+    """Draws one sample. A forced token uses no random number, whether or not its logits are asked for."""
 
-
-class _Next(Guessable):
-    draft: Draft
-    outbox: Outbox
-    guesser: Guesser
-
-    @cached_property
-    def allowed(self) -> Mask | None:
-        return remaining(self.draft, self.outbox, self.draft.allowed())
-
-    def guess(self, limit: int) -> Path:
-        return self.guesser.guess(self.allowed, limit)
-
-    def meanwhile(self) -> None:
-        _ = self.allowed
-
-
-class _Sample:
     def __init__(self, task: Task, outbox: Outbox, rng: np.random.Generator) -> None:
-        self._task, self._outbox, self._rng = task, outbox, rng
-        self.draft = Draft(task)
-        self._guesser, self._was_forced = Guesser(task, self.draft), False
-        self._closer = (
-            Closer(task.vocabulary, task.grammar)
-            if task.grammar and task.json and not task.stop_endings
-            else None
-        )
+        self._task = task
+        self._outbox = outbox
+        self.sample = SampleState(task)
+        self._uniforms = _Uniforms(rng, uniforms_per_draw(task.vocabulary.size))
+        self._drafter = Drafter(task)
+        self._closer = _closer_for(task)
+        self._was_forced = False
+        # The questions that follow the drafted tokens, the next one last.
+        self._ahead: list[Draw] = []
 
-    def advance(self) -> Advance:
-        task, draft = self._task, self.draft
-        path = _Next(draft.path)
-        path.draft, path.outbox, path.guesser = draft, self._outbox, self._guesser
+    def advance(self) -> Decoder[bool]:
+        task, sample = self._task, self.sample
+        question = self._next_question()
         # Asking before the mask is known wastes a pass only at the start of a forced run.
-        logits = (yield path) if task.overlaps and not self._was_forced else None
-        allowed = path.allowed
-        if allowed is not None and not allowed.any():
+        if task.overlaps and not self._was_forced and question.answer is None:
+            yield (question,)
+        question.prepare()
+        options = self._only_options(question.mask)
+        if options == []:
             return False
-        odds, token = None, _forced(task, allowed)
-        self._was_forced = token is not None
-        # A long forced run still comes back to the engine now and then, which lets other requests run.
-        pause = len(draft.path) % _LONGEST_RUN == _LONGEST_RUN - 1
-        if task.scored or pause or token is None:
-            odds = Odds(task, draft.path, (yield path) if logits is None else logits, allowed)
-            token = masked_token(task, odds, allowed, self._rng)
-        if self._closer and draft.matcher:
-            room = task.max_new_tokens - len(draft.path)
-            ending = yield from self._closer.instead_of(token, draft.matcher, draft.path, draft.data, room)
+        self._was_forced = options is not None
+        draws = options is None or _ends_a_run(len(sample.steps))
+        if options and not (draws or task.scored or question.recorded):
+            outcome = Outcome(options[0])
+        else:
+            outcome = question.answer or (yield from ask(question))
+        if draws:
+            self._uniforms.use()
+        closer, matcher = self._closer, sample.matcher
+        if closer and matcher and closer.is_due(outcome.token):
+            room = task.max_new_tokens - len(sample.steps)
+            ending = yield from closer.instead_of(outcome.token, matcher, sample.path, sample.data, room)
             if ending is not None:
                 yield from self._end_early(ending)
                 return True
-        self._push(token, odds)
-        if draft.reason == "length" and _forced(task, draft.allowed()) in task.vocabulary.end_tokens:
-            draft.reason = "eos_token"  # Nothing was cut off: only the end token was left.
+        sample.push(*outcome)
+        if sample.reason == "length" and self._only_the_end_is_left():
+            sample.reason = "eos_token"
         return True
 
-    def _end_early(self, ending: Path) -> Walk:
-        task, draft = self._task, self.draft
+    def draft(self, question: Question[Any], limit: int) -> tuple[int, ...]:
+        question.prepare()
+        return self._drafter.draft(self.sample, question.mask, limit)
+
+    def ahead(self, question: Question[Any], draft: tuple[int, ...]) -> list[Draw]:
+        task, sample = self._task, self.sample
+        if task.distinct or task.stop_endings or len(sample.data) < len(task.forced_prefix):
+            return []  # These masks depend on more than the grammar.
+        matcher = sample.matcher.copy() if sample.matcher else None
+        questions: list[Draw] = []
+        draws = 0
+        for count, token in enumerate(draft, 1):
+            if token in task.ending_tokens or (matcher and not takes(matcher, token)):
+                break
+            draws += self._only_options(question.mask) is None or _ends_a_run(len(sample.steps) + count - 1)
+            question = following = self._question(question.path.then(token), draws)
+            following.mask = grammar_mask(task, matcher) if matcher else None
+            if following.output is not None:
+                following.output = np.append(following.output, draft[:count])
+            questions.append(following)
+        self._ahead = questions[::-1]
+        return questions
+
+    def _next_question(self) -> Draw:
+        if self._ahead and self._ahead[-1].path == self.sample.path:
+            return self._ahead.pop()
+        self._ahead = []
+        question = self._question(self.sample.path, 0)
+        question.find_mask = self._mask
+        return question
+
+    def _question(self, path: TokenPath, draws_before: int) -> Draw:
+        task = self._task
+        generated = len(path) - len(task.start)
+        return Draw(
+            task=task,
+            path=path,
+            output=self.sample.output(),
+            uniforms=self._uniforms.peek(draws_before),
+            recorded=generated < task.recorded_steps,
+            is_start=not generated,
+            speculator=self,
+        )
+
+    def _mask(self) -> TokenMask | None:
+        return self._outbox.remaining(self.sample, self.sample.allowed())
+
+    def _only_options(self, mask: TokenMask | None) -> list[int] | None:
+        """The allowed tokens, if the model has no say in the text: there is one, or all of them end it."""
+        if mask is None:
+            return None
+        ends = self._task.ending_tokens
+        tokens = mask.few(len(ends) or 1)
+        if tokens is None or len(tokens) <= 1:
+            return tokens
+        if not ends.issuperset(tokens):
+            return None
+        # The model's own end tokens come first, as a stop token would give another finish reason.
+        return sorted(tokens, key=lambda token: token not in self._task.vocabulary.end_tokens)
+
+    def _only_the_end_is_left(self) -> bool:
+        options = self._only_options(self.sample.allowed())
+        return bool(options and options[0] in self._task.vocabulary.end_tokens)
+
+    def _end_early(self, ending: tuple[int, ...]) -> Decoder[None]:
+        task, sample = self._task, self.sample
         for token in ending:
-            if draft.reason is None:
-                self._push(token, Odds(task, draft.path, (yield draft.path), None) if task.scored else None)
-        if draft.reason is None:
-            draft.close("length")
+            if sample.reason is not None:
+                break
+            if task.scored:
+                score = Score(path=sample.path, tokens=[token], mask=task.drawable, top=task.logprobs or 0)
+                scores = yield from ask(score)
+                sample.push(token, scores.logprobs[0], scores.top)
+            else:
+                sample.push(token)
+        if sample.reason is None:
+            sample.close("length")
 
-    def _push(self, token: int, odds: Odds | None) -> None:
-        if odds and self._task.scored:
-            self.draft.push(token, odds.logprob(token), odds.top())
-        else:
-            self.draft.push(token, None)
 
-
-def _forced(task: Task, allowed: Mask | None) -> int | None:
-    """The next token, if the model has no say in it."""
-    if allowed is None:
+def _closer_for(task: Task) -> Closing | None:
+    if task.stop_endings:
         return None
-    count = np.count_nonzero(allowed)
-    return int(allowed.argmax()) if count == 1 or 0 < count == allowed[task.end_ids].sum() else None
+    if task.closer:
+        return task.closer()
+    return Closer(task) if task.json and task.grammar else None
+
+
+def _ends_a_run(generated: int) -> bool:
+    return generated % _LONGEST_RUN == _LONGEST_RUN - 1

@@ -1,19 +1,35 @@
 """Where a request's samples are numbered and turned into events."""
 
+from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.distinct import Drawn
-from endpoint.decoding.sample import Draft, scored
+from endpoint.decoding.protocol import Decoder, TimeUp
+from endpoint.decoding.sample import SampleState, scored
 from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenMask
 from endpoint.events import Aligned, Event, Finished, Text, Token
+
+# Looks at a finished sample before its `Finished` is sent. It may ask questions, and add extras and warnings.
+Review = Callable[[SampleState], Decoder[None]]
+
+_UNREVIEWED = "max_time: the deadline came before every sample's probabilities were worked out"
 
 
 class Outbox:
-    def __init__(self, task: Task, emit: Callable[[Event], None], trie: Trie | None) -> None:
-        self._task, self._emit, self._trie = task, emit, trie
-        self._live: dict[Draft, tuple[int, int]] = {}
+    def __init__(
+        self, task: Task, emit: Callable[[Event], None], trie: Trie | None, review: Review | None = None
+    ) -> None:
+        self._task = task
+        self._emit = emit
+        self._trie = trie
+        self._review = review
+        # For each sample that is being streamed: its index, and how many of its tokens are sent.
+        self._live: dict[SampleState, tuple[int, int]] = {}
         self._numbered = 0
+        self._unreviewed: deque[tuple[SampleState, Finished]] = deque()
         self.drawn = Drawn(task) if task.distinct else None
         # Attempts since the last sample.
         self.attempts = 0
@@ -28,49 +44,82 @@ class Outbox:
         """How many samples are neither sent nor being streamed."""
         return 0 if self.exhausted else self._task.n - self._numbered
 
-    def stream(self, draft: Draft) -> None:
-        """Sends what is new in a draft that is sure to be kept. With `distinct`, none is."""
-        if self.drawn is None:
-            self._send_tokens(draft)
+    def remaining(self, sample: SampleState, allowed: TokenMask | None) -> TokenMask | None:
+        """`allowed`, less what `distinct` rules out."""
+        if self.drawn is None or allowed is None:
+            return allowed
+        return self.drawn.restrict(sample.data, allowed)
 
-    def finish(self, draft: Draft, method: str, *, exact: bool = False) -> bool:
-        """Sends a finished draft, unless it repeats a text or enough are sent."""
-        assert draft.reason is not None
-        if draft not in self._live and not self.missing:
+    def stream(self, sample: SampleState) -> None:
+        """Sends what is new in a sample that is sure to be kept. With `distinct`, none is."""
+        if self.drawn is None:
+            self._send_tokens(sample)
+
+    def finish(self, sample: SampleState, method: str, *, exact: bool = False) -> bool:
+        """Sends a finished sample, unless it repeats a text or enough are sent."""
+        assert sample.reason is not None
+        if sample not in self._live and not self.missing:
             return False
-        if self.drawn and not self.drawn.add(draft.text, in_language=bool(draft.valid)):
+        if self.drawn and not self.drawn.add(sample.text, in_language=bool(sample.valid)):
             return False
-        index = self._send_tokens(draft)
-        del self._live[draft]
-        if draft.tail:
-            self._emit(Text(index=index, text=draft.tail))
-        aligned = None
-        if self._trie or self.drawn:
-            # After the first, `distinct` draws from what is left, which is no longer the model's odds.
-            exact = exact and (self.drawn is None or (index == 0 and not self._task.stop))
-            bounds = self._trie.bounds() if self._trie else (0.0, 1.0)
-            aligned = Aligned(method, exact, max(1, self.attempts), bounds)
-        self.attempts = 0
-        self._emit(
-            Finished(
-                index=index,
-                generated_text=draft.text,
-                finish_reason=draft.reason,
-                generated_tokens=len(draft.steps),
-                valid=draft.valid,
-                logprob=sum(step.logprob or 0.0 for step in draft.steps) if self._trie else None,
-                alignment=aligned,
-            )
+        index = self._send_tokens(sample)
+        del self._live[sample]
+        if sample.tail:
+            self._emit(Text(index=index, text=sample.tail))
+        finished = Finished(
+            index=index,
+            generated_text=sample.text,
+            finish_reason=sample.reason,
+            generated_tokens=len(sample.steps),
+            valid=sample.valid,
+            logprob=sum(step.logprob or 0.0 for step in sample.steps) if self._trie else None,
+            alignment=self._alignment(index, method, exact),
         )
+        self.attempts = 0
+        if self._review:
+            self._unreviewed.append((sample, finished))
+        else:
+            self._emit(finished)
         return True
 
-    def _send_tokens(self, draft: Draft) -> int:
-        if draft not in self._live:
-            self._live[draft] = self._numbered, 0
+    def next_review(self) -> Decoder[None] | None:
+        return self._reviewing(*self._unreviewed.popleft()) if self._unreviewed else None
+
+    def skip_reviews(self) -> None:
+        """Sends the samples that wait for a review without one, when time is up."""
+        while self._unreviewed:
+            self._emit(self._unreviewed.popleft()[1])
+
+    def _reviewing(self, sample: SampleState, finished: Finished) -> Decoder[None]:
+        assert self._review is not None
+        try:
+            yield from self._review(sample)
+        except TimeUp:
+            sample.warnings.append(_UNREVIEWED)
+        for warning in sample.warnings:
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+        self._emit(replace(finished, **sample.extras))
+
+    def _alignment(self, index: int, method: str, exact: bool) -> Aligned | None:
+        if not (self._trie or self.drawn):
+            return None
+        # After the first, `distinct` draws from what is left, which is no longer the model's odds.
+        if self.drawn and (index > 0 or self._task.stop):
+            exact = False
+        bounds = self._trie.bounds() if self._trie else (0.0, 1.0)
+        return Aligned(method, exact, max(1, self.attempts), bounds)
+
+    def _send_tokens(self, sample: SampleState) -> int:
+        if sample not in self._live:
+            self._live[sample] = self._numbered, 0
             self._numbered += 1
-        index, sent = self._live[draft]
-        for step in draft.steps[sent:]:
-            token = scored(self._task, step.token, step.logprob)
-            self._emit(Token(index=index, token=token, text=step.text, top=step.top))
-        self._live[draft] = index, len(draft.steps)
+        task = self._task
+        index, sent = self._live[sample]
+        for step in sample.steps[sent:]:
+            # A recorded step has a log-probability even when the request did not ask for them.
+            token = scored(task, step.token, step.logprob if task.scored else None)
+            top = tuple(scored(task, *entry) for entry in step.top) if step.top else ()
+            self._emit(Token(index=index, token=token, text=step.text, top=top))
+        self._live[sample] = index, len(sample.steps)
         return index

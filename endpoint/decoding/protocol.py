@@ -1,66 +1,81 @@
-"""How decoders ask for logits.
+"""How decoders talk to an engine.
 
-A decoder is a generator. It yields the paths, each a tuple of tokens after the prompt, whose next logits
-it needs, and is sent those logits. It knows nothing of batches or caches: to append, fork or go back is
-just to yield another path. To yield the same one again costs nothing and lets other requests run.
-When its time is up, `TimeUp` is thrown into it.
+A decoder is a generator. It yields questions, each about the next token after some path, and is resumed
+once all of them are answered. It knows nothing of batches or caches: to append, fork or go back is just
+to ask about another path. When its time is up, `TimeUp` is thrown into it.
 """
 
-from collections.abc import Callable, Collection, Generator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import suppress
+from typing import Any, TypeVar
 
-from endpoint.decoding.logits import Floats
+from endpoint.decoding.questions import Question
 
-Path = tuple[int, ...]
-Steps = Generator[Collection[Path], Mapping[Path, Floats], None]
-# The same for a single path at a time.
-Walk = Generator[Path, Floats, None]
-
-
-class Guessable(Path):
-    """A path whose decoder offers work that an engine may take up or ignore."""
-
-    def guess(self, limit: int) -> Path:
-        """Up to `limit` tokens that may follow, for a pass with room to score them."""
-        raise NotImplementedError
-
-    def meanwhile(self) -> None:
-        """Does what needs no logits, while a device computes them."""
-        raise NotImplementedError
+Result = TypeVar("Result")
+Questions = Sequence[Question[Any]]
+Decoder = Generator[Questions, None, Result]
+Steps = Decoder[None]
 
 
 class TimeUp(Exception):
     """The request's `max_time` has passed."""
 
 
-def together(launch: Callable[[Collection[Path]], Walk | None], width: int, launches_per_step: int) -> Steps:
-    """Runs up to `width` walks in step. `launch` sees where the running ones wait, and may decline."""
-    waiting: dict[Walk, Path] = {}
+def ask(question: Question[Result]) -> Decoder[Result]:
+    if question.answer is None:
+        yield (question,)
+    assert question.answer is not None
+    return question.answer
 
-    def resume(walk: Walk, logits: Floats | None) -> None:
+
+def ask_all(questions: Sequence[Question[Result]]) -> Decoder[list[Result]]:
+    """The answers in order. Every path holds a row of logits until all have theirs."""
+    yield questions
+    return [question.answer for question in questions if question.answer is not None]
+
+
+def gather(decoders: Iterable[Decoder[Result]], width: int) -> Decoder[list[Result]]:
+    """Runs the decoders side by side, up to `width` at a time, and returns their results in order."""
+    results: dict[int, Result] = {}
+
+    def run(number: int, decoder: Decoder[Result]) -> Decoder[None]:
+        results[number] = yield from decoder
+
+    runs = (run(number, decoder) for number, decoder in enumerate(decoders))
+    yield from together(lambda waiting: next(runs, None), width, width + 1)
+    return [results[number] for number in sorted(results)]
+
+
+def together(
+    launch: Callable[[Collection[Questions]], Decoder[None] | None], width: int, launches_per_step: int
+) -> Decoder[None]:
+    """Runs up to `width` decoders in step. `launch` sees what the running ones wait for, and may decline."""
+    waiting: dict[Decoder[None], Questions] = {}
+
+    def resume(decoder: Decoder[None]) -> None:
         try:
-            waiting[walk] = next(walk) if logits is None else walk.send(logits)
+            waiting[decoder] = next(decoder)
         except StopIteration:
-            waiting.pop(walk, None)
+            waiting.pop(decoder, None)
 
     try:
         while True:
             for _ in range(launches_per_step):
                 if len(waiting) >= width:
                     break
-                if (walk := launch(waiting.values())) is None:
+                if (decoder := launch(waiting.values())) is None:
                     if not waiting:
                         return
                     break
-                resume(walk, None)
-            logits = yield list(dict.fromkeys(waiting.values()))
-            for walk, path in list(waiting.items()):
-                resume(walk, logits[path])
+                resume(decoder)
+            yield [question for questions in waiting.values() for question in questions]
+            for decoder in list(waiting):
+                resume(decoder)
     except TimeUp:
-        for walk in waiting:
+        for decoder in waiting:
             with suppress(TimeUp, StopIteration):
-                walk.throw(TimeUp())
+                decoder.throw(TimeUp())
         raise
     finally:
-        for walk in waiting:
-            walk.close()
+        for decoder in waiting:
+            decoder.close()

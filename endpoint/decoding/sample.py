@@ -1,67 +1,30 @@
 """One sample in the making."""
 
 import copy
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from endpoint.decoding.logits import NEVER, Floats, Mask, best, log_sum, only, penalize, warp
-from endpoint.decoding.protocol import Path
+from endpoint.decoding.logits import Ids
+from endpoint.decoding.questions import Ranking, Steering, StepRecord, Survey
 from endpoint.decoding.task import Task
 from endpoint.decoding.text import ReplyText
+from endpoint.decoding.tokens import TokenMask, TokenPath
 from endpoint.events import FinishReason, Scored
-from endpoint.grammar.spelling import agreeing_with, takes
+from endpoint.grammar.matcher import Matcher
+from endpoint.grammar.spelling import takes
 
 
-@dataclass(frozen=True)
-class Step:
+class SampledToken(NamedTuple):
     token: int
     logprob: float | None
+    # What the token released of the reply.
     text: str
-    top: tuple[Scored, ...] = ()
-
-
-class Odds:
-    """The next token's distribution after `path`, in each of the forms that decoders need."""
-
-    def __init__(self, task: Task, path: Path, logits: Floats, allowed: Mask | None) -> None:
-        self._task, self._path, self.logits, self.allowed = task, path, logits, allowed
-
-    @cached_property
-    def scores(self) -> Floats:
-        """After penalties, before temperature."""
-        task = self._task
-        scores = penalize(self.logits, task.sampling, task.prompt_ids, self._path)
-        scores[task.textless_ids] = NEVER
-        if len(self._path) < (task.sampling.min_new_tokens or 0):
-            scores[task.end_ids] = NEVER
-        return scores
-
-    @cached_property
-    def free(self) -> Floats:
-        """Log-probabilities under the request's options, with no grammar."""
-        warped = warp(self.scores, self._task.sampling)
-        return warped - np.float32(log_sum(warped))
-
-    @cached_property
-    def legal(self) -> Floats:
-        """`free` for the tokens that the grammar allows, not normalised again."""
-        return self.free if self.allowed is None else only(self.free, self.allowed)
-
-    @cached_property
-    def normalizer(self) -> float:
-        return log_sum(self.logits)
-
-    def logprob(self, token: int) -> float:
-        """The model's own."""
-        return min(0.0, float(self.logits[token]) - self.normalizer)
-
-    def top(self) -> tuple[Scored, ...]:
-        if not self._task.logprobs:
-            return ()
-        ids = best(only(self.logits, self._task.vocabulary.drawable), self._task.logprobs)
-        return tuple(scored(self._task, int(token), self.logprob(token)) for token in ids)
+    top: Ranking = ()
+    record: StepRecord | None = None
 
 
 def scored(task: Task, token: int, logprob: float | None) -> Scored:
@@ -70,61 +33,92 @@ def scored(task: Task, token: int, logprob: float | None) -> Scored:
     return Scored(token, piece, logprob, token in vocabulary.special)
 
 
-class Draft:
+def grammar_mask(task: Task, matcher: Matcher) -> TokenMask:
+    mask = TokenMask.of(matcher.allowed())
+    if task.stop_token_ids and matcher.complete:
+        return mask.including(task.stop_token_ids)
+    return mask
+
+
+class SampleState:
     def __init__(self, task: Task) -> None:
         self._task = task
         self.matcher = task.grammar.matcher() if task.grammar else None
         self._reply = ReplyText(task.stop, task.forced_prefix or (b" " if task.strip_leading_space else b""))
-        self.path: Path = ()
+        # These two begin with the task's start. `steps` and `data`, the bytes of the text, do not.
+        self.path: TokenPath = task.start
+        self.ids = array("i", task.start)
+        self.steps: list[SampledToken] = []
         self.data = b""
-        self.steps: list[Step] = []
-        self.reason: FinishReason | None = None
+        self.reason: FinishReason | None = None if task.max_new_tokens else "length"
         # Text released by `close`, after the last token.
         self.tail = ""
+        # A review of the finished sample may set further fields of its `Finished` here, and warn.
+        self.extras: dict[str, Any] = {}
+        self.warnings: list[str] = []
 
-    def fork(self) -> "Draft":
+    def fork(self) -> "SampleState":
         twin = copy.copy(self)
         twin.matcher = self.matcher.copy() if self.matcher else None
-        twin._reply, twin.steps = copy.copy(self._reply), list(self.steps)
+        twin._reply = copy.copy(self._reply)
+        twin.ids = copy.copy(self.ids)
+        twin.steps = list(self.steps)
+        twin.extras = {}
+        twin.warnings = []
         return twin
 
-    def allowed(self) -> Mask | None:
+    def allowed(self) -> TokenMask | None:
         """None when anything is."""
-        if self._task.stop_endings:
-            return self._task.stop_endings.allowed(self.matcher, self.data)
+        task = self._task
+        if task.stop_endings:
+            mask = TokenMask.of(task.stop_endings.allowed(self.matcher, self.data))
+            return mask.including(task.stop_token_ids) if self.matcher and self.matcher.complete else mask
         if self.matcher:
-            return self.matcher.allowed()
-        if missing := self._task.forced_prefix[len(self.data) :]:
-            return agreeing_with(self._task.vocabulary, missing)
+            return grammar_mask(task, self.matcher)
+        if missing := task.forced_prefix[len(self.data) :]:
+            return TokenMask.of(task.pieces.agreeing_with(missing))
         return None
 
-    def odds(self, logits: Floats) -> Odds:
-        return Odds(self._task, self.path, logits, self.allowed())
+    def output(self) -> Ids | None:
+        """The path's tokens, if a penalty needs them."""
+        return np.array(self.ids, np.intp) if self._task.penalizes else None
 
-    def push(self, token: int, logprob: float | None, top: tuple[Scored, ...] = ()) -> None:
-        task, vocabulary, text = self._task, self._task.vocabulary, ""
-        self.path += (token,)
-        if token in vocabulary.end_tokens:
+    def survey(
+        self, rng: np.random.Generator, steer: Callable[[TokenMask | None], Steering], draws: int = 1
+    ) -> Survey:
+        return Survey(
+            task=self._task,
+            path=self.path,
+            find_mask=self.allowed,
+            output=self.output(),
+            is_start=not self.steps,
+            rng=rng,
+            draws=draws,
+            steer=steer,
+        )
+
+    def push(
+        self, token: int, logprob: float | None = None, top: Ranking = (), record: StepRecord | None = None
+    ) -> None:
+        task = self._task
+        self.path = TokenPath(self.path, token)
+        self.ids.append(token)
+        text = ""
+        if token in task.vocabulary.end_tokens:
             self.reason = "eos_token"
+        elif token in task.stop_token_ids:
+            self.reason = "stop_sequence"
         else:
-            if self.matcher and not task.stop_endings:
-                self.matcher.consume(token)
-            elif self.matcher and not takes(self.matcher, token):
-                self.matcher = None  # The text has left the grammar for a stop string.
-            piece = vocabulary.pieces[token]
-            if token not in vocabulary.special:
-                self.data += piece
-                text = self._reply.add(piece)
-            elif piece.decode(errors="replace") in task.stop:
-                self.reason = "stop_sequence"
-            if self._reply.stopped:
-                self.reason = "stop_sequence"
-            elif self.reason is None and len(self.path) >= task.max_new_tokens:
+            text = self._write(token)
+            if self.reason is None and len(self.steps) + 1 >= task.max_new_tokens:
                 self.reason = "length"
-        self.steps.append(Step(token, logprob, text + (self._flush() if self.reason else ""), top))
+        if self.reason:
+            text += self._flush()
+        self.steps.append(SampledToken(token, logprob, text, top, record))
 
     def close(self, reason: FinishReason) -> None:
-        self.reason, self.tail = reason, self._flush()
+        self.reason = reason
+        self.tail = self._flush()
 
     @property
     def text(self) -> str:
@@ -132,12 +126,11 @@ class Draft:
 
     @cached_property
     def valid(self) -> bool | None:
-        """For a finished draft: whether its whole text is in the language."""
+        """For a finished sample: whether its whole text is in the language."""
         if self._task.grammar is None:
             return None
-        complete = (
-            self.matcher is not None and self.matcher.complete and (self.reason != "time" or bool(self.steps))
-        )
+        never_started = self.reason == "time" and not self.steps
+        complete = self.matcher is not None and self.matcher.complete and not never_started
         if self._task.token_grammar:
             return complete and not self._reply.stopped
         # Judged afresh, since a stop string or an unfinished character may have been cut off.
@@ -147,6 +140,27 @@ class Draft:
     def accepted(self) -> bool:
         """Whether it counts as a valid output of the model: one that ended by itself."""
         return self.reason in ("eos_token", "stop_sequence") and bool(self.valid)
+
+    def _write(self, token: int) -> str:
+        """Moves the grammar and the text past `token`, and returns the text that it releases."""
+        task = self._task
+        if self.matcher and not task.stop_endings:
+            self.matcher.consume(token)
+        elif self.matcher and not takes(self.matcher, token):
+            self.matcher = None  # The text has left the grammar for a stop string.
+        piece = task.vocabulary.pieces[token]
+        if token in task.vocabulary.special:
+            if piece.decode(errors="replace") in task.stop:
+                self.reason = "stop_sequence"
+                return ""
+            spelled_by_grammar = self.matcher is not None and not task.token_grammar
+            if task.skip_special_tokens and not spelled_by_grammar:
+                return ""
+        self.data += piece
+        text = self._reply.add(piece)
+        if self._reply.stopped:
+            self.reason = "stop_sequence"
+        return text
 
     def _flush(self) -> str:
         return self._reply.flush(mark_partial=self._task.grammar is None)

@@ -5,55 +5,77 @@ grammar. The aligned methods must count those endings, or a base model that ends
 newline would be scored on an end token that it hardly ever writes.
 """
 
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
-from endpoint.decoding.logits import Mask
+from endpoint.decoding.logits import Ids, Mask
+from endpoint.decoding.pieces import PieceIndex
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import ByteView, agreeing_with, ids_by_piece, takes
+from endpoint.grammar.spelling import ByteView, ids_by_piece, takes
 from endpoint.grammar.vocabulary import Vocabulary
+
+
+class _Beginnings(NamedTuple):
+    """The tokens in which a stop string may begin."""
+
+    # Those where it begins at the first byte.
+    at_once: Ids
+    # The others, and the bytes that come before it in each.
+    inside: Ids
+    heads: list[bytes]
+    # A head can only be allowed if its own longest token is, which rules out most of them cheaply.
+    guards: Ids
+
+
+_known: WeakKeyDictionary[Vocabulary, dict[tuple[bytes, ...], _Beginnings]] = WeakKeyDictionary()
+_MOST_REMEMBERED = 16
+
+
+def _find_beginnings(vocabulary: Vocabulary, stops: tuple[bytes, ...]) -> _Beginnings:
+    found = [PieceIndex.of(vocabulary).beginnings(stop) for stop in stops]
+    tokens, offsets = (np.concatenate(parts) for parts in zip(*found, strict=True))
+    special = [token for token in vocabulary.special if vocabulary.pieces[token] in stops]
+    at_once = np.concatenate([tokens[offsets == 0], np.array(special, np.intp)])
+    inside = tokens[offsets > 0]
+    ids = ids_by_piece(vocabulary)
+    heads, guards = [], []
+    for token, offset in zip(inside.tolist(), offsets[offsets > 0].tolist(), strict=True):
+        head = vocabulary.pieces[token][:offset]
+        heads.append(head)
+        while head and not ids[head]:
+            head = head[:-1]
+        guards.append(ids[head][-1] if head else token)
+    return _Beginnings(at_once, inside, heads, np.array(guards, np.intp))
 
 
 class StopEndings:
     def __init__(self, vocabulary: Vocabulary, grammar: Grammar, stop: tuple[str, ...]) -> None:
-        self._vocabulary, self._grammar = vocabulary, grammar
-        self._stops = [text.encode() for text in stop]
-        self._continuing: dict[bytes, list[int]] = {}
-        # Tokens in which a stop string begins, by the bytes that come before it.
-        starts: dict[bytes, list[int]] = {
-            b"": [t for t in vocabulary.special if vocabulary.pieces[t] in self._stops]
-        }
-        for token, piece in enumerate(vocabulary.pieces):
-            for ending in self._stops if token not in vocabulary.special else ():
-                place = piece.find(ending[0])
-                while place >= 0:
-                    if ending.startswith(piece[place : place + len(ending)]):
-                        starts.setdefault(piece[:place], []).append(token)
-                    place = piece.find(ending[0], place + 1)
-        self._at_once = starts.pop(b"")
-        self._inside = [(head, token) for head, tokens in starts.items() for token in tokens]
-        # A head can only be allowed if its own longest token is, which rules out most of them cheaply.
-        ids = ids_by_piece(vocabulary)
-        guards = [
-            next((ids[head[:end]][-1] for end in range(len(head), 0, -1) if ids[head[:end]]), token)
-            for head, token in self._inside
-        ]
-        self._guards, self._tokens = (
-            np.array(guards, np.intp),
-            np.array([t for _, t in self._inside], np.intp),
-        )
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._stops = tuple(text.encode() for text in stop)
+        self._continuing: dict[bytes, Ids] = {}
+        # The prompts of a batch, and most of a client's requests, have the same stop strings.
+        known = _known.setdefault(vocabulary, {})
+        self._beginnings = known.get(self._stops) or _find_beginnings(vocabulary, self._stops)
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        known[self._stops] = self._beginnings
 
     def allowed(self, matcher: Matcher | None, data: bytes) -> Mask:
         """What may follow `data`. `matcher` is None once the text has left the grammar for a stop string."""
         allowed = matcher.allowed() if matcher else np.zeros(self._vocabulary.size, np.bool_)
         if matcher:
             view = ByteView.of(self._vocabulary)
-            for place in np.flatnonzero(allowed[self._guards] & ~allowed[self._tokens]):
-                (head, token), probe = self._inside[place], matcher.copy()
-                if all(takes(probe, view.token.get(byte, -1)) for byte in head) and probe.complete:
-                    allowed[token] = True
+            at_once, inside, heads, guards = self._beginnings
+            for place in np.flatnonzero(allowed[guards] & ~allowed[inside]):
+                probe = matcher.copy()
+                if all(takes(probe, view.token.get(byte, -1)) for byte in heads[place]) and probe.complete:
+                    allowed[inside[place]] = True
             if matcher.complete:
-                allowed[self._at_once] = True
+                allowed[at_once] = True
         for ending in self._stops:
             for done in range(1, min(len(ending), len(data) + 1)):
                 if data.endswith(ending[:done]) and self._grammar.accepts(
@@ -62,7 +84,7 @@ class StopEndings:
                     allowed[self._agreeing_with(ending[done:])] = True
         return allowed
 
-    def _agreeing_with(self, rest: bytes) -> list[int]:
+    def _agreeing_with(self, rest: bytes) -> Ids:
         if rest not in self._continuing:
-            self._continuing[rest] = np.flatnonzero(agreeing_with(self._vocabulary, rest)).tolist()
+            self._continuing[rest] = np.flatnonzero(PieceIndex.of(self._vocabulary).agreeing_with(rest))
         return self._continuing[rest]

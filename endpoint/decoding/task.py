@@ -1,16 +1,33 @@
 """A request as the decoders see it: tokenized, compiled, and with every default filled in."""
 
 import math
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
+from endpoint.decoding.logits import Ids
+from endpoint.decoding.pieces import PieceIndex
 from endpoint.decoding.stops import StopEndings
+from endpoint.decoding.tokens import EMPTY_PATH, TokenMask, TokenPath
 from endpoint.grammar.grammar import Grammar
+from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request import Alignment, Sampling
+
+
+class Closing(Protocol):
+    """Follows one sample, and ends it validly before the token budget would cut it."""
+
+    def is_due(self, token: int) -> bool:
+        """Called for every token that is drawn. Says whether `instead_of` should look at it."""
+
+    def instead_of(
+        self, token: int, matcher: Matcher, path: TokenPath, data: bytes, room: int
+    ) -> Generator[Any, None, tuple[int, ...] | None]:
+        """A decoder. It returns the ending to write now, if after `token` none would fit in `room` tokens."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +42,27 @@ class Task:
     token_grammar: bool = False
     # The grammar is a JSON Schema.
     json: bool = False
+    # Makes each sample's closer, for a grammar that is not a JSON Schema but should also end in time.
+    closer: Callable[[], Closing] | None = None
+    # Tokens that were generated after the prompt already. The grammar, the text and the budget begin after
+    # them, and penalties count them.
+    start: TokenPath = EMPTY_PATH
     alignment: Alignment = "mask"
     n: int = 1
+    # The number of the first sample, where a request's samples are drawn by several decoders.
+    first_sample: int = 0
     distinct: bool = False
     max_attempts: int = 1000
     particles: int = 16
     stop: tuple[str, ...] = ()
+    # Each ends a sample as `stop_sequence`, and adds no text.
+    stop_token_ids: frozenset[int] = frozenset()
+    skip_special_tokens: bool = True
     forced_prefix: bytes = b""
     strip_leading_space: bool = False
     logprobs: int | None = None
+    # This many first steps of each `mask` sample keep a log-probability and a `StepRecord`.
+    recorded_steps: int = 0
     # How many paths the engine can serve at once.
     width: int = 1
     # The engine can compute masks while its device runs a pass.
@@ -41,38 +70,64 @@ class Task:
     # On the monotonic clock.
     deadline: float = math.inf
 
+    def __post_init__(self) -> None:
+        # These search the vocabulary, which is better done by the caller's thread than by the model's.
+        _ = self.stop_endings
+        if self.forced_prefix:
+            _ = self.pieces
+
     @cached_property
-    def prompt_ids(self) -> NDArray[np.intp]:
+    def pieces(self) -> PieceIndex:
+        return PieceIndex.of(self.vocabulary)
+
+    @cached_property
+    def prompt_ids(self) -> Ids:
         """The prompt's distinct tokens that the model can also produce."""
         ids = np.unique(np.array(self.prompt, dtype=np.intp))
         return ids[ids < self.vocabulary.size]
 
     @cached_property
-    def end_ids(self) -> NDArray[np.intp]:
-        return np.array(
-            sorted(t for t in self.vocabulary.end_tokens if t < self.vocabulary.size), dtype=np.intp
-        )
+    def ending_tokens(self) -> frozenset[int]:
+        return self.vocabulary.end_tokens | self.stop_token_ids
 
     @cached_property
-    def textless_ids(self) -> NDArray[np.intp]:
+    def end_ids(self) -> Ids:
+        return np.array(sorted(self.ending_tokens), dtype=np.intp)
+
+    @cached_property
+    def drawable(self) -> TokenMask:
+        return TokenMask.of(self.vocabulary.drawable)
+
+    @cached_property
+    def textless_ids(self) -> Ids:
         return np.flatnonzero(~self.vocabulary.drawable)
 
     @cached_property
     def stop_endings(self) -> StopEndings | None:
-        if (
-            self.alignment == "mask"
-            or self.distinct
-            or self.token_grammar
-            or not (self.stop and self.grammar)
-        ):
+        if self.alignment == "mask" or self.distinct or self.token_grammar:
+            return None
+        if not (self.stop and self.grammar):
             return None
         return StopEndings(self.vocabulary, self.grammar, self.stop)
 
-    @property
+    @cached_property
     def scored(self) -> bool:
         """Whether each token's log-probability is reported."""
         return self.logprobs is not None or self.alignment != "mask"
 
+    @cached_property
+    def penalizes(self) -> bool:
+        """Whether the next token's odds depend on which tokens came before."""
+        options = self.sampling
+        repetition = options.repetition_penalty not in (None, 1)
+        return repetition or bool(options.frequency_penalty or options.presence_penalty)
+
+    def is_too_short(self, path: TokenPath) -> bool:
+        """Whether `min_new_tokens` forbids ending after `path`."""
+        least = self.sampling.min_new_tokens
+        return least is not None and len(path) - len(self.start) < least
+
     def rng(self, *stream: int) -> np.random.Generator:
         """Each walk has a generator of its own, so no sample depends on what shares its batch."""
-        return np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=stream))
+        key = *stream[:-1], stream[-1] + self.first_sample
+        return np.random.default_rng(np.random.SeedSequence(self.seed % 2**64, spawn_key=key))

@@ -1,19 +1,25 @@
-"""Continuous batching: a step is schedule, forward, hand out the logits."""
+"""Continuous batching. A step is schedule, run, sample, emit."""
 
-from collections.abc import Callable, Mapping
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
-from endpoint.decoding.logits import Floats
-from endpoint.decoding.protocol import Guessable
+from endpoint.decoding.questions import ScorePrompt
+from endpoint.engine import scoring
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
+from endpoint.engine.sampler import Asked, HostSampler, LogitRow, Sampler
 from endpoint.engine.scheduler import Row, Scheduler
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.interface import Runner, Segment
 from endpoint.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# A row that has run, with its logits.
+Computed = tuple[Row, Sequence[LogitRow]]
 
 
 class Batching:
@@ -32,22 +38,33 @@ class Batching:
         self._paths_off = paths_off
         self.context_length = context_length
         self.width = width
-        # On a CPU the pass itself keeps every core busy.
+        self._sampler: Sampler = HostSampler()
+        # Masks are computed while a pass runs, except on a CPU, where the pass keeps every core busy.
         self.overlaps = loaded.device.type != "cpu"
         self._tree = PrefixTree(runner.capacity)
         self._scheduler = Scheduler(
             self._tree,
             max_rows=width,
             chunk=settings.prefill_chunk or runner.prefill_chunk,
-            guesses=runner.draft_tokens if settings.draft_tokens is None else settings.draft_tokens,
+            draft_tokens=runner.draft_tokens if settings.draft_tokens is None else settings.draft_tokens,
         )
-        self._tokens = 0
+        self._computed_tokens = 0
 
     def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
-        self._run(self._scheduler.plan(jobs))
+        rows = self._scheduler.plan(jobs)
+        computed = self._run(rows)
+        self._sample(jobs, computed)
+        self._emit(jobs)
 
     def release(self, job: Job) -> None:
         self._scheduler.release(job)
+
+    def drop_prefixes(self, adapter: str) -> None:
+        """Frees the cached prefixes of an adapter that no request uses any more."""
+        self._tree.drop(lambda namespace: namespace[0] == adapter)
+
+    def adapters_changed(self) -> None:
+        self._runner.adapters_changed()
 
     def info(self) -> dict[str, Any]:
         paths = {**self._paths_off, **self._runner.info()}
@@ -58,54 +75,105 @@ class Batching:
             "slots_total": self._tree.capacity,
             "slots_used": self._tree.capacity - self._tree.available,
             "slots_cached": self._tree.idle,
-            "computed_tokens": self._tokens,
+            "computed_tokens": self._computed_tokens,
             "reused_tokens": self._scheduler.reused_tokens,
+            "drafted_tokens": self._scheduler.drafted_tokens,
+            "accepted_draft_tokens": self._scheduler.accepted_draft_tokens,
             "compiled_graphs": 0,
             "cuda_graphs": 0,
             "compiled_steps": 0,
             **self._runner.stats(),
         }
 
-    def _run(self, rows: list[Row]) -> None:
+    def _run(self, rows: list[Row]) -> list[Computed]:
+        """Starts the pass. A device may still be working on the logits that this returns."""
         if not rows:
-            return
+            return []
         try:
-            logits = self._wait_for(self._forward(rows), rows)
+            self._computed_tokens += sum(row.count for row in rows)
+            result = self._runner.run([_segment(row) for row in rows])
+            if self.overlaps:
+                for job in dict.fromkeys(row.job for row in rows):
+                    job.work(job.prepare)
+            logits = self._sampler.rows(result)
         except Exception as error:
             if len(rows) == 1:
                 rows[0].job.fail(error)
-                return
+                return []
         else:
-            end = 0
+            computed = []
+            start = 0
             for row in rows:
-                start, end = end, end + 1 + len(row.guess)
-                if not row.job.done:
-                    self._hand_out(row, logits[start:end])
-            return
+                computed.append((row, logits[start : start + row.logit_rows]))
+                start += row.logit_rows
+            return computed
         # Halves need less memory and single out the row at fault. By now the failed pass is freed.
-        for half in (rows[: len(rows) // 2], rows[len(rows) // 2 :]):
-            self._run([row for row in half if not row.job.done])
+        first = self._run([row for row in rows[: len(rows) // 2] if not row.job.done])
+        return first + self._run([row for row in rows[len(rows) // 2 :] if not row.job.done])
 
-    def _wait_for(self, logits: Tensor, rows: list[Row]) -> Floats:
-        for row in rows if self.overlaps else ():
-            if isinstance(row.path, Guessable):
-                row.job.work(row.path.meanwhile)
-        return logits.cpu().numpy()
+    def _sample(self, jobs: list[Job], computed: list[Computed]) -> None:
+        """Answers every question that now has its logits, with one wait for the device."""
+        extra: dict[Job, list[Asked]] = {}
+        for row, logits in computed:
+            if not row.job.done and (asked := self._hand_over(row, logits)):
+                extra[row.job] = asked
+        for job in jobs:
+            if not job.missing and any(question.find_mask for question in job.questions):
+                job.work(job.prepare)
+        finite = iter(self._answer(jobs, extra, [each for _, logits in computed for each in logits]))
+        for row, logits in computed:
+            if not all([next(finite) for _ in logits]):
+                # Before the commit, so that nobody else is given these keys and values.
+                row.job.fail(not_finite())
+            if row.job.done:
+                continue
+            if isinstance(row.question, ScorePrompt):
+                scoring.add_chunk(row.question, extra.get(row.job, []))
+            self._tree.commit(row.sequence, row.count)
 
-    def _hand_out(self, row: Row, logits: Floats) -> None:
-        if not np.isfinite(logits.max()):
-            # Before the commit, so that nobody else is given these keys and values.
-            row.job.fail(not_finite())
-            return
-        self._tree.commit(row.sequence, row.count)
-        if row.sequence.cached == len(row.sequence.tokens):
-            row.job.answer(row.path, logits[0])
-            for length in range(1, len(logits)):
-                row.job.foresee(row.path + row.guess[:length], logits[length])
+    def _hand_over(self, row: Row, logits: Sequence[LogitRow]) -> list[Asked]:
+        """Gives a row's logits to its job. Returns the questions that they raise besides the job's own."""
+        job, question = row.job, row.question
+        if row.is_last_chunk:
+            own = logits[-1 - len(row.draft)]
+            job.receive(question.path, self._sampler.copy(own) if question.is_start else own)
+        if isinstance(question, ScorePrompt):
+            if row.is_last_chunk:
+                question.answer = question.so_far  # This step's answers will complete it.
+            return scoring.ask_about_chunk(question, job.prompt.ids, row.end, logits)
+        if not (row.draft and question.speculator):
+            return []
+        path = question.path
+        for token, drafted in zip(row.draft, logits[1:], strict=True):
+            path = path.then(token)
+            job.receive_drafted(path, drafted)
+        if not self._sampler.looks_ahead:
+            return []
+        ahead = job.work(partial(question.speculator.ahead, question, row.draft)) or []
+        return list(zip(ahead, logits[1:], strict=False))
 
-    def _forward(self, rows: list[Row]) -> Tensor:
-        self._tokens += sum(row.count for row in rows)
-        return self._runner.run([_segment(row) for row in rows])
+    def _answer(self, jobs: list[Job], extra: dict[Job, list[Asked]], fresh: list[LogitRow]) -> list[bool]:
+        """Says of each fresh row whether it is finite. A failure ends only the jobs that cause it."""
+        asked = [each for job in jobs if not job.done for each in job.asked() + extra.get(job, [])]
+        try:
+            return self._sampler.answer(asked, fresh)
+        except Exception:
+            log.exception("sampling failed, so each request is tried alone")
+        finite = self._sampler.answer([], fresh)
+        for job in jobs:
+            still_open = [each for each in job.asked() + extra.get(job, []) if each[0].answer is None]
+            if not job.done:
+                job.work(partial(self._sampler.answer, still_open))
+        return finite
+
+    def _emit(self, jobs: list[Job]) -> None:
+        """Resumes the decoders that have their answers. They send their events and ask again."""
+        answer_now = None if self._sampler.looks_ahead else self._sampler.answer
+        now = time.monotonic()
+        awake = [job for job in jobs if job.rests_until <= now] or jobs
+        for job in awake:
+            if not (job.done or job.missing):
+                job.take_turn(answer_now)
 
 
 def _segment(row: Row) -> Segment:
@@ -115,7 +183,7 @@ def _segment(row: Row) -> Segment:
         slots=row.sequence.slots,
         start=row.sequence.cached,
         count=row.count,
-        logit_rows=1 + len(row.guess),
+        logit_rows=row.logit_rows,
         adapter=row.job.adapter,
         prompt_length=len(prompt.ids),
         media=prompt.media,

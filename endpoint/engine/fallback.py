@@ -7,9 +7,13 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from endpoint.decoding.protocol import Path
-from endpoint.engine.job import Job
+from endpoint.decoding.questions import ScorePrompt
+from endpoint.decoding.tokens import TokenPath
+from endpoint.engine import scoring
+from endpoint.engine.job import Job, not_finite
+from endpoint.engine.sampler import HostSampler
 from endpoint.model.loaded import LoadedModel
+from endpoint.runners.probe import plain_logits
 from endpoint.runners.stock.runner import on_device, unwrapped
 
 # A static cache is allocated for this many tokens. A longer sample goes on in a new call.
@@ -17,14 +21,18 @@ _TOKENS_PER_CALL = 1024
 
 
 class Fallback:
-    width, overlaps = 1, False
+    width = 1
+    overlaps = False
 
     def __init__(self, loaded: LoadedModel, reason: str) -> None:
-        self._loaded, self._reason = loaded, reason
+        self._loaded = loaded
+        self._reason = reason
+        self._sampler = HostSampler()
         self.context_length = loaded.context_length
         self._passes = 0
         model = unwrapped(loaded.model)
-        own, self._seq2seq = model.generation_config, model.config.is_encoder_decoder
+        own = model.generation_config
+        self._seq2seq = model.config.is_encoder_decoder
         self._decoder_start = (
             own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
         )
@@ -39,22 +47,49 @@ class Fallback:
             loaded.model.generation_config = model.generation_config
 
     def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
-        if job := next((job for job in jobs if job.pending), None):
+        for job in jobs:
             try:
-                self._generate(job, job.pending[0], between_tokens)
+                if not job.missing:
+                    self._take_turn(job)
+                elif isinstance(question := job.wanted[job.missing[0]], ScorePrompt):
+                    self._score_prompt(job, question)
+                else:
+                    self._generate(job, question.path, between_tokens)
             except Exception as error:
                 job.fail(error)
 
     def release(self, job: Job) -> None:
         """Nothing outlives a call."""
 
+    def drop_prefixes(self, adapter: str) -> None:
+        """Nothing is cached."""
+
+    def adapters_changed(self) -> None:
+        """Each call reads the model as it is."""
+
     def info(self) -> dict[str, Any]:
-        return {"engine": "generate", "engine_reason": self._reason, "compile": "off"}
+        paths = {"compile": "off", "triton": "off: the model runs through generate"}
+        return {"engine": "generate", "engine_reason": self._reason, **paths}
 
     def stats(self) -> dict[str, int]:
         return {"slots_total": 0, "slots_used": 0, "forward_passes": self._passes}
 
-    def _generate(self, job: Job, path: Path, between_tokens: Callable[[], None]) -> None:
+    def _take_turn(self, job: Job) -> None:
+        self._sampler.answer(job.asked())
+        job.take_turn()
+
+    def _score_prompt(self, job: Job, question: ScorePrompt) -> None:
+        ids = list(job.prompt.ids)
+        logits = plain_logits(self._loaded, ids, job.adapter, dict(job.prompt.media))
+        rows = self._sampler.rows(logits.float())
+        asked = scoring.ask_about_chunk(question, ids, len(ids), rows)
+        if not all(self._sampler.answer(asked, rows)):
+            raise not_finite()
+        scoring.add_chunk(question, asked)
+        question.answer = question.so_far
+        job.take_turn()
+
+    def _generate(self, job: Job, path: TokenPath, between_tokens: Callable[[], None]) -> None:
         """Feeds the job logits for as long as the next path it wants continues this one."""
         over = False
 
@@ -62,16 +97,22 @@ class Fallback:
             nonlocal path, over
             if not over:
                 self._passes += 1
-                if path in job.pending:
-                    job.answer(path, logits[0].float().cpu().numpy().copy())
+                if path in job.missing:
+                    if not logits.max().isfinite():
+                        raise not_finite()
+                    job.receive(path, logits[0].float().cpu().numpy().copy())
                 between_tokens()
-                while not job.done and not job.pending and job.wanted == [path]:
-                    job.advance()
+                while not job.missing and list(job.wanted) == [path]:
+                    self._take_turn(job)
                     between_tokens()
-                ahead = next((p for p in job.pending if len(p) > len(path) and p[: len(path)] == path), None)
-                path, over = (path, True) if ahead is None else (ahead[: len(path) + 1], False)
+                longer = (wanted for wanted in job.missing if len(wanted) > len(path))
+                ahead = next((wanted for wanted in longer if wanted.prefix(len(path)) == path), None)
+                if ahead is None:
+                    over = True
+                else:
+                    path = ahead.prefix(len(path) + 1)
             forced = torch.full_like(logits, -torch.inf)
-            forced[:, 0 if over else path[-1]] = 0
+            forced[:, 0 if over else path.last] = 0
             return forced
 
         def stop(ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
@@ -79,7 +120,7 @@ class Fallback:
 
         with self._loaded.adapters.applied([job.adapter]):
             self._loaded.model.generate(
-                **self._inputs(job, path),
+                **self._inputs(job, tuple(path)),
                 max_new_tokens=max(
                     1, min(_TOKENS_PER_CALL, self.context_length - len(job.prompt.ids) - len(path))
                 ),
@@ -88,7 +129,7 @@ class Fallback:
                 stopping_criteria=StoppingCriteriaList([stop]),
             )
 
-    def _inputs(self, job: Job, path: Path) -> dict[str, Tensor]:
+    def _inputs(self, job: Job, path: tuple[int, ...]) -> dict[str, Tensor]:
         inputs, device = on_device(self._loaded, job.prompt.media), self._loaded.device
         if self._seq2seq:
             inputs["decoder_input_ids"] = torch.tensor([[self._decoder_start, *path]], device=device)

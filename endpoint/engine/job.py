@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
-from endpoint.decoding.logits import Floats
-from endpoint.decoding.protocol import Path, Steps, TimeUp
+from endpoint.decoding.protocol import Decoder, Questions, TimeUp
+from endpoint.decoding.questions import Question
+from endpoint.decoding.tokens import TokenPath
+from endpoint.engine.sampler import Asked, LogitRow
 from endpoint.errors import GenerationError, RequestError
 from endpoint.prompt.prompt import Prompt
 
@@ -18,7 +18,9 @@ Result = TypeVar("Result")
 
 # A request whose own decoding takes longer than this in a step, as under a very ambiguous grammar, then
 # sits out while others run, so that it gets at most a fifth of the thread.
-_SECONDS_PER_STEP, _SECONDS_PER_PATH, _REST_FACTOR = 0.015, 0.005, 4
+_SECONDS_PER_STEP = 0.015
+_SECONDS_PER_PATH = 0.005
+_REST_FACTOR = 4
 
 
 def not_finite() -> GenerationError:
@@ -27,36 +29,54 @@ def not_finite() -> GenerationError:
 
 @dataclass(eq=False)
 class Job:
-    decoder: Steps
+    decoder: Decoder[None]
     prompt: Prompt
     adapter: str
     deadline: float
     # Called if the decoder does not get to end by itself.
     on_failure: Callable[[Exception], None]
+    # Called on the model thread once the engine is through with a job that it accepted, however that ended.
+    on_release: Callable[[], None] = lambda: None
     cancelled: bool = False
+    started: bool = False
     done: bool = False
+    failed: bool = False
     rests_until: float = 0.0
+    # What the decoder waits for.
+    questions: Questions = ()
+    # For each path of those questions, one that is open if any is.
+    wanted: dict[TokenPath, Question[Any]] = field(default_factory=dict)
+    # The paths whose logits have still to be computed.
+    missing: list[TokenPath] = field(default_factory=list)
+    _logits: dict[TokenPath, LogitRow] = field(default_factory=dict)
+    # The paths that were drafted in this step, in order.
+    _drafted: list[TokenPath] = field(default_factory=list)
+    _start: TokenPath | None = None
     _spent: float = 0.0
     _was_slow: bool = False
-    # The paths that the decoder waits for, and the logits found so far.
-    wanted: list[Path] = field(default_factory=list)
-    _found: dict[Path, Floats] | None = None
-    # Logits of guessed paths, which the decoder may or may not go on to want.
-    _foreseen: dict[Path, Floats] = field(default_factory=dict)
 
-    @property
-    def pending(self) -> list[Path]:
-        return [] if self.done or self._found is None else [p for p in self.wanted if p not in self._found]
+    def receive(self, path: TokenPath, logits: LogitRow) -> None:
+        self.missing.remove(path)
+        self._logits[path] = logits
+        if self.wanted[path].is_start:
+            self._start = path
 
-    def answer(self, path: Path, logits: Floats) -> None:
-        assert self._found is not None
-        if np.isfinite(logits.max()):
-            self._found[path] = logits
-        else:
-            self.fail(not_finite())
+    def receive_drafted(self, path: TokenPath, logits: LogitRow) -> None:
+        self._logits[path] = logits
+        self._drafted.append(path)
 
-    def foresee(self, path: Path, logits: Floats) -> None:
-        self._foreseen[path] = logits
+    def asked(self) -> list[Asked]:
+        """The open questions with their logits, once all have them.
+
+        Questions may share a random generator, so they are answered together and in the order given.
+        """
+        if self.missing or self.done:
+            return []
+        return [(each, self._logits[each.path]) for each in self.questions if each.answer is None]
+
+    def prepare(self) -> None:
+        for question in self.questions:
+            question.prepare()
 
     def work(self, decoding: Callable[[], Result]) -> Result | None:
         """Runs a piece of this job's decoding, and charges the time or a failure to it."""
@@ -69,56 +89,74 @@ class Job:
         finally:
             self._spent += time.thread_time() - started
 
-    def take_turn(self) -> None:
-        if self.pending:
-            return
-        usual = _SECONDS_PER_STEP + _SECONDS_PER_PATH * len(self.wanted)
-        self.work(self.advance)
-        # One slow step may be the garbage collector's.
-        if self._spent > usual and self._was_slow:
-            self.rests_until = time.monotonic() + _REST_FACTOR * self._spent
-        self._was_slow, self._spent = self._spent > usual, 0.0
+    def take_turn(self, answer_now: Callable[[list[Asked]], object] | None = None) -> None:
+        """Resumes the decoder. With `answer_now`, it goes on again for each drafted token that was right."""
 
-    def advance(self) -> None:
-        """Lets the decoder go on if it has all it asked for, and on again for each right guess."""
-        if self.done or self.pending:
-            return
-        self._send()
-        while not self.done and len(self.pending) == 1 and self.pending[0] in self._foreseen:
-            self.answer(self.pending[0], self._foreseen.pop(self.pending[0]))
-            if not self.done:
-                self._send()
-        self._foreseen.clear()
+        def advance() -> None:
+            self._resume(self.decoder.__next__)
+            if answer_now is None:
+                return
+            for path in self._drafted:
+                if len(self.wanted) == 1 and path in self.wanted:
+                    answer_now(self.asked())
+                    self._resume(self.decoder.__next__)
+
+        usual = _SECONDS_PER_STEP + _SECONDS_PER_PATH * len(self.wanted)
+        self.work(advance)
+        self._forget_logits()
+        # One slow step may be the garbage collector's.
+        is_slow = self._spent > usual
+        if is_slow and self._was_slow:
+            self.rests_until = time.monotonic() + _REST_FACTOR * self._spent
+        self._was_slow = is_slow
+        self._spent = 0.0
 
     def expire(self) -> None:
-        if self._found is None:
-            self.advance()
+        if not self.started:
+            self._resume(self.decoder.__next__)
         if not self.done:
             self._resume(lambda: self.decoder.throw(TimeUp()))
 
     def fail(self, error: Exception) -> None:
         if self.done:
             return
-        self.done = True
+        self.failed = True
+        self._finish()
         self.decoder.close()
         if not isinstance(error, RequestError | GenerationError):
             log.error("a request failed", exc_info=error)
             error = GenerationError(f"{type(error).__name__}: {error}")
         self.on_failure(error)
 
-    def _send(self) -> None:
-        started, found = self._found is not None, self._found or {}
-        self._resume(lambda: self.decoder.send(found) if started else next(self.decoder))
-        # A path that is wanted again keeps its logits, since its sequence has no token left to run.
-        self._found = {path: found[path] for path in self.wanted if path in found}
-        if () in found:
-            # Every sample starts from the prompt's own logits. A copy lets go of the rest of their batch.
-            self._found[()] = found[()] if found[()].base is None else found[()].copy()
-
-    def _resume(self, step: Callable[[], Collection[Path]]) -> None:
+    def _resume(self, step: Callable[[], Questions]) -> None:
+        self.started = True
         try:
-            self.wanted = list(step())
+            self.questions = step()
         except StopIteration:
-            self.done = True
+            self._finish()
+            return
         except Exception as error:
             self.fail(error)
+            return
+        self.wanted = {}
+        self.missing = []
+        for question in self.questions:
+            first = self.wanted.setdefault(question.path, question)
+            if question.answer is None and (first is question or first.answer is not None):
+                self.wanted[question.path] = question
+                if question.path not in self._logits:
+                    self.missing.append(question.path)
+
+    def _forget_logits(self) -> None:
+        """A path that is wanted again keeps its logits, and so does the one that every sample starts from."""
+        self._drafted = []
+        self._logits = {
+            path: logits for path, logits in self._logits.items() if path is self._start or path in self.wanted
+        }
+
+    def _finish(self) -> None:
+        self.done = True
+        self.questions = ()
+        self.wanted = {}
+        self.missing = []
+        self._logits = {}

@@ -6,8 +6,9 @@ alike share them, and they outlive their sequence until the room is needed.
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 from endpoint.runners.slots import RESERVED_SLOTS
 
@@ -45,10 +46,11 @@ class PrefixTree:
     def idle(self) -> int:
         return len(self._idle)
 
-    def reuse(self, sequence: Sequence) -> int:
+    def reuse(self, sequence: Sequence, up_to: int | None = None) -> int:
         """Takes over computed slots, short of the last token, whose logits are wanted. Returns how many."""
         before = sequence.cached
-        while sequence.cached < len(sequence.tokens) - 1 and sequence.link() in self._slot_at:
+        end = len(sequence.tokens) - 1 if up_to is None else up_to
+        while sequence.cached < end and sequence.link() in self._slot_at:
             self._join(sequence)
         return sequence.cached - before
 
@@ -57,7 +59,8 @@ class PrefixTree:
         needed = len(sequence.tokens) - len(sequence.slots)
         if needed and needed + spare > self.available:
             return False
-        sequence.slots.extend(self._take() for _ in range(needed))
+        for _ in range(needed):
+            sequence.slots.append(self._take())
         return True
 
     def commit(self, sequence: Sequence, count: int) -> None:
@@ -67,7 +70,9 @@ class PrefixTree:
                 self._join(sequence)
             else:
                 slot = sequence.slots[sequence.cached]
-                self._slot_at[link], self._link_of[slot], self._locks[slot] = slot, link, 1
+                self._slot_at[link] = slot
+                self._link_of[slot] = link
+                self._locks[slot] = 1
                 sequence.cached += 1
 
     def release(self, sequence: Sequence, keep: int = 0) -> None:
@@ -80,6 +85,18 @@ class PrefixTree:
                 self._idle[slot] = None
         del sequence.slots[keep:]
         sequence.cached = min(keep, sequence.cached)
+
+    def drop(self, is_stale: Callable[[Any], bool]) -> None:
+        """Frees the idle slots of the namespaces that `is_stale` picks."""
+        dropped: set[Hashable] = set()
+        # From the newest on, parents come before their children.
+        for slot in reversed(list(self._idle)):
+            parent, _ = self._link_of[slot]
+            if parent in dropped or (isinstance(parent, tuple) and is_stale(parent[0])):
+                dropped.add(slot)
+                del self._idle[slot]
+                del self._slot_at[self._link_of.pop(slot)]
+                self._free.append(slot)
 
     def _join(self, sequence: Sequence) -> None:
         slot = self._slot_at[sequence.link()]

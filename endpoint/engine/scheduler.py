@@ -4,27 +4,43 @@ import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
-from endpoint.decoding.protocol import Guessable, Path
+from endpoint.decoding.questions import Question, ScorePrompt
+from endpoint.decoding.tokens import TokenPath
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import PrefixTree, Sequence
 
 # Rows that would compute this many of the same tokens wait for the first of them instead.
 _WORTH_SHARING = 16
+# A newcomer leaves each running row this many slots to grow into, or they would push each other out in turn.
+_ROOM_TO_GROW = 8
+# Scoring a prompt takes a row of logits for each token, so fewer of them fit a step.
+_SCORED_PER_STEP = 256
+# A path is looked for this far back among a job's sequences. Forced and drafted tokens come several at once.
+_LONGEST_JUMP = 64
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
+    """The next `count` tokens of a sequence, on the way to the logits that `question` needs."""
+
     job: Job
-    path: Path
+    question: Question[Any]
     sequence: Sequence
     count: int
-    # Guessed tokens, which are the last of `count`.
-    guess: Path = ()
+    # How many of the last tokens get logits. A chunk of a prompt has one too, which shows a NaN.
+    logit_rows: int = 1
+    # The drafted tokens, which are the last of `count`.
+    draft: tuple[int, ...] = ()
 
     @property
-    def length(self) -> int:
+    def end(self) -> int:
         return self.sequence.cached + self.count
+
+    @property
+    def is_last_chunk(self) -> bool:
+        return self.sequence.cached + self.count == len(self.sequence.tokens)
 
     @property
     def has_images(self) -> bool:
@@ -34,100 +50,128 @@ class Row:
 class Scheduler:
     """Slots are taken as tokens come. A sequence that finds none gives up its own and waits its turn."""
 
-    def __init__(self, tree: PrefixTree, *, max_rows: int, chunk: int, guesses: int) -> None:
-        self._tree, self._max_rows, self._chunk = tree, max_rows, chunk
-        self._guesses = guesses
-        self._sequences: dict[Job, dict[Path, Sequence]] = {}
+    def __init__(self, tree: PrefixTree, *, max_rows: int, chunk: int, draft_tokens: int) -> None:
+        self._tree = tree
+        self._max_rows = max_rows
+        self._chunk = chunk
+        self._draft_tokens = draft_tokens
+        self._sequences: dict[Job, dict[TokenPath, Sequence]] = {}
         self.reused_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_draft_tokens = 0
 
     def release(self, job: Job) -> None:
         for sequence in self._sequences.pop(job, {}).values():
             self._tree.release(sequence)
 
     def plan(self, jobs: list[Job]) -> list[Row]:
-        """The rows of one step, for jobs in order of arrival."""
+        """The rows of one step. Earlier jobs come first."""
         for job in jobs:
             self._follow(job)
+        rows = self._choose_rows(jobs)
+        # Extra tokens are nearly free only while the whole pass is small.
+        room = self._draft_tokens + 1 - sum(row.count for row in rows)
+        if not rows or room < len(rows):
+            return rows
+        for row in rows:
+            self._add_draft(row, room // len(rows))
+        return [row for row in rows if not row.job.done]
+
+    def _choose_rows(self, jobs: list[Job]) -> list[Row]:
         rows: list[Row] = []
-        budget, admitting = self._chunk, True
+        prefill_left = self._chunk
+        scoring_left = _SCORED_PER_STEP
+        admitting = True
         starts: set[Hashable] = set()
         for job, path in _in_turn(jobs):
             if len(rows) == self._max_rows:
                 break
-            sequence = self._sequences[job][path]
-            if not sequence.slots and not admitting:
+            sequence, question = self._sequences[job][path], job.wanted[path]
+            # A cached token has no logits, so a prompt reuses only what it has scored already.
+            scored = len(question.so_far) - 1 if isinstance(question, ScorePrompt) else None
+            is_new = not sequence.slots
+            if (is_new and not admitting) or (scored is not None and scoring_left <= 0):
                 continue
-            reused = self._tree.reuse(sequence)
-            if sequence.cached < job.prompt.media_end:
+            reused = self._tree.reuse(sequence, scored)
+            has_images = sequence.cached < job.prompt.media_end
+            if has_images:
                 self._tree.release(sequence)
                 reused = 0
-            todo = len(sequence.tokens) - sequence.cached
-            if todo > _WORTH_SHARING:
+            count = len(sequence.tokens) - sequence.cached
+            if count > _WORTH_SHARING:
                 start = sequence.link(), *sequence.tokens[sequence.cached : sequence.cached + _WORTH_SHARING]
-                if budget <= 0 or start in starts:
+                if prefill_left <= 0 or (start in starts and scored is None):
                     self.reused_tokens += reused
                     continue
                 starts.add(start)
-            # A newcomer leaves the running rows room to grow, or they would push each other out in turn.
-            spare = 8 * len(rows) if reused or not sequence.slots else 0
-            if not self._tree.allocate(sequence, spare):
+                count = min(count, prefill_left)
+            if not self._tree.allocate(sequence, _ROOM_TO_GROW * len(rows) if reused or is_new else 0):
                 if rows:
                     self._tree.release(sequence)
                     admitting = False
                     continue
                 self._make_room(sequence)
             self.reused_tokens += reused
-            if sequence.cached < job.prompt.media_end:
-                todo = len(job.prompt.ids)  # Images go through the model with their whole prompt.
-            elif todo > _WORTH_SHARING:
-                todo = min(todo, budget)
-            budget -= todo - 1
-            rows.append(Row(job, path, sequence, todo))
-        # Extra tokens are nearly free only while the whole pass is small.
-        if rows and (room := (self._guesses + 1 - sum(row.count for row in rows)) // len(rows)) > 0:
-            rows = [self._with_guess(row, room) for row in rows]
-        return [row for row in rows if not row.job.done]
+            if has_images:
+                count = len(job.prompt.ids)  # Images go through the model with their whole prompt.
+            elif scored is not None:
+                count = min(count, scored - sequence.cached + scoring_left)
+            row = Row(job, question, sequence, count)
+            if scored is not None:
+                row.logit_rows = max(1, row.end - scored)
+                scoring_left -= row.logit_rows
+            prefill_left -= count - 1
+            rows.append(row)
+        return rows
 
-    def _with_guess(self, row: Row, room: int) -> Row:
-        sequence, alone = row.sequence, len(row.job.wanted) == 1
-        if (
-            not (alone and isinstance(row.path, Guessable) and row.length == len(sequence.tokens))
-            or row.has_images
-        ):
-            return row
-        guess = row.job.work(partial(row.path.guess, min(room, self._tree.available))) or ()
-        sequence.tokens += guess
-        self._tree.allocate(sequence)
-        return Row(row.job, row.path, sequence, row.count + len(guess), guess)
+    def _add_draft(self, row: Row, room: int) -> None:
+        speculator = row.question.speculator
+        if speculator is None or len(row.job.wanted) != 1 or not row.is_last_chunk or row.has_images:
+            return
+        row.draft = row.job.work(partial(speculator.draft, row.question, min(room, self._tree.available))) or ()
+        row.count += len(row.draft)
+        row.logit_rows += len(row.draft)
+        row.sequence.tokens += row.draft
+        self._tree.allocate(row.sequence)
+        self.drafted_tokens += len(row.draft)
 
     def _follow(self, job: Job) -> None:
         """Matches the job's sequences to the paths it now wants."""
         old = self._sequences.get(job, {})
         new = {path: old.pop(path) for path in job.wanted if path in old}
-        for path in job.pending:
-            if path not in new:
-                new[path] = self._continue(job, path, old)
-            elif len(new[path].tokens) > (end := len(job.prompt.ids) + len(path)) or new[path].cached == end:
-                # A later sample wants a path whose sequence has been run, perhaps on into guesses.
-                del new[path].tokens[end:]
-                self._tree.release(new[path], keep=end - 1)
+        for path in job.wanted:
+            if path not in new and (sequence := self._continue(job, path, old)):
+                new[path] = sequence
+        for path in job.missing:
+            end = len(job.prompt.ids) + len(path)
+            if (sequence := new.get(path)) is None:
+                new[path] = Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
+            elif len(sequence.tokens) > end or sequence.cached == end:
+                # A later sample wants a path whose sequence has been run, perhaps on into a draft.
+                del sequence.tokens[end:]
+                self._tree.release(sequence, keep=end - 1)
         for sequence in old.values():
             self._tree.release(sequence)
         self._sequences[job] = new
 
-    def _continue(self, job: Job, path: Path, old: dict[Path, Sequence]) -> Sequence:
-        """A sequence for `path`: one of `old` if `path` goes on from it, less its wrong guesses."""
-        for known in range(len(path) - 1, max(-1, len(path) - self._guesses - 3), -1):
-            if sequence := old.pop(path[:known], None):
-                start, kept = len(job.prompt.ids), known
-                while kept < len(path) - 1 and sequence.tokens[start + kept : start + kept + 1] == [
-                    path[kept]
-                ]:
-                    kept += 1
-                self._tree.release(sequence, keep=start + kept)
-                sequence.tokens[start + kept :] = path[kept:]
-                return sequence
-        return Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
+    def _continue(self, job: Job, path: TokenPath, old: dict[TokenPath, Sequence]) -> Sequence | None:
+        """Takes the sequence in `old` that `path` goes on from, and drops its wrongly drafted tokens."""
+        earlier = path
+        for _ in range(min(len(path), _LONGEST_JUMP + self._draft_tokens) if old else 0):
+            earlier = earlier.parent
+            if sequence := old.pop(earlier, None):
+                break
+        else:
+            return None
+        known = len(job.prompt.ids) + len(earlier)
+        added = path.after(len(earlier))
+        if draft := sequence.tokens[known:]:
+            accepted = _common_length(draft, added)
+            self.accepted_draft_tokens += accepted
+            # The last token has to run again, because its logits are wanted.
+            self._tree.release(sequence, keep=known + min(accepted, len(added) - 1))
+        sequence.tokens[known:] = added
+        return sequence
 
     def _make_room(self, first: Sequence) -> None:
         """The oldest sequence always runs: the pool holds any one sequence, so the others can make way."""
@@ -140,7 +184,18 @@ class Scheduler:
         raise AssertionError("a sequence is longer than the pool")
 
 
-def _in_turn(jobs: list[Job]) -> Iterator[tuple[Job, Path]]:
+def _common_length(first: list[int], second: list[int]) -> int:
+    length = 0
+    while length < min(len(first), len(second)) and first[length] == second[length]:
+        length += 1
+    return length
+
+
+def _in_turn(jobs: list[Job]) -> Iterator[tuple[Job, TokenPath]]:
     """One path from each job, then a second from each, so that a large `n` cannot crowd others out."""
-    turns = itertools.zip_longest(*([(job, path) for path in job.pending] for job in jobs))
-    return (entry for turn in turns for entry in turn if entry is not None)
+    for turn in itertools.count():
+        jobs = [job for job in jobs if len(job.missing) > turn]
+        if not jobs:
+            return
+        for job in jobs:
+            yield job, job.missing[turn]

@@ -51,13 +51,13 @@ def test_repetition_penalty_equals_transformers():
         torch.tensor([[1, 8, 8, 2]]), torch.tensor(logits)[None]
     )
     np.testing.assert_allclose(
-        penalize(logits, Sampling(repetition_penalty=1.5), np.array([1, 8]), (8, 2)), expected[0]
+        penalize(logits, Sampling(repetition_penalty=1.5), np.array([1, 8]), np.array([8, 2])), expected[0]
     )
 
 
 def test_frequency_and_presence_count_only_the_output():
     options = Sampling(frequency_penalty=0.5, presence_penalty=0.25, logit_bias=((3, 7.0),))
-    assert penalize(np.zeros(4, np.float32), options, np.array([0]), (1, 1, 2)).tolist() == [
+    assert penalize(np.zeros(4, np.float32), options, np.array([0]), np.array([1, 1, 2])).tolist() == [
         0,
         -1.25,
         -0.75,
@@ -72,8 +72,8 @@ def test_draw_follows_the_weights_across_blocks():
         np.random.default_rng(0),
     )
     logs[list(truth)] = np.log(list(truth.values())) - 500
-    assert fit([draw(logs, rng) for _ in range(3000)], Counter(truth)) > 0.001
-    assert draw(np.full(3, -np.inf), rng) is None
+    assert fit([draw(logs, rng.random) for _ in range(3000)], Counter(truth)) > 0.001
+    assert draw(np.full(3, -np.inf), rng.random) is None
 
 
 def streamed(data, cuts, stop=()):

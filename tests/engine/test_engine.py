@@ -282,10 +282,10 @@ def test_slots_always_hold_their_own_prefix_and_all_return(actions):
     ],
 )
 def test_every_decoder_gets_the_logits_of_the_path_it_asked_for(tiny_folder, monkeypatch, options):
-    model, answer, errors, rng = tiny.make_model(), Job.answer, [], random.Random(0)
+    model, answer, errors, rng = tiny.make_model(), Job.receive, [], random.Random(0)
 
     def checked(job, path, logits):
-        plain = model(torch.tensor([job.prompt.ids + path])).logits[0, -1]
+        plain = model(torch.tensor([[*job.prompt.ids, *path]])).logits[0, -1]
         errors.append(float((plain - torch.tensor(logits)).abs().max()))
         answer(job, path, logits)
 
@@ -301,7 +301,7 @@ def test_every_decoder_gets_the_logits_of_the_path_it_asked_for(tiny_folder, mon
         | {"details": rng.random() < 0.5, "distinct": rng.random() < 0.2, "temperature": rng.choice([0.1, 1])}
         for seed in range(40)
     ]
-    monkeypatch.setattr(Job, "answer", checked)
+    monkeypatch.setattr(Job, "receive", checked)
     with EndpointHandler(tiny_folder, device="cpu", **options) as handler, ThreadPoolExecutor(3) as threads:
         assert all([*map(handler, payloads[:25]), *threads.map(handler, payloads[25:])])
         settled(handler)

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from endpoint import EndpointHandler, RequestError
-from endpoint.decoding.drafting import Guesser
-from endpoint.decoding.sample import Draft
+from endpoint.decoding.drafting import Drafter
+from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
 from endpoint.dialects.handler import parse
 from endpoint.engine.job import Job
@@ -77,7 +77,7 @@ def test_drafting_changes_no_sample(tiny_folder, options):
     assert found[9][1] > found[0][1], "nothing was drafted"
 
 
-def test_right_guesses_save_forward_passes(tiny_folder):
+def test_right_drafts_save_forward_passes(tiny_folder):
     with EndpointHandler(tiny_folder) as handler:
         [item] = handler({"inputs": "hi", "logit_bias": {"100": 100}, "max_new_tokens": 60, "details": True})
         assert token_ids(item) == [100] * 60
@@ -96,7 +96,7 @@ def test_drafting_leaves_the_sampled_distribution_as_it_was(tiny_folder):
     payload |= {"alignment": "mask", "temperature": 2, "min_new_tokens": 4, "max_new_tokens": 4}
     with EndpointHandler(tiny_folder, max_batch_size=1) as handler:
         drawn = [tuple(token_ids(item)) for item in handler(payload | {"n": 1000, "seed": 0})]
-        assert settled(handler)["forward_passes"] < 2700, "right guesses saved few of the 3,000 passes"
+        assert settled(handler)["forward_passes"] < 2700, "right drafts saved few of the 3,000 passes"
     assert fit(drawn, truth) > 0.01
     assert fit(drawn, dict.fromkeys(truth, 1)) < 1e-6
 
@@ -107,16 +107,24 @@ def test_drafting_leaves_the_sampled_distribution_as_it_was(tiny_folder):
 def test_masks_computed_during_a_pass_change_no_sample(tiny_folder, monkeypatch, grammar):
     payload = {"inputs": ["a", "b"], "grammar": grammar, "n": 4, "seed": 3, "max_new_tokens": 40}
     payload["alignment"] = "mask"
-    work, early = Job.work, []
-    monkeypatch.setattr(
-        Job, "work", lambda job, piece: early.append(getattr(piece, "__name__", "")) or work(job, piece)
-    )
+    allowed, masks, by_the_decoder = SampleState.allowed, [], []
+    monkeypatch.setattr(SampleState, "allowed", lambda sample: masks.append(1) or allowed(sample))
+    take_turn = Job.take_turn
+
+    def counted(job, *arguments):
+        before = len(masks)
+        take_turn(job, *arguments)
+        by_the_decoder.append(len(masks) - before)
+
+    monkeypatch.setattr(Job, "take_turn", counted)
     with EndpointHandler(tiny_folder, device="cpu") as handler:
         expected = handler(payload)
-        assert "meanwhile" not in early
+        settled(handler)
+        assert sum(by_the_decoder) == len(masks)
         handler.service._engine.backend.overlaps = True
         assert handler(payload) == expected
-        assert "meanwhile" in early
+        settled(handler)
+        assert sum(by_the_decoder) < len(masks)
 
 
 def test_a_mask_that_fails_during_a_pass_fails_its_own_request_alone(tiny_folder, monkeypatch):
@@ -148,14 +156,14 @@ def test_a_mask_that_fails_during_a_pass_fails_its_own_request_alone(tiny_folder
         ('{"from": "~^', ""),
     ],
 )
-def test_guesses_follow_the_layout_so_far_and_quote_the_prompt(written, expected):
+def test_drafts_follow_the_layout_so_far_and_quote_the_prompt(written, expected):
     tokenizer = tiny.make_tokenizer()
     vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
     schema = record(**{"from": TEXT, "to": TEXT})
     grammar = GrammarCache(vocabulary, Settings()).get(parse_constraint({"type": "json", "value": schema}))
     prompt = tuple(tokenizer.encode("The United States"))
-    draft = Draft(task := Task(vocabulary, prompt, Sampling(), 99, 0, grammar, json=True))
+    sample = SampleState(task := Task(vocabulary, prompt, Sampling(), 99, 0, grammar, json=True))
     for token in tokenizer.encode(written):
-        draft.push(token, None)
-    guess = Guesser(task, draft).guess(draft.allowed(), 20)
-    assert tokenizer.decode(guess) == expected
+        sample.push(token)
+    draft = Drafter(task).draft(sample, sample.allowed(), 20)
+    assert tokenizer.decode(draft) == expected

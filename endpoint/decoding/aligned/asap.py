@@ -2,63 +2,75 @@
 
 import numpy as np
 
-from endpoint.decoding.aligned.trie import UPPER, Cursor, Node, Trie
-from endpoint.decoding.logits import NEVER, Floats, draw, only
-from endpoint.decoding.mask import Advance, masked_token, never_rejecting, remaining, stream_draft
+from endpoint.decoding import reference
+from endpoint.decoding.aligned.trie import Cursor, Trie
+from endpoint.decoding.logits import take_uniforms
+from endpoint.decoding.mask import never_rejecting, stream_sample
 from endpoint.decoding.outbox import Outbox
-from endpoint.decoding.protocol import Steps, Walk
-from endpoint.decoding.sample import Draft
+from endpoint.decoding.protocol import Decoder, ask
+from endpoint.decoding.questions import Draw, Outcome, Steering, Survey
+from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenMask
 
 _STREAM = 1
 
 
-def sample_asap(task: Task, outbox: Outbox, trie: Trie) -> Steps:
+def sample_asap(task: Task, outbox: Outbox, trie: Trie) -> Decoder[None]:
     run = trie.runs
 
-    def walk(number: int) -> Walk:
-        draft, cursor, rng = Draft(task), Cursor(trie), task.rng(_STREAM, run, number)
+    def walk(number: int) -> Decoder[None]:
+        sample = SampleState(task)
+        cursor = Cursor(trie)
+        rng = task.rng(_STREAM, run, number)
         try:
-            yield from stream_draft(draft, lambda: _advance(task, outbox, draft, cursor, rng), outbox, "asap")
+            yield from stream_sample(
+                sample, lambda: _advance(task, outbox, sample, cursor, rng), outbox, "asap"
+            )
         finally:
-            if draft.reason in (None, "time"):
+            if sample.reason in (None, "time"):
                 cursor.settle()
 
     return never_rejecting(task, outbox, walk)
 
 
-def weighed(legal: Floats, node: Node | None) -> Floats:
-    """P * theta for every token."""
-    weights = legal.copy()
-    if node is not None:
-        weights[node.tokens] += node.table[UPPER]
-    return weights
-
-
-def _advance(task: Task, outbox: Outbox, draft: Draft, cursor: Cursor, rng: np.random.Generator) -> Advance:
+def _advance(
+    task: Task, outbox: Outbox, sample: SampleState, cursor: Cursor, rng: np.random.Generator
+) -> Decoder[bool]:
     # Alternatives to report, and texts to avoid, both need the whole distribution.
     node = None if task.logprobs or task.distinct else cursor.node
     if node is not None and (known := node.draw(rng)):
         cursor.take(known[0])
-        draft.push(*known)
+        sample.push(*known)
     else:
-        listed = None if node is None else node.tokens
-        odds = draft.odds((yield draft.path))
-        cursor.observe(odds.legal, odds.logprob)
-        allowed = remaining(draft, outbox, odds.allowed)
-        assert allowed is not None
-        if not allowed.any():
-            return False
-        weights = only(weighed(odds.legal, cursor.node), allowed)
-        if listed is not None:
-            weights[listed] = NEVER
-        token = draw(weights, rng)
-        if token is None:
+        # The node has just passed over the tokens that it lists.
+        passed_over = 0 if node is None else len(node.tokens)
+
+        def steer(mask: TokenMask | None) -> Steering:
+            return cursor.weighted(outbox.remaining(sample, mask), passed_over)
+
+        survey = sample.survey(rng, steer)
+        findings = yield from ask(survey)
+        cursor.observe(findings)
+        if (token := findings.draw()) is not None:
+            outcome = Outcome(token, findings.logprob(token), findings.top())
+        else:
+            allowed = outbox.remaining(sample, survey.mask)
+            if allowed is None or allowed.empty:
+                return False
             # Truncation or the token limit left no valid ending. The bounds now steer later samples away.
-            token = masked_token(task, odds, allowed, rng)
-        cursor.take(token, odds.legal, odds.logprob)
-        draft.push(token, odds.logprob(token), odds.top())
-    if draft.reason:
-        cursor.end(valid=draft.accepted)
+            outcome = yield from _draw_masked(survey, allowed)
+        cursor.take(outcome.token, findings)
+        sample.push(*outcome)
+    if sample.reason:
+        cursor.end(valid=sample.accepted)
         cursor.settle()
     return True
+
+
+def _draw_masked(survey: Survey, allowed: TokenMask) -> Decoder[Outcome]:
+    uniforms = take_uniforms(survey.rng, allowed.size)
+    question = Draw(task=survey.task, path=survey.path, mask=allowed, output=survey.output, uniforms=uniforms)
+    if survey.logits is not None:
+        reference.answer(question, survey.logits)
+    return ask(question)

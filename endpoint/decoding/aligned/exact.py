@@ -8,21 +8,22 @@ in one go, so it sees one consistent trie. And results are taken in launch order
 would favour short texts.
 """
 
-import dataclasses
 import math
 import time
-from collections import Counter
-from collections.abc import Collection, Generator
+from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 
 from endpoint.decoding.aligned.trie import Cursor, Trie
-from endpoint.decoding.logits import NEVER, Floats, draw
+from endpoint.decoding.logits import IMPOSSIBLE
 from endpoint.decoding.mask import launches_per_step
 from endpoint.decoding.outbox import Outbox
-from endpoint.decoding.protocol import Path, Steps, TimeUp, Walk, together
-from endpoint.decoding.sample import Draft, Odds
+from endpoint.decoding.protocol import Decoder, Questions, TimeUp, ask, together
+from endpoint.decoding.questions import Score, Steering
+from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenMask
 
 _STREAM = 2
 # The rest of `max_time` is kept for running attempts to end and for approximate samples.
@@ -38,7 +39,7 @@ class ExactSampler:
         self.last_launch = now + (task.deadline - now) * _SHARE_OF_TIME
         self._launched = self._taken = self._accepted = 0
         # Attempts that have ended and wait for an earlier one.
-        self._ended: dict[int, Draft | None] = {}
+        self._ended: dict[int, SampleState | None] = {}
         # A moving average, because acceptance rises as the trie learns.
         self._acceptance = 0.5
 
@@ -46,18 +47,19 @@ class ExactSampler:
     def _out_of_time(self) -> bool:
         return time.monotonic() >= self.last_launch
 
-    def run(self) -> Steps:
+    def run(self) -> Decoder[None]:
         if self._trie.root is None:
-            odds, cursor = Draft(self._task).odds((yield [()])[()]), Cursor(self._trie)
-            cursor.observe(odds.legal, odds.logprob)
+            survey = SampleState(self._task).survey(self._task.rng(_STREAM), Steering, draws=0)
+            cursor = Cursor(self._trie)
+            cursor.observe((yield from ask(survey)))
             cursor.settle()
         try:
             yield from together(self._launch, self._task.width, launches_per_step(self._task))
         except TimeUp:
             # These only finished because they were shorter than an attempt that the deadline ended.
-            for _, draft in sorted(self._ended.items()):
-                if draft:
-                    self._outbox.finish(draft, "exact", exact=False)
+            for _, sample in sorted(self._ended.items()):
+                if sample:
+                    self._outbox.finish(sample, "exact", exact=False)
             raise
         if self._outbox.missing:
             self._outbox.warnings.append(f"alignment: {self._why_short()}, so some samples are not exact")
@@ -69,9 +71,9 @@ class ExactSampler:
         return f"{limit} ran out after {self._launched} attempts"
 
     def _hopeless(self) -> bool:
-        return self._trie.root is not None and self._trie.root.upper() == NEVER
+        return self._trie.root is not None and self._trie.root.upper() == IMPOSSIBLE
 
-    def _launch(self, waiting: Collection[Path]) -> Walk | None:
+    def _launch(self, waiting: Collection[Questions]) -> Decoder[None] | None:
         """Whether to launch depends only on earlier attempts, which keeps each one a fair draw."""
         needed = self._outbox.missing - self._accepted
         if needed <= 0 or self._launched >= self._task.max_attempts or self._hopeless():
@@ -80,22 +82,23 @@ class ExactSampler:
             return None
         if len(waiting) >= math.ceil(needed / self._acceptance):
             return None
-        if waiting and self._acceptance < 0.75 and Counter(waiting)[list(waiting)[-1]] >= _MOST_ON_ONE_PREFIX:
+        paths = [questions[0].path for questions in waiting]
+        if paths and self._acceptance < 0.75 and paths.count(paths[-1]) >= _MOST_ON_ONE_PREFIX:
             return None
         self._launched += 1
         return self._walk(self._launched - 1)
 
-    def _walk(self, number: int) -> Walk:
-        draft, cursor = Draft(self._task), Cursor(self._trie)
+    def _walk(self, number: int) -> Decoder[None]:
+        sample, cursor = SampleState(self._task), Cursor(self._trie)
         try:
-            accepted = yield from self._attempt(draft, cursor, self._task.rng(_STREAM, self._run, number))
+            accepted = yield from self._attempt(sample, cursor, self._task.rng(_STREAM, self._run, number))
         finally:
             cursor.settle()
         if accepted:
-            yield from add_alternatives(self._task, draft)
+            yield from _add_alternatives(self._task, sample)
         self._acceptance = max(0.01, 0.9 * self._acceptance + 0.1 * accepted)
         self._accepted += accepted
-        self._ended[number] = draft if accepted else None
+        self._ended[number] = sample if accepted else None
         while self._taken in self._ended:
             self._outbox.attempts += 1
             if result := self._ended.pop(self._taken):
@@ -104,46 +107,52 @@ class ExactSampler:
             self._taken += 1
 
     def _attempt(
-        self, draft: Draft, cursor: Cursor, rng: np.random.Generator
-    ) -> Generator[Path, Floats, bool]:
-        listed = None
-        while draft.reason is None and (node := cursor.node) is not None and node.settled:
+        self, sample: SampleState, cursor: Cursor, rng: np.random.Generator
+    ) -> Decoder[bool]:
+        passed_over = None
+        while sample.reason is None and (node := cursor.node) is not None and node.settled:
             if (known := node.draw(rng)) is None:
-                listed = node.tokens
+                passed_over = len(node.tokens)
                 break
             cursor.take(known[0])
-            draft.push(*known)
-            if self._repeats(draft, cursor):
+            sample.push(*known)
+            if self._repeats(sample, cursor):
                 return False
-        while draft.reason is None:
+        while sample.reason is None:
             if not self._outbox.missing:
                 return False
-            odds = draft.odds((yield draft.path))
-            cursor.observe(odds.legal, odds.logprob)
-            weights = odds.free
-            if listed is not None:
-                weights = odds.legal.copy()
-                weights[listed], listed = NEVER, None
-            token = draw(weights, rng)
-            if token is None or odds.legal[token] == NEVER:
+            findings = yield from ask(sample.survey(rng, partial(_steer, cursor, passed_over)))
+            passed_over = None
+            cursor.observe(findings)
+            token = findings.draw()
+            if token is None or findings.legal(token) == IMPOSSIBLE:
                 return False
-            cursor.take(token, odds.legal, odds.logprob)
-            draft.push(token, odds.logprob(token))
-            if self._repeats(draft, cursor):
+            cursor.take(token, findings)
+            sample.push(token, findings.logprob(token))
+            if self._repeats(sample, cursor):
                 return False
-        cursor.end(valid=draft.accepted)
-        if draft.accepted and self._task.distinct:
+        cursor.end(valid=sample.accepted)
+        if sample.accepted and self._task.distinct:
             cursor.withhold()
-        return draft.accepted
+        return sample.accepted
 
-    def _repeats(self, draft: Draft, cursor: Cursor) -> bool:
-        if repeats := self._outbox.drawn is not None and self._outbox.drawn.spent(draft.data):
+    def _repeats(self, sample: SampleState, cursor: Cursor) -> bool:
+        if repeats := self._outbox.drawn is not None and self._outbox.drawn.spent(sample.data):
             cursor.withhold()
         return repeats
 
 
-def add_alternatives(task: Task, draft: Draft) -> Walk:
-    """Scores a finished draft again if the request wants each step's likeliest tokens."""
-    for place, step in enumerate(draft.steps if task.logprobs else ()):
-        odds = Odds(task, draft.path[:place], (yield draft.path[:place]), None)
-        draft.steps[place] = dataclasses.replace(step, top=odds.top())
+def _steer(cursor: Cursor, passed_over: int | None, mask: TokenMask | None) -> Steering:
+    """Unmasked, unless the node has chosen its unlisted legal tokens by passing over the listed ones."""
+    return cursor.unweighted(None) if passed_over is None else cursor.unweighted(mask, passed_over)
+
+
+def _add_alternatives(task: Task, sample: SampleState) -> Decoder[None]:
+    """Scores a finished sample again if the request wants each step's likeliest tokens."""
+    if not task.logprobs:
+        return
+    path = task.start
+    for place, step in enumerate(sample.steps):
+        scores = yield from ask(Score(path=path, mask=task.drawable, top=task.logprobs))
+        sample.steps[place] = step._replace(top=scores.top)
+        path = path.then(step.token)

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from endpoint.decoding.aligned.store import Setup
-from endpoint.decoding.aligned.trie import EDGE_BYTES, NODE_BYTES, ROWS, Node, Trie
+from endpoint.decoding.aligned.trie import EDGE_BYTES, NODE_BYTES, ROWS, TrieNode, Trie
 from endpoint.errors import RequestError
 
 _FORMAT, _VERSION = "grammar-endpoint-trie", "1"
@@ -56,12 +56,12 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
     size = NODE_BYTES * len(arrays["nodes"]) + EDGE_BYTES * arrays["edges"].shape[1]
     if not trie.grow(size):
         raise RequestError(str(path), f"needs {size / 2**20:.1f} MB of memory; raise trie_cache_mb")
-    nodes: list[Node] = []
+    nodes: list[TrieNode] = []
     start = 0
     for (parent, edge, count, settled), rest in zip(
         arrays["nodes"].tolist(), arrays["rest"].tolist(), strict=True
     ):
-        nodes.append(Node(arrays["edges"][:, start : start + count].copy(), rest, bool(settled)))
+        nodes.append(TrieNode(arrays["edges"][:, start : start + count].copy(), rest, bool(settled)))
         start += count
         if parent >= 0:
             nodes[parent].children[edge] = nodes[-1]

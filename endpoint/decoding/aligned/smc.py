@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from endpoint.decoding.aligned.trie import Cursor, Trie
-from endpoint.decoding.logits import NEVER, Floats, draw, log_sum, only
-from endpoint.decoding.mask import remaining
+from endpoint.decoding.logits import IMPOSSIBLE, Floats, log_sum
 from endpoint.decoding.outbox import Outbox
-from endpoint.decoding.protocol import Path, Steps, TimeUp
-from endpoint.decoding.sample import Draft, Odds
+from endpoint.decoding.protocol import Decoder, TimeUp, ask_all
+from endpoint.decoding.questions import Findings, Steering, Survey
+from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenMask, TokenPath
 
 _STREAM = 3
 # Without batching, each switch between particles runs the prompt again, so they switch less often.
@@ -23,34 +24,34 @@ _TOKENS_BETWEEN_SWITCHES = 8
 
 @dataclass(eq=False)
 class _Particle:
-    draft: Draft
+    sample: SampleState
     cursor: Cursor
     weight: float = 0.0
 
     @property
     def running(self) -> bool:
-        return self.draft.reason is None and self.weight > NEVER
+        return self.sample.reason is None and self.weight > IMPOSSIBLE
 
     def fork(self) -> "_Particle":
-        return _Particle(self.draft.fork(), self.cursor.fork())
+        return _Particle(self.sample.fork(), self.cursor.fork())
 
 
-def sample_smc(task: Task, outbox: Outbox, trie: Trie, size: int, last_start: float = math.inf) -> Steps:
+def sample_smc(task: Task, outbox: Outbox, trie: Trie, size: int, last_start: float = math.inf) -> Decoder[None]:
     """Populations of `size` in turn. Each gives at most that many samples."""
     run = trie.runs
     for number in itertools.count():
         missing, rng = outbox.missing, task.rng(_STREAM, run, number)
         if not missing or time.monotonic() >= last_start:
             return
-        particles = [_Particle(Draft(task), Cursor(trie)) for _ in range(size)]
+        particles = [_Particle(SampleState(task), Cursor(trie)) for _ in range(size)]
         outbox.attempts += len(particles)
         try:
             yield from _evolve(task, outbox, particles, rng)
         except TimeUp:
-            if not any(particle.draft.accepted for particle in particles):
+            if not any(particle.sample.accepted for particle in particles):
                 for particle in particles:
                     if particle.running:
-                        particle.draft.close("time")
+                        particle.sample.close("time")
             _deliver(outbox, particles, rng)
             raise
         _deliver(outbox, particles, rng)
@@ -58,58 +59,68 @@ def sample_smc(task: Task, outbox: Outbox, trie: Trie, size: int, last_start: fl
             return
 
 
-def _evolve(task: Task, outbox: Outbox, particles: list[_Particle], rng: np.random.Generator) -> Steps:
+def _evolve(task: Task, outbox: Outbox, particles: list[_Particle], rng: np.random.Generator) -> Decoder[None]:
     while running := [particle for particle in particles if particle.running]:
         groups = list(_by_path(running).values())
         for start in range(0, len(groups), task.width):
             batch = list(itertools.chain.from_iterable(groups[start : start + task.width]))
             yield from _advance(task, outbox, batch, 1 if task.width > 1 else _TOKENS_BETWEEN_SWITCHES, rng)
         weights = np.array([particle.weight for particle in particles])
-        effective = np.exp(2 * log_sum(weights) - log_sum(2 * weights)) if weights.max() > NEVER else np.inf
+        effective = np.exp(2 * log_sum(weights) - log_sum(2 * weights)) if weights.max() > IMPOSSIBLE else np.inf
         if effective < len(particles) / 2 and any(particle.running for particle in particles):
             particles[:] = [particles[place].fork() for place in _resample(weights, len(particles), rng)]
 
 
 def _advance(
     task: Task, outbox: Outbox, batch: list[_Particle], tokens: int, rng: np.random.Generator
-) -> Steps:
+) -> Decoder[None]:
     """Gives each particle up to `tokens` more, following one branch to its end before the next."""
     groups = _by_path([particle for particle in batch if particle.running])
     if not groups or not tokens:
         return
-    logits = yield list(groups)
-    for path, group in groups.items():
-        odds = group[0].draft.odds(logits[path])
-        _extend(outbox, group, odds, rng)
-    for group in _by_path(batch).values() if tokens > 1 else ():
-        yield from _advance(task, outbox, group, tokens - 1, rng)
+    surveys = [_survey(outbox, group, rng) for group in groups.values()]
+    for group, findings in zip(groups.values(), (yield from ask_all(surveys)), strict=True):
+        _extend(group, findings)
+    if tokens > 1:
+        for group in _by_path(batch).values():
+            yield from _advance(task, outbox, group, tokens - 1, rng)
 
 
-def _extend(outbox: Outbox, group: list[_Particle], odds: Odds, rng: np.random.Generator) -> None:
-    allowed = remaining(group[0].draft, outbox, odds.allowed)
-    weights = odds.legal if allowed is odds.allowed or allowed is None else only(odds.legal, allowed)
-    mass, top, ended = log_sum(weights), odds.top(), set()
+def _survey(outbox: Outbox, group: list[_Particle], rng: np.random.Generator) -> Survey:
+    """One draw for each particle of a group. The bounds play no part, or the weights would be wrong."""
+    first = group[0]
+
+    def steer(mask: TokenMask | None) -> Steering:
+        return first.cursor.unweighted(outbox.remaining(first.sample, mask))
+
+    return first.sample.survey(rng, steer, draws=len(group))
+
+
+def _extend(group: list[_Particle], findings: Findings) -> None:
+    mass = findings.mass()
+    top = findings.top()
+    ended = set()
     for particle in group:
-        draft, cursor = particle.draft, particle.cursor
-        cursor.observe(odds.legal, odds.logprob)
+        sample, cursor = particle.sample, particle.cursor
+        cursor.observe(findings)
         particle.weight += mass
-        if (token := draw(weights, rng)) is None:
+        if (token := findings.draw()) is None:
             cursor.settle()
             continue
-        cursor.take(token, odds.legal, odds.logprob)
-        draft.push(token, odds.logprob(token), top)
-        if draft.reason and not draft.accepted:
-            particle.weight = NEVER
-        if draft.reason and token not in ended:
+        cursor.take(token, findings)
+        sample.push(token, findings.logprob(token), top)
+        if sample.reason and not sample.accepted:
+            particle.weight = IMPOSSIBLE
+        if sample.reason and token not in ended:
             ended.add(token)
-            cursor.end(valid=draft.accepted)
+            cursor.end(valid=sample.accepted)
             cursor.settle()
 
 
-def _by_path(particles: list[_Particle]) -> dict[Path, list[_Particle]]:
-    groups: dict[Path, list[_Particle]] = {}
+def _by_path(particles: list[_Particle]) -> dict[TokenPath, list[_Particle]]:
+    groups: dict[TokenPath, list[_Particle]] = {}
     for particle in particles:
-        groups.setdefault(particle.draft.path, []).append(particle)
+        groups.setdefault(particle.sample.path, []).append(particle)
     return groups
 
 
@@ -120,16 +131,16 @@ def _resample(weights: Floats, count: int, rng: np.random.Generator) -> NDArray[
 
 
 def _deliver(outbox: Outbox, particles: list[_Particle], rng: np.random.Generator) -> None:
-    weights = np.array([particle.weight if particle.draft.reason else NEVER for particle in particles])
-    if weights.max() == NEVER:
+    weights = np.array([particle.weight if particle.sample.reason else IMPOSSIBLE for particle in particles])
+    if weights.max() == IMPOSSIBLE:
         # Every particle ran into the token limit or a dead end; cut-off text is all there is to show.
-        weights = np.array([0.0 if particle.draft.reason else NEVER for particle in particles])
-    if weights.max() == NEVER or not outbox.missing:
+        weights = np.array([0.0 if particle.sample.reason else IMPOSSIBLE for particle in particles])
+    if weights.max() == IMPOSSIBLE or not outbox.missing:
         return
     if outbox.drawn:
         # Gumbel noise orders the particles as draws without replacement would.
-        order = np.argsort(-(weights + rng.gumbel(size=len(weights))))[: np.count_nonzero(weights > NEVER)]
+        order = np.argsort(-(weights + rng.gumbel(size=len(weights))))[: np.count_nonzero(weights > IMPOSSIBLE)]
     else:
         order = rng.permutation(_resample(weights, min(outbox.missing, len(particles)), rng))
     for place in order:
-        outbox.finish(particles[place].draft, "smc")
+        outbox.finish(particles[place].sample, "smc")

@@ -20,6 +20,10 @@ def describe_setup(task: Task, **parts: object) -> Setup:
     parts |= {name: value for name, value in asdict(task.sampling).items() if value not in (None, ())}
     parts |= {"prompt": task.prompt, "max_new_tokens": task.max_new_tokens, "stop": sorted(task.stop)}
     parts["end_tokens"] = sorted(task.vocabulary.end_tokens)
+    if task.stop_token_ids:
+        parts["stop_token_ids"] = sorted(task.stop_token_ids)
+    if task.start:
+        parts["start"] = list(task.start)
     return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for name, part in parts.items()}
 
 

@@ -140,9 +140,10 @@ def test_requests_that_share_a_trie_stay_exact(bits):
         for step in itertools.count():
             if step == 2:
                 others[seed % 3].close()
-            for decoder, paths in list(decoders.items()):
+            for decoder, questions in list(decoders.items()):
+                bits.answer(questions)
                 try:
-                    decoders[decoder] = decoder.send({path: bits.logits(path) for path in paths})
+                    decoders[decoder] = next(decoder)
                 except StopIteration:
                     del decoders[decoder]
             if ours not in decoders:

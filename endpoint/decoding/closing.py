@@ -55,8 +55,9 @@ class Closer:
         """The ending to write now, if after `token` none would fit in `room` tokens."""
         if data or (token, room) not in self._hopeless:
             self._here, after = path, matcher.copy()
+            piece = after.text_of(token)
             after.consume(token)
-            ending = yield from self._ending(after, data, self._vocabulary.pieces[token], room - 1)
+            ending = yield from self._ending(after, data, piece, room - 1)
             if ending is not None:
                 self._last = b"".join(self._vocabulary.pieces[each] for each in ending), ending
                 self._lost, slack = False, room - 1 - len(ending)
@@ -80,9 +81,7 @@ class Closer:
             return shorter if shorter and len(shorter) <= room else None
         return tokens if text and len(tokens) <= room and matcher.completed_by(text) else None
 
-    def _ending(
-        self, matcher: Matcher, data: bytes, piece: bytes, room: int
-    ) -> Decoder[Tokens | None]:
+    def _ending(self, matcher: Matcher, data: bytes, piece: bytes, room: int) -> Decoder[Tokens | None]:
         if matcher.complete:
             return ()
         if adapted := self._adapted(matcher, piece, room):
@@ -98,9 +97,7 @@ class Closer:
                 break
         return None
 
-    def _search(
-        self, matcher: Matcher, data: bytes, room: int, attempt: int
-    ) -> Decoder[bytes]:
+    def _search(self, matcher: Matcher, data: bytes, room: int, attempt: int) -> Decoder[bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
         limit, recount, forced = _BYTES_PER_TOKEN * room, room, False

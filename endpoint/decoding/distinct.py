@@ -51,7 +51,7 @@ class Drawn:
         node = self._find(data)
         return node is not None and node.spent
 
-    def restrict(self, data: bytes, mask: TokenMask) -> TokenMask:
+    def restrict(self, data: bytes, mask: TokenMask, is_first: bool) -> TokenMask:
         """`mask` without the tokens that could only lead from `data` to a text already drawn."""
         if (start := self._find(data)) is None:
             return mask
@@ -59,6 +59,16 @@ class Drawn:
         if start.drawn:
             allowed[self._task.end_ids] = False
         pending = [(start, b"")]
+        if is_first and self._task.strip_leading_space and b" " in ids:
+            # The first token's space is not part of the text.
+            pending = [
+                (start, b" "),
+                *(
+                    (child, bytes([byte]))
+                    for byte, child in start.next.items()
+                    if byte != 32 and bytes([byte]) in ids
+                ),
+            ]
         while pending:
             node, piece = pending.pop()
             if node.spent:

@@ -19,7 +19,11 @@ _IMPOSSIBLE_BITS = np.float32(IMPOSSIBLE).view(np.int32)
 
 def log_sum(logs: Floats) -> float:
     peak = logs.max(initial=IMPOSSIBLE)
-    return IMPOSSIBLE if peak == IMPOSSIBLE else float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
+    return (
+        IMPOSSIBLE
+        if peak == IMPOSSIBLE
+        else float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
+    )
 
 
 def only(scores: Floats, allowed: Mask) -> Floats:

@@ -48,7 +48,7 @@ class Outbox:
         """`allowed`, less what `distinct` rules out."""
         if self.drawn is None or allowed is None:
             return allowed
-        return self.drawn.restrict(sample.data, allowed)
+        return self.drawn.restrict(sample.data, allowed, is_first=not sample.steps)
 
     def stream(self, sample: SampleState) -> None:
         """Sends what is new in a sample that is sure to be kept. With `distinct`, none is."""

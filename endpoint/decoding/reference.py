@@ -15,8 +15,8 @@ from endpoint.decoding.questions import (
     Ranking,
     Score,
     Scores,
-    StepRecord,
     Steering,
+    StepRecord,
     Survey,
 )
 from endpoint.decoding.tokens import TokenMask
@@ -92,7 +92,7 @@ def _draw(question: Draw, own: _OwnOdds) -> Outcome:
 
 
 class LegalOdds:
-    """The part of `Findings` that a trie reads, from a whole vector of the legal tokens' log-probabilities."""
+    """The part of `Findings` that a trie reads, from a vector of the legal tokens' log-probabilities."""
 
     def __init__(self, legal: Floats, logprob: Callable[[int], float]) -> None:
         self.vector = legal

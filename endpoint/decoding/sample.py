@@ -15,7 +15,7 @@ from endpoint.decoding.text import ReplyText
 from endpoint.decoding.tokens import TokenMask, TokenPath
 from endpoint.events import FinishReason, Scored
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import takes
+from endpoint.grammar.spelling import agreeing_with, takes
 
 
 class SampledToken(NamedTuple):
@@ -34,7 +34,7 @@ def scored(task: Task, token: int, logprob: float | None) -> Scored:
 
 
 def grammar_mask(task: Task, matcher: Matcher) -> TokenMask:
-    mask = TokenMask.of(matcher.allowed())
+    mask = TokenMask(matcher.allowed_bits(), task.vocabulary.size)
     if task.stop_token_ids and matcher.complete:
         return mask.including(task.stop_token_ids)
     return mask
@@ -43,8 +43,10 @@ def grammar_mask(task: Task, matcher: Matcher) -> TokenMask:
 class SampleState:
     def __init__(self, task: Task) -> None:
         self._task = task
-        self.matcher = task.grammar.matcher() if task.grammar else None
-        self._reply = ReplyText(task.stop, task.forced_prefix or (b" " if task.strip_leading_space else b""))
+        self.matcher = task.grammar.matcher(task.strip_leading_space) if task.grammar else None
+        # A matcher drops the first space itself.
+        first_space = b" " if task.strip_leading_space and not task.grammar else b""
+        self._reply = ReplyText(task.stop, task.forced_prefix or first_space)
         # These two begin with the task's start. `steps` and `data`, the bytes of the text, do not.
         self.path: TokenPath = task.start
         self.ids = array("i", task.start)
@@ -76,7 +78,7 @@ class SampleState:
         if self.matcher:
             return grammar_mask(task, self.matcher)
         if missing := task.forced_prefix[len(self.data) :]:
-            return TokenMask.of(task.pieces.agreeing_with(missing))
+            return TokenMask.of(agreeing_with(task.vocabulary, missing))
         return None
 
     def output(self) -> Ids | None:
@@ -144,18 +146,23 @@ class SampleState:
     def _write(self, token: int) -> str:
         """Moves the grammar and the text past `token`, and returns the text that it releases."""
         task = self._task
-        if self.matcher and not task.stop_endings:
-            self.matcher.consume(token)
-        elif self.matcher and not takes(self.matcher, token):
-            self.matcher = None  # The text has left the grammar for a stop string.
-        piece = task.vocabulary.pieces[token]
-        if token in task.vocabulary.special:
-            if piece.decode(errors="replace") in task.stop:
+        spelled = task.vocabulary.pieces[token]
+        is_special = token in task.vocabulary.special
+        if self.matcher:
+            piece = self.matcher.text_of(token)
+            if not task.stop_endings:
+                self.matcher.consume(token)
+            elif not takes(self.matcher, token):
+                self.matcher = None  # The text has left the grammar for a stop string.
+        else:
+            piece = b"" if is_special else spelled
+        if is_special and not piece:
+            if spelled.decode(errors="replace") in task.stop:
                 self.reason = "stop_sequence"
                 return ""
-            spelled_by_grammar = self.matcher is not None and not task.token_grammar
-            if task.skip_special_tokens and not spelled_by_grammar:
+            if task.skip_special_tokens:
                 return ""
+            piece = spelled
         self.data += piece
         text = self._reply.add(piece)
         if self._reply.stopped:

@@ -11,10 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from endpoint.decoding.logits import Ids, Mask
-from endpoint.decoding.pieces import PieceIndex
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import ByteView, ids_by_piece, takes
+from endpoint.grammar.spelling import ByteView, agreeing_with, ids_by_piece, takes
 from endpoint.grammar.vocabulary import Vocabulary
 
 
@@ -34,9 +33,32 @@ _known: WeakKeyDictionary[Vocabulary, dict[tuple[bytes, ...], _Beginnings]] = We
 _MOST_REMEMBERED = 16
 
 
+def _occurrences(vocabulary: Vocabulary, stops: tuple[bytes, ...]) -> tuple[Ids, Ids]:
+    """Each ordinary token in which a stop string may begin, and how many of its bytes come before that.
+
+    It uses array operations, because a loop over the vocabulary would keep the interpreter from the model.
+    """
+    pieces = list(vocabulary.pieces)
+    for token in vocabulary.special:
+        pieces[token] = b""
+    text = np.frombuffer(b"".join(pieces), np.uint8)
+    lengths = np.fromiter(map(len, pieces), np.intp, len(pieces))
+    ends = lengths.cumsum()
+    found = []
+    for stop in stops:
+        places = np.flatnonzero(text == stop[0])
+        limits = ends[ends.searchsorted(places, side="right")]
+        for offset, byte in enumerate(stop[: lengths.max()]):
+            agrees = (places + offset >= limits) | (text.take(places + offset, mode="clip") == byte)
+            places, limits = places[agrees], limits[agrees]
+        found.append(places)
+    places = np.concatenate(found)
+    tokens = ends.searchsorted(places, side="right")
+    return tokens, places - (ends - lengths)[tokens]
+
+
 def _find_beginnings(vocabulary: Vocabulary, stops: tuple[bytes, ...]) -> _Beginnings:
-    found = [PieceIndex.of(vocabulary).beginnings(stop) for stop in stops]
-    tokens, offsets = (np.concatenate(parts) for parts in zip(*found, strict=True))
+    tokens, offsets = _occurrences(vocabulary, stops)
     special = [token for token in vocabulary.special if vocabulary.pieces[token] in stops]
     at_once = np.concatenate([tokens[offsets == 0], np.array(special, np.intp)])
     inside = tokens[offsets > 0]
@@ -86,5 +108,5 @@ class StopEndings:
 
     def _agreeing_with(self, rest: bytes) -> Ids:
         if rest not in self._continuing:
-            self._continuing[rest] = np.flatnonzero(PieceIndex.of(self._vocabulary).agreeing_with(rest))
+            self._continuing[rest] = np.flatnonzero(agreeing_with(self._vocabulary, rest))
         return self._continuing[rest]

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from endpoint.decoding.logits import Ids
-from endpoint.decoding.pieces import PieceIndex
 from endpoint.decoding.stops import StopEndings
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask, TokenPath
 from endpoint.grammar.grammar import Grammar
@@ -71,14 +70,8 @@ class Task:
     deadline: float = math.inf
 
     def __post_init__(self) -> None:
-        # These search the vocabulary, which is better done by the caller's thread than by the model's.
+        # This searches the vocabulary, which is better done by the caller's thread than by the model's.
         _ = self.stop_endings
-        if self.forced_prefix:
-            _ = self.pieces
-
-    @cached_property
-    def pieces(self) -> PieceIndex:
-        return PieceIndex.of(self.vocabulary)
 
     @cached_property
     def prompt_ids(self) -> Ids:

@@ -1,5 +1,6 @@
 """Continuous batching. A step is schedule, run, sample, emit."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -122,7 +123,7 @@ class Batching:
                 job.work(job.prepare)
         finite = iter(self._answer(jobs, extra, [each for _, logits in computed for each in logits]))
         for row, logits in computed:
-            if not all([next(finite) for _ in logits]):
+            if sum(itertools.islice(finite, len(logits))) < len(logits):
                 # Before the commit, so that nobody else is given these keys and values.
                 row.job.fail(not_finite())
             if row.job.done:

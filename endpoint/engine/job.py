@@ -151,7 +151,9 @@ class Job:
         """A path that is wanted again keeps its logits, and so does the one that every sample starts from."""
         self._drafted = []
         self._logits = {
-            path: logits for path, logits in self._logits.items() if path is self._start or path in self.wanted
+            path: logits
+            for path, logits in self._logits.items()
+            if path is self._start or path in self.wanted
         }
 
     def _finish(self) -> None:

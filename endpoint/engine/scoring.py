@@ -11,7 +11,9 @@ def score_prompt(*_: object, **__: object) -> Decoder[list[float | None]]:
     return ask(ScorePrompt())
 
 
-def ask_about_chunk(scoring: ScorePrompt, ids: Sequence[int], end: int, rows: Sequence[LogitRow]) -> list[Asked]:
+def ask_about_chunk(
+    scoring: ScorePrompt, ids: Sequence[int], end: int, rows: Sequence[LogitRow]
+) -> list[Asked]:
     """A question for each token still unscored. `rows` are the logits of the last tokens before `end`."""
     asked: list[Asked] = []
     for place, row in enumerate(rows, end - len(rows) + 1):

@@ -331,7 +331,7 @@ def test_work_that_needs_no_logits_lets_others_run(pooled, grammar):
 
 
 def test_a_request_with_slow_masks_sits_out_while_others_run(pooled, monkeypatch):
-    allowed = Matcher.allowed
+    allowed = Matcher.allowed_bits
 
     def slow(matcher):
         until = time.thread_time() + 0.06
@@ -339,7 +339,7 @@ def test_a_request_with_slow_masks_sits_out_while_others_run(pooled, monkeypatch
             pass
         return allowed(matcher)
 
-    monkeypatch.setattr(Matcher, "allowed", slow)
+    monkeypatch.setattr(Matcher, "allowed_bits", slow)
     limits = {"inputs": "a", "min_new_tokens": 30, "max_new_tokens": 30}
     calls = [parse(limits | {"grammar": grammar}, Settings()) for grammar in ("root ::= [a-z]+", None)]
     events = pooled.service.stream([call.requests[0] for call in calls])

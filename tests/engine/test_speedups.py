@@ -11,6 +11,7 @@ from endpoint.decoding.drafting import Drafter
 from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
 from endpoint.dialects.handler import parse
+from endpoint.engine.batching import Batching
 from endpoint.engine.job import Job
 from endpoint.events import Ended, Failed
 from endpoint.grammar.grammar import GrammarCache
@@ -48,6 +49,11 @@ def test_fbgemm_gets_only_weights_that_16_bits_hold(weight, packs):
     nn.init.constant_(model[0].weight, weight)
     assert packed.pack_linear_layers(model, native="off") == packs
     assert torch.equal(model[0].weight, torch.full((8, 8), weight))
+
+
+def overlap(monkeypatch):
+    """Later handlers compute their masks during a pass, as on a GPU."""
+    monkeypatch.setattr(Batching, "overlaps", property(lambda _: True, lambda *_: None), raising=False)
 
 
 SCHEMA = {
@@ -121,7 +127,8 @@ def test_masks_computed_during_a_pass_change_no_sample(tiny_folder, monkeypatch,
         expected = handler(payload)
         settled(handler)
         assert sum(by_the_decoder) == len(masks)
-        handler.service._engine.backend.overlaps = True
+    overlap(monkeypatch)
+    with EndpointHandler(tiny_folder, device="cpu") as handler:
         assert handler(payload) == expected
         settled(handler)
         assert sum(by_the_decoder) < len(masks)
@@ -135,9 +142,9 @@ def test_a_mask_that_fails_during_a_pass_fails_its_own_request_alone(tiny_folder
         parse({"inputs": "a", "max_new_tokens": 5, "grammar": g}, Settings())
         for g in ("root ::= [a-z]+", None)
     ]
+    overlap(monkeypatch)
     with EndpointHandler(tiny_folder, device="cpu", draft_tokens=0) as handler:
-        handler.service._engine.backend.overlaps = True
-        monkeypatch.setattr(Matcher, "allowed", refuse)
+        monkeypatch.setattr(Matcher, "allowed_bits", refuse)
         events = list(handler.service.stream([call.requests[0] for call in calls]))
         assert [(e.item, type(e)) for e in events if isinstance(e, Ended | Failed)] == [
             (0, Failed),

@@ -106,9 +106,7 @@ class ExactSampler:
                 self._outbox.finish(result, "exact", exact=True)
             self._taken += 1
 
-    def _attempt(
-        self, sample: SampleState, cursor: Cursor, rng: np.random.Generator
-    ) -> Decoder[bool]:
+    def _attempt(self, sample: SampleState, cursor: Cursor, rng: np.random.Generator) -> Decoder[bool]:
         passed_over = None
         while sample.reason is None and (node := cursor.node) is not None and node.settled:
             if (known := node.draw(rng)) is None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -12,16 +13,23 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from endpoint.decoding.aligned.store import Setup
-from endpoint.decoding.aligned.trie import EDGE_BYTES, NODE_BYTES, ROWS, TrieNode, Trie
+from endpoint.decoding.aligned.store import MASKS, Setup
+from endpoint.decoding.aligned.trie import EDGE_BYTES, NODE_BYTES, ROWS, Trie, TrieNode
 from endpoint.errors import RequestError
 
-_FORMAT, _VERSION = "grammar-endpoint-trie", "1"
+log = logging.getLogger(__name__)
+
+_FORMAT = "grammar-endpoint-trie"
+_VERSION = "1"
 _Arrays = dict[str, NDArray[Any]]
 
 
 def save_trie(path: Path, trie: Trie, setup: Setup, runs: int) -> None:
-    """Replaces the file in one step, so that a crash leaves the old one whole."""
+    write_state(path, encode_trie(trie, setup, runs))
+
+
+def encode_trie(trie: Trie, setup: Setup, runs: int) -> bytes:
+    """The contents of a state file. While requests use the trie, only the model thread may call this."""
     nodes = [(-1, 0, trie.root)] if trie.root else []
     for place, (_, _, node) in enumerate(nodes):
         nodes.extend((place, edge, child) for edge, child in node.children.items())
@@ -33,8 +41,13 @@ def save_trie(path: Path, trie: Trie, setup: Setup, runs: int) -> None:
             np.hstack([np.zeros((ROWS, 0)), *(node.table for _, _, node in nodes)])
         ),
     }
-    header = {"format": _FORMAT, "version": _VERSION, "setup": json.dumps(setup), "runs": str(runs)}
-    data = save(arrays, header | {"sha256": _digest(arrays)})
+    digests = {name: digest for name, digest in setup.items() if name != MASKS}
+    header = {"format": _FORMAT, "version": _VERSION, "setup": json.dumps(digests), "runs": str(runs)}
+    return save(arrays, header | {MASKS: setup.get(MASKS, "1"), "sha256": _digest(arrays)})
+
+
+def write_state(path: Path, data: bytes) -> None:
+    """Replaces the file in one step, so that a crash leaves the old one whole."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
             with open(draft := Path(folder, path.name), "wb") as file:
@@ -50,9 +63,15 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
     """Fills an empty trie."""
     header, arrays = _read(path)
     saved = json.loads(header["setup"])
-    if changed := sorted(name for name in saved.keys() | setup.keys() if saved.get(name) != setup.get(name)):
+    names = (saved.keys() | setup.keys()) - {MASKS}
+    if changed := sorted(name for name in names if saved.get(name) != setup.get(name)):
         reason = f"was learned under another setup (it differs in: {', '.join(changed)})"
         raise RequestError(str(path), f"{reason}; repeat that setup or name another file")
+    trie.runs = int(header["runs"])
+    if header.get(MASKS, "1") != setup.get(MASKS, "1"):
+        # Its bounds were summed over other tokens, and would keep `exact` from the newly allowed ones.
+        log.warning("%s was learned when this grammar allowed other tokens, so learning starts afresh", path)
+        return
     size = NODE_BYTES * len(arrays["nodes"]) + EDGE_BYTES * arrays["edges"].shape[1]
     if not trie.grow(size):
         raise RequestError(str(path), f"needs {size / 2**20:.1f} MB of memory; raise trie_cache_mb")
@@ -65,7 +84,7 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
         start += count
         if parent >= 0:
             nodes[parent].children[edge] = nodes[-1]
-    trie.root, trie.runs = next(iter(nodes), None), int(header["runs"])
+    trie.root = next(iter(nodes), None)
 
 
 def _read(path: Path) -> tuple[dict[str, str], _Arrays]:

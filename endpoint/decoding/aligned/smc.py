@@ -36,7 +36,9 @@ class _Particle:
         return _Particle(self.sample.fork(), self.cursor.fork())
 
 
-def sample_smc(task: Task, outbox: Outbox, trie: Trie, size: int, last_start: float = math.inf) -> Decoder[None]:
+def sample_smc(
+    task: Task, outbox: Outbox, trie: Trie, size: int, last_start: float = math.inf
+) -> Decoder[None]:
     """Populations of `size` in turn. Each gives at most that many samples."""
     run = trie.runs
     for number in itertools.count():
@@ -59,14 +61,18 @@ def sample_smc(task: Task, outbox: Outbox, trie: Trie, size: int, last_start: fl
             return
 
 
-def _evolve(task: Task, outbox: Outbox, particles: list[_Particle], rng: np.random.Generator) -> Decoder[None]:
+def _evolve(
+    task: Task, outbox: Outbox, particles: list[_Particle], rng: np.random.Generator
+) -> Decoder[None]:
     while running := [particle for particle in particles if particle.running]:
         groups = list(_by_path(running).values())
         for start in range(0, len(groups), task.width):
             batch = list(itertools.chain.from_iterable(groups[start : start + task.width]))
             yield from _advance(task, outbox, batch, 1 if task.width > 1 else _TOKENS_BETWEEN_SWITCHES, rng)
         weights = np.array([particle.weight for particle in particles])
-        effective = np.exp(2 * log_sum(weights) - log_sum(2 * weights)) if weights.max() > IMPOSSIBLE else np.inf
+        effective = (
+            np.exp(2 * log_sum(weights) - log_sum(2 * weights)) if weights.max() > IMPOSSIBLE else np.inf
+        )
         if effective < len(particles) / 2 and any(particle.running for particle in particles):
             particles[:] = [particles[place].fork() for place in _resample(weights, len(particles), rng)]
 
@@ -139,7 +145,9 @@ def _deliver(outbox: Outbox, particles: list[_Particle], rng: np.random.Generato
         return
     if outbox.drawn:
         # Gumbel noise orders the particles as draws without replacement would.
-        order = np.argsort(-(weights + rng.gumbel(size=len(weights))))[: np.count_nonzero(weights > IMPOSSIBLE)]
+        order = np.argsort(-(weights + rng.gumbel(size=len(weights))))[
+            : np.count_nonzero(weights > IMPOSSIBLE)
+        ]
     else:
         order = rng.permutation(_resample(weights, min(outbox.missing, len(particles)), rng))
     for place in order:

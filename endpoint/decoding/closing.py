@@ -57,14 +57,14 @@ class Closer:
             self._here, after = path, matcher.copy()
             piece = after.text_of(token)
             after.consume(token)
-            ending = yield from self._ending(after, data, piece, room - 1)
+            ending = yield from self.ending(after, data, piece, room - 1)
             if ending is not None:
                 self._last = b"".join(self._vocabulary.pieces[each] for each in ending), ending
                 self._lost, slack = False, room - 1 - len(ending)
                 self._wait = slack // 4 if slack > 64 else 0
                 return None
             # This token can have put an ending out of reach only if one was in reach before.
-            if not self._lost and (ending := (yield from self._ending(matcher, data, b"", room))) is not None:
+            if not self._lost and (ending := (yield from self.ending(matcher, data, b"", room))) is not None:
                 return ending
             if not data and len(self._hopeless) < _MOST_REMEMBERED:
                 self._hopeless.add((token, room))
@@ -81,7 +81,7 @@ class Closer:
             return shorter if shorter and len(shorter) <= room else None
         return tokens if text and len(tokens) <= room and matcher.completed_by(text) else None
 
-    def _ending(self, matcher: Matcher, data: bytes, piece: bytes, room: int) -> Decoder[Tokens | None]:
+    def ending(self, matcher: Matcher, data: bytes, piece: bytes, room: int) -> Decoder[Tokens | None]:
         if matcher.complete:
             return ()
         if adapted := self._adapted(matcher, piece, room):

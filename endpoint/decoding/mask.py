@@ -111,10 +111,12 @@ class _MaskedWalk:
             return False
         self._was_forced = options is not None
         draws = options is None or _ends_a_run(len(sample.steps))
-        if options and not (draws or task.scored or question.recorded):
+        if options and not (draws or task.scored):
             outcome = Outcome(options[0])
         else:
             outcome = question.answer or (yield from ask(question))
+        if options and outcome.record:
+            outcome = outcome._replace(record=None)  # It would depend on whether logits were asked for.
         if draws:
             self._uniforms.use()
         closer, matcher = self._closer, sample.matcher
@@ -161,15 +163,12 @@ class _MaskedWalk:
         return question
 
     def _question(self, path: TokenPath, draws_before: int) -> Draw:
-        task = self._task
-        generated = len(path) - len(task.start)
         return Draw(
-            task=task,
+            task=self._task,
             path=path,
             output=self.sample.output(),
             uniforms=self._uniforms.peek(draws_before),
-            recorded=generated < task.recorded_steps,
-            is_start=not generated,
+            is_start=path is self._task.start,
             speculator=self,
         )
 
@@ -212,7 +211,7 @@ def _closer_for(task: Task) -> Closing | None:
     if task.stop_endings:
         return None
     if task.closer:
-        return task.closer()
+        return task.closer(task)
     return Closer(task) if task.json and task.grammar else None
 
 

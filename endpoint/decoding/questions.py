@@ -82,17 +82,17 @@ class ScorePrompt(Question[list[float | None]]):
 
 
 class StepRecord(NamedTuple):
-    """What the model thought of one masked step, at temperature 1."""
+    """What the model thought, at temperature 1, of a step at which the mask forbade its likeliest token."""
 
     # The log of the probability of all tokens that the mask allowed.
     legal_mass: float
-    # The likeliest token without the mask.
     favourite: int
+    favourite_logprob: float
 
 
 class Outcome(NamedTuple):
     token: int
-    # The model's own, if the task reports them or the step is recorded.
+    # The model's own, if the task reports them or the step has a record.
     logprob: float | None = None
     top: Ranking = ()
     record: StepRecord | None = None
@@ -107,7 +107,6 @@ class Draw(Question[Outcome]):
     output: Ids | None = None
     # From the sample's own generator: one picks a block of ids, and the other an id within it.
     uniforms: tuple[float, float] = (0.0, 0.0)
-    recorded: bool = False
 
 
 class Steering(NamedTuple):

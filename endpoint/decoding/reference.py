@@ -55,6 +55,10 @@ class _OwnOdds:
     def mass(self, mask: TokenMask | None) -> float:
         return 0.0 if mask is None else min(0.0, log_sum(_within(self.logits, mask)) - self._normalizer)
 
+    def overruled(self, mask: TokenMask) -> StepRecord | None:
+        favourite = int(self.logits.argmax())
+        return None if favourite in mask else StepRecord(self.mass(mask), favourite, self.logprob(favourite))
+
     def top(self, count: int | None, mask: TokenMask | None) -> Ranking:
         if not count:
             return ()
@@ -85,9 +89,9 @@ def _draw(question: Draw, own: _OwnOdds) -> Outcome:
         token = draw(warp(scores, task.sampling), iter(question.uniforms).__next__) or 0
     else:
         token = int(scores.argmax())
-    if not (task.scored or question.recorded):
+    record = own.overruled(mask) if task.records and mask is not None else None
+    if not (task.scored or record):
         return Outcome(token)
-    record = StepRecord(own.mass(mask), int(own.logits.argmax())) if question.recorded else None
     return Outcome(token, own.logprob(token), own.top(task.logprobs, task.drawable), record)
 
 

@@ -42,7 +42,7 @@ class Task:
     # The grammar is a JSON Schema.
     json: bool = False
     # Makes each sample's closer, for a grammar that is not a JSON Schema but should also end in time.
-    closer: Callable[[], Closing] | None = None
+    closer: Callable[["Task"], Closing] | None = None
     # Tokens that were generated after the prompt already. The grammar, the text and the budget begin after
     # them, and penalties count them.
     start: TokenPath = EMPTY_PATH
@@ -60,8 +60,8 @@ class Task:
     forced_prefix: bytes = b""
     strip_leading_space: bool = False
     logprobs: int | None = None
-    # This many first steps of each `mask` sample keep a log-probability and a `StepRecord`.
-    recorded_steps: int = 0
+    # A `mask` sample keeps a `StepRecord` of each draw at which the mask forbade the likeliest token.
+    records: bool = False
     # How many paths the engine can serve at once.
     width: int = 1
     # The engine can compute masks while its device runs a pass.

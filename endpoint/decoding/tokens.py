@@ -93,6 +93,9 @@ class TokenMask:
             self._flags = np.unpackbits(self.bits, count=self.size, bitorder="little").view(np.bool_)
         return self._flags
 
+    def __contains__(self, token: int) -> bool:
+        return bool(self.bits[token >> 3] >> (token & 7) & 1)
+
     def including(self, tokens: Iterable[int]) -> "TokenMask":
         bits = self.bits.copy()
         for token in tokens:

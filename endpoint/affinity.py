@@ -13,8 +13,17 @@ from endpoint.values import canonical_name
 
 # Parsing a larger body would hold up the proxy's other requests.
 _MAX_BODY_BYTES = 4_000_000
-_PROMPTS = ("inputs", "messages", "prompt")
-_SETUP = ("grammar", "response_format", "json_schema", "structured_outputs", "adapter_id", "model")
+_PROMPTS = ("inputs", "messages", "prompt", "input")
+_SETUP = (
+    "instructions",
+    "text",
+    "grammar",
+    "response_format",
+    "json_schema",
+    "structured_outputs",
+    "adapter_id",
+    "model",
+)
 
 
 def proxy_middleware() -> list[Middleware]:

@@ -95,7 +95,7 @@ class Client:
             raise ValueError("n: the events describe one reply; call chat once for each")
         model = await self.check()
         turns = [{**turn, "role": "tool"} if turn.get("role") == "ipython" else {**turn} for turn in messages]
-        reply = _Reply(bool(options.get("tools")))
+        reply = _DeltaReader(bool(options.get("tools")))
         # A connection for each call: the library keeps a stream open until its client is closed.
         async with self._connect() as hub:
             body = options | {"stream": True}
@@ -114,7 +114,7 @@ class Client:
     async def complete(self, prompt: str, **options: Any) -> AsyncGenerator[ChatEvent, None]:
         """Continues a prompt as it is. `options` are those of `InferenceClient.text_generation`."""
         await self.check()
-        reply = _Reply(has_tools=False)
+        reply = _DeltaReader(has_tools=False)
         async with self._connect("/generate_stream") as hub:
             outputs: Any = await hub.text_generation(prompt, stream=True, details=True, **options)
             yield Start()
@@ -135,17 +135,17 @@ class Client:
 
 
 @dataclass
-class _OpenCall:
+class _PartialCall:
     id: str
     # None for a call in Llama 3.1's own notation, whose name is somewhere in the text.
     name: str | None
     text: str = ""
 
 
-class _Reply:
+class _DeltaReader:
     def __init__(self, has_tools: bool) -> None:
         self._has_tools = has_tools
-        self._calls: dict[int, _OpenCall] = {}
+        self._calls: dict[int, _PartialCall] = {}
         self._tagged = False
         self._text = ""
         self._stop_reason: StopReason | None = None
@@ -169,7 +169,7 @@ class _Reply:
     def _extend(self, index: int, identifier: str | None, name: str | None, text: str) -> Iterator[ChatEvent]:
         # TGI repeats the id in every delta, so only the first one counts.
         if index not in self._calls:
-            self._calls[index] = _OpenCall(identifier or f"call_{uuid.uuid4().hex[:24]}", name)
+            self._calls[index] = _PartialCall(identifier or f"call_{uuid.uuid4().hex[:24]}", name)
             yield ToolCallProgress("started", index)
         self._calls[index].name = self._calls[index].name or name
         if text:
@@ -197,7 +197,7 @@ _TAGGED_CALL = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
 _BUILT_IN_CALL = re.compile(r"(brave_search|wolfram_alpha)\.call\(.*", re.DOTALL)
 
 
-def _parse(call: _OpenCall) -> ParsedCall | None:
+def _parse(call: _PartialCall) -> ParsedCall | None:
     text = call.text.strip()
     try:
         name, arguments = (call.name, json.loads(text or "{}")) if call.name else _parse_llama(text)

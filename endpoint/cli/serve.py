@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from dataclasses import replace
+from types import FrameType
 
 from endpoint.cli.options import add_settings_flags, settings_from
 from endpoint.errors import SetupError
@@ -44,8 +45,17 @@ def run(args: argparse.Namespace) -> int:
     # Ray's proxy takes over the port that was just freed.
     from endpoint.server.ray import Scaling, serve_replicas
 
-    serve_replicas(path, settings, Scaling(args.replicas, *shares), host, port, args.ray_address)
+    scaling = Scaling(args.replicas, *shares)
+    serve_replicas(path, settings, scaling, host, port, args.ray_address, _stop_signals())
     return 0
+
+
+def _stop_signals() -> list[signal.Signals]:
+    signals = [signal.SIGINT, signal.SIGTERM]
+    # Windows has no SIGHUP, and nohup ignores it so that the server outlives its terminal.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signals.append(signal.SIGHUP)
+    return signals
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -79,7 +89,16 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
         timeout_keep_alive=75,
         timeout_graceful_shutdown=settings.drain_time,  # type: ignore[arg-type]
     )
-    server = uvicorn.Server(config)
+
+    class DrainingServer(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if not self.should_exit:
+                log.info(
+                    "%s: running requests have %g s to end", signal.Signals(sig).name, settings.drain_time
+                )
+            super().handle_exit(sig, frame)
+
+    server = DrainingServer(config)
     failed = threading.Event()
 
     def stop_if_loading_fails() -> None:
@@ -91,7 +110,7 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
 
     threading.Thread(target=stop_if_loading_fails, daemon=True).start()
     # After draining, uvicorn raises the signal again. Handling it makes a clean stop exit with 0.
-    for name in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(name, server.handle_exit)
+    for number in _stop_signals():
+        signal.signal(number, server.handle_exit)
     server.run([listener])
     return 1 if failed.is_set() or not server.started else 0

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from endpoint.errors import RequestError
 from endpoint.events import Event, Reply
 from endpoint.request import Request
 from endpoint.settings import Settings
+from endpoint.values import shown
 
 Json = dict[str, Any]
 # Turns the events that arrived since its last call, never `Failed`, into the objects to stream.
@@ -29,22 +31,78 @@ class Infill(Protocol):
     ) -> tuple[tuple[int, ...], bytes]: ...
 
 
+class AdapterNames(Protocol):
+    """The adapters that are served now. See `endpoint.model.adapters.registry`."""
+
+    @property
+    def names(self) -> tuple[str, ...]: ...
+
+    def find(self, name: str) -> str | None: ...
+
+    def was_unloaded(self, name: str) -> bool: ...
+
+
+class UnknownModelError(RequestError):
+    """The request names a model that is not served, and another must not answer in its place."""
+
+
 @dataclass(frozen=True)
 class Deployment:
     name: str
-    adapters: tuple[str, ...]
+    adapters: AdapterNames
     end_tokens: frozenset[int]
     settings: Settings
     infill: Infill
+    # Case-folded names that were unloaded from the other replicas before this one started.
+    unloaded_elsewhere: set[str] = field(default_factory=set)
 
-    def adapter_for(self, model: object) -> str | None:
-        """A model name that is not an adapter's means the served model."""
-        return model if isinstance(model, str) and model != self.name and model in self.adapters else None
+    def adapter_for(self, model: object, lenient: bool = False) -> str | None:
+        """None means the served model, which also answers to unknown names unless `strict_models` is on."""
+        if model in (None, "", self.name):
+            return None
+        if isinstance(model, str):
+            if found := self.adapters.find(model):
+                return found
+            if model.casefold() == self.name.casefold():
+                return None
+            if self.was_unloaded(model):
+                raise self._unknown(model, "was unloaded")
+        if self.settings.strict_models and not lenient:
+            raise self._unknown(model, "is not served")
+        return None
+
+    def was_unloaded(self, name: str) -> bool:
+        return self.adapters.was_unloaded(name) or name.casefold() in self.unloaded_elsewhere
 
     @property
     def model_names(self) -> list[str]:
-        adapters = self.adapters if len(self.adapters) > 1 else ()
+        names = self.adapters.names
+        adapters = names if len(names) > 1 else ()
         return list(dict.fromkeys((self.name, *adapters)))
+
+    def _unknown(self, model: object, cause: str) -> UnknownModelError:
+        reason = f"{shown(model)} {cause}; use one of: {', '.join(self.model_names)}"
+        return UnknownModelError("model", reason, "model_not_found")
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal[
+        "validation",
+        "too_large",
+        "unauthorized",
+        "forbidden",
+        "route",
+        "not_found",
+        "overloaded",
+        "unavailable",
+        "generation",
+    ]
+    status: int
+    message: str
+    field: str | None = None
+    # OpenAI's name for the fault, where its clients act on one.
+    code: str | None = None
 
 
 @dataclass(frozen=True)
@@ -58,16 +116,8 @@ class Exchange:
     field_names: Mapping[str, str] = field(default_factory=dict)
     # Tokens that end a sample although the model's configuration does not say so.
     end_tokens: frozenset[int] = frozenset()
-
-
-@dataclass(frozen=True)
-class Fault:
-    kind: Literal[
-        "validation", "too_large", "unauthorized", "route", "overloaded", "unavailable", "generation"
-    ]
-    status: int
-    message: str
-    field: str | None = None
+    # The event for a fault in a stream that has begun, if that is not the protocol's usual error body.
+    stream_error: Callable[[Fault], Json] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +130,8 @@ class Wire:
     before: bytes = b"data: "
     after: bytes = b"\n\n"
     last: bytes = b""
+    # Whether each event also gives its `type` on an `event:` line.
+    names_events: bool = False
     # Sent while nothing else is, so that proxies keep the connection.
     idle: bytes = b": waiting\n\n"
     # Whether the status waits for the request to leave the queue, which is what autoscalers count.

@@ -15,7 +15,8 @@ def parse(payload: object, deployment: Deployment, engine: str) -> Exchange:
     fields.refuse({"echo": (False,), "truncate_prompt_tokens": (), "truncate": ()})
     body = completions.read(fields, deployment, temperature=0.6)
     arguments = body.arguments | {"fill_context": True}
-    arguments["adapter"] = arguments["adapter"] or deployment.adapter_for(engine)
+    # Editors choose the engine's name themselves.
+    arguments["adapter"] = arguments["adapter"] or deployment.adapter_for(engine, lenient=True)
     suffix = body.options.get("suffix", "")
     # A grammar describes the new text alone, so the word before it has to stay as it is.
     heal = arguments["constraint"] is None and arguments.get("alignment", "mask") == "mask"

@@ -28,8 +28,8 @@ _ALIASES = {"num_return_sequences": "n", "stop_sequences": "stop"}
 
 
 @dataclass(frozen=True)
-class Call:
-    """A payload: its requests, and how to shape the reply."""
+class Payload:
+    """Its requests, and how to shape the reply."""
 
     requests: tuple[Request, ...]
     batch: bool
@@ -40,7 +40,10 @@ class Call:
     best_of: int = 1
 
 
-def parse(payload: object, settings: Settings) -> Call:
+Call = Payload
+
+
+def parse(payload: object, settings: Settings) -> Payload:
     if not isinstance(payload, Mapping):
         raise RequestError("payload", f'must be an object such as {{"inputs": "Hi"}}, not {shown(payload)}')
     inputs, options = _split(payload)
@@ -70,7 +73,7 @@ def parse(payload: object, settings: Settings) -> Call:
     if style != "generated_text" and (arguments["tools"] or options.get("probabilities")):
         lost = "tool calls" if arguments["tools"] else "probabilities"
         raise RequestError("response_style", f"{style} has no place for {lost}; use generated_text")
-    return Call(requests, batch, style, details, full_text, stream, best_of)
+    return Payload(requests, batch, style, details, full_text, stream, best_of)
 
 
 def images_of(options: Mapping[str, Any]) -> tuple[Image, ...]:
@@ -125,13 +128,13 @@ def _prompts(inputs: object) -> tuple[list[str | tuple[Message, ...]], bool]:
     return [one(entry, f"inputs[{place}]") for place, entry in enumerate(inputs)], True
 
 
-def render(call: Call, replies: list[Reply]) -> Any:
+def render(call: Payload, replies: list[Reply]) -> Any:
     answers = [_items(call, request, reply) for request, reply in zip(call.requests, replies, strict=True)]
     result = answers if call.batch else answers[0]
     return {"prediction": result} if call.style == "prediction" else result
 
 
-def _items(call: Call, request: Request, reply: Reply) -> list[Any]:
+def _items(call: Payload, request: Request, reply: Reply) -> list[Any]:
     samples = best_first(reply.samples) if call.best_of > 1 else reply.samples
     items = [render_sample(call, request, reply, sample) for sample in samples]
     if call.best_of > 1:
@@ -145,7 +148,7 @@ def _items(call: Call, request: Request, reply: Reply) -> list[Any]:
     return [item["generated_text"] for item in items]
 
 
-def render_sample(call: Call, request: Request, reply: Reply, sample: Sample) -> dict[str, Any]:
+def render_sample(call: Payload, request: Request, reply: Reply, sample: Sample) -> dict[str, Any]:
     finished = sample.finished
     prefix = request.prompt if call.return_full_text and isinstance(request.prompt, str) else ""
     item: dict[str, Any] = {

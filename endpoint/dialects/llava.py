@@ -32,14 +32,14 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     arguments["max_new_tokens"] = min(options.get("max_new_tokens", 256), 1024)
     images = images_of({name: fields.read(as_texts, name) or () for name in PICTURES})
     request = Request(prompt, template="raw", images=images, fill_context=True, **arguments)
-    return Exchange([request], streamer=_Stream(prompt), field_names={"inputs": "prompt"})
+    return Exchange([request], streamer=_Frames(prompt), field_names={"inputs": "prompt"})
 
 
 def status(deployment: Deployment, queue_length: int) -> Json:
     return {"model_names": deployment.model_names, "speed": 1, "queue_length": queue_length}
 
 
-class _Stream:
+class _Frames:
     def __init__(self, prompt: str) -> None:
         self._frame: Json = {"text": prompt, "error_code": 0}
 

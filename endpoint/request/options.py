@@ -80,6 +80,7 @@ OPTIONS = (
     Option("reasoning_effort", TEXT, "For the chat template; none turns thinking off", _TEXT),
     Option("reasoning", as_sent(types.record(effort=types.STRING)), "As reasoning_effort", ("responses",)),
     Option("max_reasoning_tokens", whole(0), "The thought is closed after this many tokens", _TEXT),
+    Option("answer_only", FLAG, "Leave the thought out of generated_text, also with no grammar", _HUB),
 
     # Tools
     Option("tools", as_sent(_TOOL_LIST), "Functions that the model may call", _TOOLS),

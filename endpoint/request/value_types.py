@@ -34,6 +34,10 @@ def either(*schemas: Schema) -> Schema:
     return {"anyOf": list(schemas)}
 
 
+def described(schema: Schema, meaning: str) -> Schema:
+    return schema | {"description": meaning}
+
+
 def tagged(kind: str, content: Schema) -> Schema:
     """OpenAI's way to tag a value, as in {"type": "text", "text": ...}."""
     return record("type", kind, type={"const": kind}, **{kind: content})

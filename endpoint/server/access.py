@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import json
 import logging
 import re
 import time
@@ -18,13 +19,15 @@ log = logging.getLogger("endpoint.server")
 
 _DISCARD_SECONDS = 5
 _NO_KEY = Fault("unauthorized", 401, "the API key is missing or wrong; send `Authorization: Bearer <key>`")
+# LLaVA's controller sends no key, and the adapter routes check the admin's.
+_WITHOUT_API_KEY = ("/worker_get_status", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
 def route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", "").rstrip("/"))
 
 
-class _Body:
+class _Upload:
     def __init__(self, receive: Receive, headers: Headers) -> None:
         self._receive = receive
         # A client that waits for leave to send has nothing on the way.
@@ -48,7 +51,7 @@ class Access:
 
     def __init__(self, app: ASGIApp, api_key: str | None) -> None:
         self._app = app
-        self._key = api_key.strip().encode() if api_key else None
+        self._key = api_key or None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -60,7 +63,7 @@ class Access:
         figures: dict[str, object] = {}
         scope["state"] = {**scope.get("state", {}), "request_id": request_id, "figures": figures}
         status = 499
-        body = _Body(receive, headers)
+        body = _Upload(receive, headers)
 
         async def tagged(message: Message) -> None:
             nonlocal status
@@ -80,17 +83,27 @@ class Access:
             route = getattr(scope.get("route"), "path", "-")
             seconds = time.perf_counter() - began
             line = f"id={request_id} {scope['method']} {route} status={status} seconds={seconds:.3f}"
-            line += "".join(f" {name}={value}" for name, value in figures.items())
-            # Probes come every second.
-            log.log(logging.DEBUG if scope["method"] in ("GET", "HEAD") else logging.INFO, "%s", line)
+            for name, value in figures.items():
+                if value is not None:
+                    line += f" {name}={_loggable(value)}"
+            # Probes come every second, and get 503 until the model is loaded.
+            is_probe = scope["method"] in ("GET", "HEAD") and status not in (404, 405)
+            log.log(logging.DEBUG if is_probe else logging.INFO, "%s", line)
 
     def _allows(self, scope: Scope, headers: Headers) -> bool:
-        # Probes, Llama Stack and LLaVA's controller ask about the server without credentials.
-        if (
-            self._key is None
-            or scope["method"] in ("GET", "HEAD")
-            or route_path(scope) == "/worker_get_status"
-        ):
+        # Probes and Llama Stack ask about the server without credentials.
+        if self._key is None or scope["method"] in ("GET", "HEAD"):
             return True
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode("latin-1"), self._key)
+        return route_path(scope) in _WITHOUT_API_KEY or bears_key(headers, self._key)
+
+
+def bears_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    is_right = hmac.compare_digest(token.strip().encode("latin-1"), key.strip().encode())
+    return scheme.lower() == "bearer" and is_right
+
+
+def _loggable(value: object) -> str:
+    """Short and on one line, because a client may have typed it."""
+    text = str(value)[:100]
+    return text if re.fullmatch(r"[\w.,:/\[\]-]+", text, re.ASCII) else json.dumps(text)

@@ -1,10 +1,12 @@
 """The ASGI application."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -14,11 +16,13 @@ from endpoint.errors import GenerationError, OverloadedError, RequestError
 from endpoint.server.access import Access, route_path
 from endpoint.server.faults import Refusal, describe, fault_response, wire_for
 from endpoint.server.llava_worker import Heartbeat
-from endpoint.server.loader import Backend
+from endpoint.server.loader import Loader
 from endpoint.server.metrics import Metrics
 from endpoint.server.playground import add_playground
 from endpoint.server.routes import router
 from endpoint.settings import Settings
+
+log = logging.getLogger("endpoint.server")
 
 
 def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
@@ -28,33 +32,45 @@ def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
     cannot be, which suits a host that takes a started app for a ready one. `app.state.backend.ready()`
     raises unless the engine is running.
     """
-    backend = Backend(path, settings)
-    heartbeat = Heartbeat(backend) if settings.controller_url else None
+    loader = Loader(path, settings)
+    if bool(settings.adapter_folder) != bool(settings.admin_key):
+        log.warning(
+            "adapters cannot be changed while serving unless both adapter_folder and admin_key are set"
+        )
+    heartbeat = Heartbeat(loader) if settings.controller_url else None
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        backend.open()
+        loader.open()
         if heartbeat is not None:
             heartbeat.start()
         try:
             if wait:
-                await asyncio.to_thread(backend.wait)
+                await asyncio.to_thread(loader.wait)
             yield
         finally:
             if heartbeat is not None:
                 heartbeat.stop()
-            await asyncio.to_thread(backend.close)
+            await asyncio.to_thread(loader.close)
 
     summary = "One model behind the handler's, TGI's, OpenAI's, Copilot's and LLaVA's protocols."
-    app = FastAPI(title="grammar-endpoint", summary=summary, version=__version__, lifespan=lifespan)
-    app.state.backend = backend
-    app.state.metrics = Metrics(backend.stats)
+    # FastAPI's own /docs fetches its scripts from the internet, which many deployments cannot reach.
+    app: FastAPI = FastAPIOffline(
+        title="grammar-endpoint",
+        summary=summary,
+        version=__version__,
+        lifespan=lifespan,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    app.state.backend = loader
+    app.state.adapter_host = loader
+    app.state.metrics = Metrics(loader.stats)
     app.include_router(router)
     add_playground(app)
     app.add_middleware(Access, api_key=settings.api_key)
     for kind in (HTTPException, ClientDisconnect, Refusal, RequestError, OverloadedError, GenerationError):
         app.add_exception_handler(kind, _refuse)
-    if settings.api_key:
+    if settings.api_key or settings.admin_key:
         _offer_key_in_docs(app)
     return app
 
@@ -63,13 +79,16 @@ async def _refuse(request: Request, error: Exception) -> Response:
     wire = wire_for(route_path(request.scope))
     if isinstance(error, ClientDisconnect):
         return Response(status_code=499)
+    figures = request.state.figures
     if isinstance(error, HTTPException):
-        response = fault_response(
-            wire, Fault("route", error.status_code, f"{error.detail}; /docs lists the routes")
-        )
+        figures["path"] = route_path(request.scope)
+        fault = Fault("route", error.status_code, f"{error.detail}; /docs lists the routes")
+        response = fault_response(wire, fault)
         response.headers.update(error.headers or {})
         return response
-    return fault_response(wire, describe(error, {}, request.state.request_id))
+    fault = describe(error, {}, request.state.request_id)
+    figures.update(outcome=fault.kind, field=fault.field)
+    return fault_response(wire, fault)
 
 
 def _offer_key_in_docs(app: FastAPI) -> None:

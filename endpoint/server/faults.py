@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from fastapi import Response
 
 from endpoint.dialects import llava, tgi
-from endpoint.dialects.exchange import Fault, Wire
-from endpoint.dialects.openai import envelope as openai
+from endpoint.dialects.exchange import Fault, UnknownModelError, Wire
+from endpoint.dialects.openai import envelope
 from endpoint.errors import GenerationError, OverloadedError, RequestError
 
 log = logging.getLogger("endpoint.server")
@@ -36,9 +36,12 @@ def describe(error: Exception, field_names: Mapping[str, str], request_id: str) 
     match error:
         case Refusal():
             return error.fault
+        case UnknownModelError():
+            field = field_names.get(error.field, error.field)
+            return Fault("not_found", 404, f"{field}: {error.reason}", field, error.code)
         case RequestError():
             field = field_names.get(error.field, error.field)
-            return Fault("validation", 400, f"{field}: {error.reason}", field)
+            return Fault("validation", 400, f"{field}: {error.reason}", field, error.code)
         case OverloadedError():
             return Fault("overloaded", 429, str(error))
     # The frames but not the message, which may quote a prompt.
@@ -51,7 +54,7 @@ def describe(error: Exception, field_names: Mapping[str, str], request_id: str) 
 def wire_for(path: str) -> Wire:
     if path.startswith("/worker_"):
         return llava.WIRE
-    return openai.WIRE if path.startswith(("/v1/", "/copilot_internal/")) else tgi.WIRE
+    return envelope.WIRE if path.startswith(("/v1/", "/copilot_internal/")) else tgi.WIRE
 
 
 def fault_response(wire: Wire, fault: Fault) -> Response:

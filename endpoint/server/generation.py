@@ -14,8 +14,8 @@ from endpoint.events import Ended, Event, Failed, Started, collect
 from endpoint.server.body import parse_body, read_body
 from endpoint.server.cutoff import Cutoff
 from endpoint.server.faults import describe, encode, fault_response
-from endpoint.server.loader import Backend, Ready
-from endpoint.server.metrics import Metrics, Tally
+from endpoint.server.loader import Loader, Ready
+from endpoint.server.metrics import Metrics
 from endpoint.server.relay import ClientLeft, Relay
 
 Parse = Callable[[object, Deployment], Exchange]
@@ -30,27 +30,28 @@ _STOPPING = Fault("unavailable", 503, "the server is stopping and drain_time ran
 class Generation(Response):
     """A response that does the work itself, because only then can it see the client leave at any point."""
 
-    def __init__(self, backend: Backend, metrics: Metrics, wire: Wire, parse: Parse) -> None:
+    def __init__(self, loader: Loader, metrics: Metrics, wire: Wire, parse: Parse) -> None:
         super().__init__()
-        self._backend = backend
+        self._loader = loader
         self._metrics = metrics
         self._wire = wire
         self._parse = parse
         self._relay = Relay()
-        self._tally = Tally()
+        self._tally = metrics.begin()
         self._exchange = Exchange(())
         self._ended = 0
         self._failure: Exception | None = None
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._metrics.requests.inc()
-        outcome, watcher = "cancelled", None
+        outcome = "cancelled"
+        blamed = None
+        watcher = None
         try:
-            ready = self._backend.ready()
-            body = await read_body(Request(scope, receive), self._backend.settings.max_body_bytes)
+            ready = self._loader.ready()
+            body = await read_body(Request(scope, receive), self._loader.settings.max_body_bytes)
             watcher = asyncio.create_task(self._watch(receive))
-            self._backend.prepare(lambda: self._start(ready, body))
+            self._loader.prepare(lambda: self._start(ready, body))
             events = await self._opening()
             if self._exchange.streamer is not None:
                 await self._stream(self._exchange.streamer, events, send)
@@ -65,6 +66,7 @@ class Generation(Response):
             self._relay.close()
             fault = describe(error, self._exchange.field_names, scope["state"]["request_id"])
             outcome = fault.kind
+            blamed = fault.field
             await self._report(fault, scope, receive, send)
         except asyncio.CancelledError:
             # The host has stopped waiting. A stream that merely broke off could pass for a whole one.
@@ -76,13 +78,15 @@ class Generation(Response):
             self._relay.close()
             if watcher is not None:
                 watcher.cancel()
-            self._record(scope, outcome)
+            self._metrics.record(self._tally, outcome)
+            scope["state"]["figures"].update(self._tally.figures(outcome), field=blamed)
 
     async def _report(self, fault: Fault, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._streaming:
-            await _write(send, self._frames([self._wire.error(fault)[1]]), more=False)
-        else:
-            await fault_response(self._wire, fault)(scope, receive, send)
+        if not self._streaming:
+            return await fault_response(self._wire, fault)(scope, receive, send)
+        as_event = self._exchange.stream_error
+        frame = as_event(fault) if as_event else self._wire.error(fault)[1]
+        await _write(send, self._frame(frame), more=False)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -91,7 +95,8 @@ class Generation(Response):
 
     def _start(self, ready: Ready, body: bytes) -> None:
         """On a worker thread."""
-        relay, tally = self._relay, self._tally
+        relay = self._relay
+        tally = self._tally
 
         def deliver(event: Event) -> None:
             tally.note(event)
@@ -100,12 +105,12 @@ class Generation(Response):
         if relay.closed:
             return
         try:
-            payload = parse_body(body, self._backend.settings)
+            payload = parse_body(body, self._loader.settings)
             exchange = self._exchange = self._parse(payload, ready.deployment)
             relay.eager = exchange.streamer is not None
             extra_ends = exchange.end_tokens - ready.deployment.end_tokens
             sink = Cutoff(exchange.requests, extra_ends, deliver) if extra_ends else deliver
-            relay.attach(ready.service.start(exchange.requests, sink))
+            relay.attach(ready.start(exchange.requests, sink))
             tally.submitted = time.perf_counter()
         except Exception as error:
             relay.deliver(Failed(error=error))
@@ -154,6 +159,7 @@ class Generation(Response):
             "content-type": self._wire.media_type,
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
+            **self._tally.answered_by(),
         }
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
@@ -165,17 +171,11 @@ class Generation(Response):
         await _write(send, self._frames(streamer(events)) + self._wire.last, more=False)
 
     def _frames(self, frames: Iterable[Json]) -> bytes:
-        return b"".join(self._wire.before + encode(frame) + self._wire.after for frame in frames)
+        return b"".join(self._frame(frame) for frame in frames)
 
-    def _record(self, scope: Scope, outcome: str) -> None:
-        tally = self._tally
-        self._metrics.record(tally, outcome)
-        figures = scope["state"]["figures"]
-        figures.update(
-            outcome=outcome, prompt_tokens=tally.prompt_tokens, generated_tokens=tally.generated_tokens
-        )
-        if tally.first_token is not None:
-            figures["first_token_seconds"] = f"{tally.first_token - tally.began:.3f}"
+    def _frame(self, frame: Json) -> bytes:
+        name = f"event: {frame['type']}\n".encode() if self._wire.names_events else b""
+        return name + self._wire.before + encode(frame) + self._wire.after
 
 
 async def _write(send: Send, data: bytes, more: bool) -> None:

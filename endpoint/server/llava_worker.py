@@ -10,7 +10,7 @@ from endpoint.dialects import llava
 from endpoint.dialects.exchange import Json
 from endpoint.errors import SetupError
 from endpoint.server.faults import Refusal
-from endpoint.server.loader import Backend
+from endpoint.server.loader import Loader
 
 log = logging.getLogger("endpoint.server")
 
@@ -18,18 +18,18 @@ log = logging.getLogger("endpoint.server")
 _INTERVAL = 15.0
 
 
-def worker_status(backend: Backend) -> Json:
-    stats = backend.stats()
-    return llava.status(backend.ready().deployment, stats.get("running", 0) + stats.get("queued", 0))
+def worker_status(loader: Loader) -> Json:
+    stats = loader.stats()
+    return llava.status(loader.ready().deployment, stats.get("running", 0) + stats.get("queued", 0))
 
 
 class Heartbeat:
-    def __init__(self, backend: Backend) -> None:
-        settings = backend.settings
+    def __init__(self, loader: Loader) -> None:
+        settings = loader.settings
         for name, url in (("controller_url", settings.controller_url), ("worker_url", settings.worker_url)):
             if not (url or "").startswith(("http://", "https://")):
                 raise SetupError(f"{name} must be an http or https URL for this worker to join a controller")
-        self._backend = backend
+        self._loader = loader
         self._controller = str(settings.controller_url).rstrip("/")
         self._name = str(settings.worker_url).rstrip("/")
         self._stopped = threading.Event()
@@ -45,7 +45,7 @@ class Heartbeat:
         while not self._stopped.is_set():
             pause = _INTERVAL
             try:
-                status = worker_status(self._backend)
+                status = worker_status(self._loader)
                 if registered:
                     answer = self._post("receive_heart_beat", queue_length=status["queue_length"])
                     registered = isinstance(answer, dict) and bool(answer.get("exist"))

@@ -2,15 +2,18 @@
 
 import copy
 import logging
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from endpoint.dialects.exchange import Deployment, Fault
-from endpoint.errors import OverloadedError, SetupError
+from endpoint.dialects.exchange import Deployment, Fault, UnknownModelError
+from endpoint.errors import OverloadedError, RequestError, SetupError
+from endpoint.events import Event
+from endpoint.request import Request
 from endpoint.server.faults import Refusal
 from endpoint.settings import VALIDATION_WORKERS, Settings
 
@@ -30,8 +33,20 @@ class Ready:
     tokenizer: Any
     created: int
 
+    def start(self, requests: Sequence[Request], deliver: Callable[[Event], None]) -> Callable[[], None]:
+        try:
+            return self.service.start(requests, deliver)
+        except RequestError as error:
+            if error.code != "model_not_found":
+                raise
+            # Any other unknown adapter_id is bad input.
+            unloaded = any(self.deployment.was_unloaded(request.adapter or "") for request in requests)
+            if unloaded or self.deployment.settings.strict_models:
+                raise UnknownModelError(error.field, error.reason, error.code) from None
+            raise
 
-class Backend:
+
+class Loader:
     def __init__(self, path: str, settings: Settings) -> None:
         self.settings = settings
         self._path = path
@@ -76,6 +91,24 @@ class Backend:
         future.add_done_callback(lambda _: self._places.release())
         return future
 
+    def load_adapter(self, name: str, path: str) -> str:
+        return self.ready().service.load_adapter(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        try:
+            self.ready().service.unload_adapter(name)
+        except RequestError as error:
+            if error.code == "model_not_found":
+                raise UnknownModelError(error.field, error.reason, error.code) from None
+            raise
+
+    def forget_adapter(self, name: str) -> None:
+        """Unloads an adapter that this replica may never have had."""
+        deployment = self.ready().deployment
+        deployment.unloaded_elsewhere.add(name.casefold())
+        if name in deployment.adapters.names:
+            self.unload_adapter(name)
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
@@ -87,7 +120,8 @@ class Backend:
         try:
             ready = self._build()
             with self._lock:
-                self._ready, closed = ready, self._closed
+                self._ready = ready
+                closed = self._closed
             if closed:
                 ready.service.close()
             else:
@@ -100,18 +134,23 @@ class Backend:
 
     def _build(self) -> Ready:
         # Imported here so that the port opens without waiting for torch.
+        import transformers
+
         from endpoint.prompt.infill import Infiller
         from endpoint.service import Service
 
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
         service = Service(self._path, self.settings)
         try:
-            loaded, settings = service.loaded, service.settings
+            loaded = service.loaded
+            settings = service.settings
             tokenizer = copy.deepcopy(loaded.tokenizer)
             infiller = Infiller(
                 tokenizer, service.vocabulary, service.context_length, settings.max_prompt_chars
             )
             name = settings.served_name or loaded.name
-            deployment = Deployment(name, loaded.adapters.names, loaded.end_tokens, settings, infiller)
+            deployment = Deployment(name, loaded.adapters, loaded.end_tokens, settings, infiller)
         except Exception:
             service.close()
             raise

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,6 +12,7 @@ from endpoint.events import Event, Finished, Started, Token
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
 _TOKENS = tuple(2**power for power in range(18))
+_VALIDITY = {True: "true", False: "false", None: "unchecked"}
 _GAUGES = {
     "tgi_queue_size": ("queued", "Sequences waiting to run"),
     "tgi_batch_current_size": ("running", "Sequences running"),
@@ -22,19 +24,57 @@ _GAUGES = {
 class Tally:
     """One request's counts and times."""
 
-    def __init__(self) -> None:
+    def __init__(self, observe_gap: Callable[[float], None]) -> None:
         self.began = time.perf_counter()
         self.submitted: float | None = None
         self.first_token: float | None = None
-        self.prompt_tokens = self.generated_tokens = 0
+        self.prompt_tokens = 0
+        self.generated_tokens = 0
+        self.started: Started | None = None
+        # For each finished sample, its finish reason and whether it is valid.
+        self.endings: list[tuple[str, bool | None]] = []
+        self._observe_gap = observe_gap
+        self._last_tokens: dict[tuple[int, int], float] = {}
 
     def note(self, event: Event) -> None:
         if isinstance(event, Token):
-            self.first_token = self.first_token or time.perf_counter()
+            now = time.perf_counter()
+            self.first_token = self.first_token or now
+            sample = (event.item, event.index)
+            if sample in self._last_tokens:
+                self._observe_gap(now - self._last_tokens[sample])
+            self._last_tokens[sample] = now
         elif isinstance(event, Started):
+            self.started = event
             self.prompt_tokens += event.prompt_tokens
         elif isinstance(event, Finished):
             self.generated_tokens += event.generated_tokens
+            self.endings.append((event.finish_reason, event.valid))
+
+    def figures(self, outcome: str) -> dict[str, object]:
+        """For the request's line in the log."""
+        verdicts = [valid for _, valid in self.endings if valid is not None]
+        figures: dict[str, object] = {
+            "outcome": "invalid" if outcome == "ok" and not all(verdicts) else outcome,
+            "prompt_tokens": self.prompt_tokens,
+            "generated_tokens": self.generated_tokens,
+        }
+        if self.first_token is not None:
+            figures["first_token_seconds"] = f"{self.first_token - self.began:.3f}"
+        if self.started is not None:
+            figures["adapter"] = self.started.adapter
+            figures["weights"] = self.started.fingerprint[:12]
+        if self.endings:
+            figures["finish_reason"] = ",".join(sorted({reason for reason, _ in self.endings}))
+        if verdicts:
+            figures["valid"] = _VALIDITY[all(verdicts)]
+        return figures
+
+    def answered_by(self) -> dict[str, str]:
+        """Headers, for the protocols whose replies have no place for this."""
+        if self.started is None:
+            return {}
+        return {"x-adapter": quote(self.started.adapter), "x-fingerprint": self.started.fingerprint}
 
     def seconds(self) -> dict[str, float]:
         """The wait for the first token, its prefill included, counts as queueing."""
@@ -55,7 +95,7 @@ class Tally:
             names.get(name, f"x-{name}-time"): round(value * 1000) for name, value in self.seconds().items()
         }
         counts = {"x-prompt-tokens": self.prompt_tokens, "x-generated-tokens": self.generated_tokens}
-        return {name: str(value) for name, value in (counts | times).items()}
+        return {name: str(value) for name, value in (counts | times).items()} | self.answered_by()
 
 
 class _EngineCollector(Collector):
@@ -79,7 +119,7 @@ class Metrics:
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
             return Histogram(f"tgi_request_{name}", meaning, buckets=buckets, registry=registry)
 
-        self.requests = Counter("tgi_request_count", "Requests to generate", registry=registry)
+        self._requests = Counter("tgi_request_count", "Requests to generate", registry=registry)
         self._successes = Counter("tgi_request_success", "Requests answered in full", registry=registry)
         self._failures = Counter(
             "tgi_request_failure", "Other requests, by cause", ["err"], registry=registry
@@ -93,8 +133,32 @@ class Metrics:
             "inference": histogram("inference_duration", "Seconds from the first token to the last"),
             "per_token": histogram("mean_time_per_token_duration", "Mean seconds between tokens"),
         }
+        self._replies = Counter(
+            "endpoint_replies", "Finished samples", ["adapter", "finish_reason", "valid"], registry=registry
+        )
+        self._first_token = Histogram(
+            "endpoint_time_to_first_token_seconds",
+            "Seconds from a request's arrival to its first token",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._gaps = Histogram(
+            "endpoint_time_between_tokens_seconds",
+            "Seconds from each token of a sample to its next",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+
+    def begin(self) -> Tally:
+        self._requests.inc()
+        return Tally(self._gaps.observe)
 
     def record(self, tally: Tally, outcome: str) -> None:
+        if tally.first_token is not None:
+            self._first_token.observe(tally.first_token - tally.began)
+        if tally.started is not None:
+            for finish_reason, valid in tally.endings:
+                self._replies.labels(tally.started.adapter, finish_reason, _VALIDITY[valid]).inc()
         if outcome != "ok":
             self._failures.labels(outcome).inc()
             return

@@ -2,9 +2,8 @@
 
 from endpoint.dialects.exchange import Json
 from endpoint.dialects.fields import Fields
+from endpoint.dialects.openai import chat
 from endpoint.request import Request
-from endpoint.request.messages import parse_messages
-from endpoint.request.tools import parse_tools
 from endpoint.server.loader import Ready
 from endpoint.values import as_text
 
@@ -12,15 +11,14 @@ from endpoint.values import as_text
 def tokenize(payload: object, ready: Ready) -> list[Json]:
     body = Fields(payload)
     truncate = Fields(body.raw("parameters", {}), "parameters").options("tgi").get("truncate")
-    return _tokens(Request(as_text("inputs", body.raw("inputs")), template="raw", truncate=truncate), ready)[
-        0
-    ]
+    request = Request(as_text("inputs", body.raw("inputs")), template="raw", truncate=truncate)
+    tokens, _ = _tokens(request, ready)
+    return tokens
 
 
 def tokenize_chat(payload: object, ready: Ready) -> Json:
-    body = Fields(payload)
-    tools = parse_tools(body.raw("tools"), body.raw("tool_choice"))
-    tokens, text = _tokens(Request(parse_messages(body.raw("messages")), template="chat", tools=tools), ready)
+    (request,) = chat.parse(payload, ready.deployment).requests
+    tokens, text = _tokens(request, ready)
     return {"tokenize_response": tokens, "templated_text": text}
 
 

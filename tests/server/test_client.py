@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from endpoint import SetupError
-from endpoint.client import Client, Complete, Start, TextProgress, ToolCallProgress, _Reply
+from endpoint.client import Client, Complete, Start, TextProgress, ToolCallProgress, _DeltaReader
 from tests.server.models import LLAMA, starting_with
 from tests.server.running import HELLO, until
 
@@ -58,7 +58,7 @@ def test_a_tagged_call(client):
     ],
 )
 def test_llamas_other_notations(text, call):
-    reply = _Reply(has_tools=False)
+    reply = _DeltaReader(has_tools=False)
     *_, last, _ = [*reply.delta("<|python_tag|>", ()), *reply.delta(text, ()), *reply.finish("stop")]
     assert (last.call and (last.call.name, last.call.arguments)) == call
     assert last.status == ("parsed" if call else "failed")

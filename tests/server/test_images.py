@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from endpoint import SetupError
-from endpoint.dialects.llava import _Stream
+from endpoint.dialects.llava import _Frames
 from endpoint.events import Ended, Finished
 from endpoint.server import create_app
 from endpoint.server import llava_worker as controller
@@ -83,7 +83,7 @@ def test_a_bad_request_names_its_cause_and_the_next_one_works(llava, change, cau
 
 
 def test_the_last_frame_is_sent_once_however_the_events_arrive():
-    stream = _Stream("a")
+    stream = _Frames("a")
     finished = Finished(index=0, generated_text="", finish_reason="length", generated_tokens=0)
     assert [frame["finish_reason"] for frame in (*stream([finished]), *stream([Ended()]))] == ["length"]
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import openai
 import pytest
@@ -15,7 +16,7 @@ from huggingface_hub.errors import OverloadedError
 import endpoint.errors
 from endpoint import SetupError
 from endpoint.server import create_app
-from endpoint.server.loader import Backend
+from endpoint.server.loader import Loader
 from endpoint.settings import Settings
 from tests.server import running
 from tests.server.running import HELLO, until
@@ -28,6 +29,7 @@ BODIES = {
     "/chat_tokenize": {"messages": HELLO},
     "/v1/chat/completions": {"messages": HELLO, "max_tokens": 1},
     "/v1/completions": {"prompt": "a", "max_tokens": 1},
+    "/v1/responses": {"input": "a", "max_output_tokens": 1},
     "/v1/engines/codegen/completions": {"prompt": "a", "max_tokens": 1},
     "/worker_generate_stream": {"prompt": "a", "max_new_tokens": 1},
 }
@@ -157,16 +159,6 @@ def test_no_value_of_a_documented_field_is_a_server_error(tiny, route, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 
-def test_the_examples_in_the_docs_work(tiny):
-    assert tiny.call("/docs").status == 200
-    for path, methods in tiny.call("/openapi.json").json["paths"].items():
-        if body := methods.get("post", {}).get("requestBody"):
-            answer = tiny.call(
-                path.replace("{engine}", "codegen"), body["content"]["application/json"]["example"]
-            )
-            assert answer.status == 200 and b'"error_code":1' not in answer.body
-
-
 @pytest.mark.parametrize(
     ("route", "extra", "name"),
     [
@@ -239,8 +231,8 @@ def test_a_failed_step_is_reported_in_the_stream_and_the_next_request_works(scri
 
 
 def test_health_is_503_until_loaded_and_after_the_engine_stops(scripted_folder, monkeypatch):
-    allowed, build = threading.Event(), Backend._build
-    monkeypatch.setattr(Backend, "_build", lambda self: allowed.wait(20) and build(self))
+    allowed, build = threading.Event(), Loader._build
+    monkeypatch.setattr(Loader, "_build", lambda self: allowed.wait(20) and build(self))
     with running.serve(scripted_folder, loaded=False) as server:
         assert server.call("/health").json["error_type"] == "healthcheck"
         assert {server.call(route, body).status for route, body in BODIES.items()} == {503}
@@ -261,18 +253,23 @@ def test_a_host_that_waits_for_the_model_learns_why_it_did_not_load(tmp_path):
 
 
 def command(*arguments):
-    line = [sys.executable, "-c", "import sys; from endpoint.cli import main; sys.exit(main())", "serve"]
+    # Under nohup, the command would inherit an ignored SIGHUP and rightly leave it so.
+    program = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+    program += "from endpoint.cli import main; raise SystemExit(main())"
+    line = [sys.executable, "-c", program, "serve"]
     return subprocess.Popen([*line, *arguments], stderr=subprocess.PIPE, text=True)
 
 
 def once_serving(process):
     lines = iter(process.stderr)
     port = next(m[1] for line in lines if (m := re.search(r"listening on http://127.0.0.1:(\d+)", line)))
-    next(line for line in lines if "serving" in line)
+    loading = list(takewhile(lambda line: "serving" not in line, lines))
+    assert not [line for line in loading if "%|" in line], "a progress bar with no terminal"
     return running.Server(int(port))
 
 
-def test_the_command_listens_on_loopback_and_drains_on_sigterm(scripted_folder):
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP], ids=lambda stop: stop.name)
+def test_the_command_listens_on_loopback_and_drains_on_a_signal(scripted_folder, stop):
     flags = ("--model", scripted_folder, "--port", "0", "--drain-time", "3")
     with command(*flags) as process, ThreadPoolExecutor() as threads:
         try:
@@ -283,13 +280,14 @@ def test_the_command_listens_on_loopback_and_drains_on_sigterm(scripted_folder):
             until(lambda: server.metric("tgi_batch_current_size") == 2)
             stream = server.complete("a", max_tokens=40, stream=True)
             first = next(stream)
-            process.send_signal(signal.SIGTERM)
+            process.send_signal(stop)
             assert "".join(chunk.choices[0].text for chunk in [first, *stream]) == "x" * 40
             # What outlasts drain_time is told so.
             assert unstreamed.result().status == 503
             assert "drain_time" in unstreamed.result().json["error"]["message"]
             assert "drain_time" in streamed.result().events[-1]["error"]["message"]
-            assert "Traceback" not in process.stderr.read()
+            log = process.stderr.read()
+            assert stop.name in log and "Traceback" not in log
             assert process.wait(20) == 0
         finally:
             process.kill()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from endpoint.dialects.exchange import Deployment, Exchange, Json
 from endpoint.dialects.fields import Fields
 from endpoint.dialects.openai import envelope
-from endpoint.dialects.openai.options import Body, read_body
+from endpoint.dialects.openai.options import OpenAIBody, read_body
 from endpoint.dialects.results import best_first, results, thought
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Scored, Started, Text, Token
@@ -39,7 +39,7 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     return exchange(body, deployment, requests, model, at_cursor=bool(suffix))
 
 
-def read(fields: Fields, deployment: Deployment, temperature: float) -> Body:
+def read(fields: Fields, deployment: Deployment, temperature: float) -> OpenAIBody:
     fields.refuse({"tools": ([],)})
     body = read_body(fields, deployment, "completions", temperature, _DEFAULT_TOKENS)
     if body.arguments["max_new_tokens"] == 0 and not body.options.get("echo"):
@@ -64,7 +64,7 @@ def read_prompts(fields: Fields, deployment: Deployment) -> list[str | tuple[int
 
 
 def exchange(
-    body: Body, deployment: Deployment, requests: Sequence[Request], model: str, at_cursor: bool
+    body: OpenAIBody, deployment: Deployment, requests: Sequence[Request], model: str, at_cursor: bool
 ) -> Exchange:
     """Adds the options that shape a completion's reply to requests whose prompts are settled."""
     n = requests[0].n
@@ -105,7 +105,7 @@ def exchange(
     return Exchange(requests, None, streamer, names, end_tokens)
 
 
-def _alternatives_asked(body: Body) -> int | None:
+def _alternatives_asked(body: OpenAIBody) -> int | None:
     """Here `logprobs` is a count, but some clients send false, as they do for a chat."""
     value = body.options.get("logprobs", False)
     if value is False:

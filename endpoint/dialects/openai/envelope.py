@@ -12,6 +12,7 @@ from endpoint.events import Ended, Event, Finished, Reply, Scored, Started, Toke
 
 _TYPES = {
     "unauthorized": ("authentication_error", "invalid_api_key"),
+    "forbidden": ("permission_error", None),
     "overloaded": ("rate_limit_error", "rate_limit_exceeded"),
     "unavailable": ("server_error", "service_unavailable"),
     "generation": ("server_error", None),
@@ -21,7 +22,7 @@ _TYPES = {
 def _error(fault: Fault) -> tuple[int, Json]:
     kind, code = _TYPES.get(fault.kind, ("invalid_request_error", None))
     return fault.status, {
-        "error": {"message": fault.message, "type": kind, "param": fault.field, "code": code}
+        "error": {"message": fault.message, "type": kind, "param": fault.field, "code": fault.code or code}
     }
 
 

@@ -45,7 +45,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 @dataclass(frozen=True)
-class Body:
+class OpenAIBody:
     # The options that were given, by their names in the table.
     options: dict[str, Any]
     # The arguments of `Request`, apart from the prompt.
@@ -65,7 +65,7 @@ class Body:
 
 def read_body(
     fields: Fields, deployment: Deployment, dialect: Dialect, temperature: float, budget: int | None
-) -> Body:
+) -> OpenAIBody:
     """`temperature` and `budget` are the route's defaults."""
     fields.refuse(_UNSUPPORTED)
     fields.refuse_misplaced(PICTURES, "send image parts in a chat message")
@@ -75,7 +75,8 @@ def read_body(
     if len(set(constraints.values())) > 1:
         raise RequestError(" and ".join(constraints), "each constrain the output; keep one")
     by_model = deployment.adapter_for(options.get("model"))
-    adapter = options.get("adapter_id") or by_model
+    by_id = options.get("adapter_id")
+    adapter = (deployment.adapters.find(by_id) or by_id) if by_id else by_model
     if by_model not in (None, adapter):
         raise RequestError("model and adapter_id", "name different adapters; keep one")
     limit = options_of(dialect)["max_output_tokens" if dialect == "responses" else "max_tokens"]
@@ -88,10 +89,11 @@ def read_body(
         "fill_context": limit.name not in options,
     }
     field_names = {
+        "adapter_id": "adapter_id" if by_id else "model",
         "grammar": next(iter(constraints), "grammar"),
         "max_new_tokens": next((name for name in limit.aliases if name in fields), limit.name),
     }
-    return Body(options, arguments, field_names)
+    return OpenAIBody(options, arguments, field_names)
 
 
 def _constraints(options: Mapping[str, Any]) -> Iterator[tuple[str, Constraint | None]]:

@@ -1,18 +1,20 @@
 """The server's own app as replicas on Ray Serve, which does the routing, queueing and restarting."""
 
+import asyncio
 import logging
 import math
 import os
 import secrets
 import signal
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endpoint.errors import SetupError
-from endpoint.server import create_app
+from endpoint.server import admin, create_app
 from endpoint.settings import Settings
 
 log = logging.getLogger("endpoint.server")
@@ -53,10 +55,12 @@ class Scaling:
         return self.replicas if self.max_replicas is None else self.max_replicas
 
 
-def build_app(path: str, settings: Settings, scaling: Scaling) -> Any:
-    """For `serve.run`. Every node needs this package, and `path` must be a Hub id or a folder on each."""
+def _deployment(path: str, settings: Settings, scaling: Scaling, mailbox: Any) -> Any:
+    """Every node needs this package, and `path` must be a Hub id or a folder on each."""
     from ray import serve
     from ray.serve.config import RequestRouterConfig
+
+    from endpoint.server.ray.adapters import ReplicaAdapters
 
     @serve.ingress()
     class Replica:
@@ -65,7 +69,13 @@ def build_app(path: str, settings: Settings, scaling: Scaling) -> Any:
             logging.getLogger("endpoint").setLevel(logging.INFO)
             self._app = create_app(path, settings, wait=True)
             self._app.add_middleware(_Named, name=serve.get_replica_context().replica_id.unique_id)
+            self._adapters = ReplicaAdapters(self._app.state.backend, mailbox)
+            self._app.state.adapter_host = self._adapters
             return self._app
+
+        async def reconfigure(self, config: dict[str, Any]) -> None:
+            # Off the event loop, which is still streaming replies.
+            await asyncio.to_thread(self._adapters.reconfigure, config["adapters"])
 
         def check_health(self) -> None:
             self._app.state.backend.ready()
@@ -90,13 +100,46 @@ def build_app(path: str, settings: Settings, scaling: Scaling) -> Any:
         logging_config={"enable_access_log": False},
         **count,
     )
-    return deployment(Replica).bind()
+    # Ray replaces the replicas at each `serve.run` unless the code's version stays the same. Its public way
+    # to update in place needs the dashboard, and deletes the other applications that were deployed that way.
+    return deployment(Replica).options(version=secrets.token_hex(8), _internal=True)
+
+
+def _run(path: str, settings: Settings, scaling: Scaling) -> None:
+    """Starts the replicas, and then passes adapter changes on to them for ever."""
+    import ray
+    from ray import serve
+
+    from endpoint.server.ray.adapters import Changes, Mailbox, deploy_changes
+
+    mailbox = None
+    if admin.is_enabled(settings):
+        mailbox = ray.remote(Mailbox).options(num_cpus=0).remote()
+    deployment = _deployment(path, settings, scaling, mailbox)
+
+    def deploy(changes: Changes) -> None:
+        serve.run(deployment.options(user_config={"adapters": changes}).bind(), name=_APP)
+
+    try:
+        deploy({})
+    except RuntimeError as error:
+        raise SetupError(f"the replicas did not start, for the reason logged above ({error})") from None
+    log.info("the replicas are ready")
+    if mailbox is None:
+        threading.Event().wait()
+    deploy_changes(mailbox, deploy)
 
 
 def serve_replicas(
-    path: str, settings: Settings, scaling: Scaling, host: str, port: int, address: str | None
+    path: str,
+    settings: Settings,
+    scaling: Scaling,
+    host: str,
+    port: int,
+    address: str | None,
+    stop_signals: Sequence[int],
 ) -> None:
-    """Serves until SIGINT or SIGTERM, on the cluster at `address` or else on a private one here."""
+    """Serves until a stop signal, on the cluster at `address` or else on a private one here."""
     if address is None:
         # Each replica also opens a port on every interface, which only a token protects.
         token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -108,6 +151,10 @@ def serve_replicas(
         raise SetupError("--replicas needs Ray; install the ray extra, as in pip install '.[ray]'") from None
     if os.path.isdir(folder := os.path.expanduser(path)):
         path = os.path.abspath(folder)
+    if settings.adapter_folder:
+        settings = replace(
+            settings, adapter_folder=os.path.abspath(os.path.expanduser(settings.adapter_folder))
+        )
     try:
         if address is None:
             ray.init("local", include_dashboard=False)
@@ -116,18 +163,15 @@ def serve_replicas(
     except (ConnectionError, ValueError) as error:
         raise SetupError(f"Ray cannot be reached at {address or 'this machine'}: {error}") from None
     # After `ray.init`, which sets a handler of its own.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in stop_signals:
+        signal.signal(number, signal.default_int_handler)
     try:
         scaling = _fitted(scaling, settings, ray.cluster_resources(), can_grow=address is not None)
         if address is not None and serve.status().proxies:
             log.warning("Serve already runs on this cluster, with its own host, port and proxy settings")
         serve.start(proxy_location="EveryNode", http_options={"host": host, "port": port})
         try:
-            serve.run(build_app(path, settings, scaling), name=_APP)
-            log.info("the replicas are ready")
-            threading.Event().wait()
-        except RuntimeError as error:
-            raise SetupError(f"the replicas did not start, for the reason logged above ({error})") from None
+            _run(path, settings, scaling)
         finally:
             serve.delete(_APP)
     except KeyboardInterrupt:
@@ -138,7 +182,8 @@ def serve_replicas(
 
 def _fitted(scaling: Scaling, settings: Settings, cluster: dict[str, float], can_grow: bool) -> Scaling:
     """Fills in each replica's share. Ray would wait for ever for resources that one machine cannot gain."""
-    gpus, cpus = scaling.gpus_per_replica, scaling.cpus_per_replica
+    gpus = scaling.gpus_per_replica
+    cpus = scaling.cpus_per_replica
     if gpus is None:
         gpus = int(cluster.get("GPU", 0) > 0 and settings.device != "cpu")
     if cpus is None:
@@ -157,7 +202,8 @@ class _Named:
     """Says in `x-replica` which replica answered."""
 
     def __init__(self, app: ASGIApp, name: str) -> None:
-        self._app, self._header = app, (b"x-replica", name.encode())
+        self._app = app
+        self._header = (b"x-replica", name.encode())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def named(message: Message) -> None:

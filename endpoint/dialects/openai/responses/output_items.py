@@ -1,0 +1,97 @@
+"""The response object and the items of its `output`."""
+
+import time
+import uuid
+
+from endpoint.dialects.exchange import Deployment, Json
+from endpoint.dialects.openai import envelope
+from endpoint.dialects.results import results
+from endpoint.events import Ended, Finished, Reply, Started, Token
+from endpoint.request import Request
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
+
+
+def status_of(finished: Finished) -> str:
+    return "incomplete" if envelope.finish_reason(finished) == "length" else "completed"
+
+
+def reasoning_part(text: str) -> Json:
+    return {"type": "reasoning_text", "text": text}
+
+
+def text_part(text: str, logprobs: list[Json]) -> Json:
+    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+
+def reasoning_item(parts: list[Json], status: str) -> Json:
+    return {"id": new_id("rs"), "type": "reasoning", "summary": [], "content": parts, "status": status}
+
+
+def message_item(parts: list[Json], status: str) -> Json:
+    return {"id": new_id("msg"), "type": "message", "role": "assistant", "content": parts, "status": status}
+
+
+def call_item(call_id: str, name: str, arguments: str, status: str) -> Json:
+    item = {"id": new_id("fc"), "type": "function_call", "status": status}
+    return item | {"call_id": call_id, "name": name, "arguments": arguments}
+
+
+class ResponseWriter:
+    def __init__(self, request: Request, deployment: Deployment, echoed: Json) -> None:
+        self._wants_logprobs = request.logprobs is not None
+        self._end_tokens = deployment.end_tokens | set(request.stop_token_ids)
+        self._head = echoed | {
+            "id": new_id("resp"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": request.adapter or deployment.name,
+            "error": None,
+            "incomplete_details": None,
+        }
+
+    def logprobs(self, tokens: list[Token]) -> list[Json]:
+        """Those of the tokens that follow the thought."""
+        if not self._wants_logprobs:
+            return []
+        start = max((place for place, token in enumerate(tokens, 1) if token.reasoning), default=0)
+        return envelope.token_logprobs(tokens[start:], self._end_tokens)
+
+    def begun(self, started: Started) -> Json:
+        progress = {"status": "in_progress", "output": [], "usage": None}
+        return self._head | envelope.answered_by(started) | progress
+
+    def ended(self, started: Started, finished: Finished, ended: Ended, output: list[Json]) -> Json:
+        response = self.begun(started) | results(finished)
+        response["status"] = status_of(finished)
+        response["output"] = output
+        response["usage"] = {
+            "input_tokens": started.prompt_tokens,
+            # Clients require these. Prefix hits are counted for the server, not for each request.
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "output_tokens": finished.generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+            "total_tokens": started.prompt_tokens + finished.generated_tokens,
+        }
+        if response["status"] == "incomplete":
+            # The protocol has no word for a time limit, or for a stop string that cut a grammar short.
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if warnings := started.warnings + ended.warnings:
+            response["warnings"] = list(warnings)
+        return response
+
+    def render(self, replies: list[Reply]) -> Json:
+        (reply,) = replies
+        (sample,) = reply.samples
+        finished = sample.finished
+        output = []
+        if finished.reasoning_content:
+            output.append(reasoning_item([reasoning_part(finished.reasoning_content)], "completed"))
+        if finished.generated_text or not finished.tool_calls:
+            part = text_part(finished.generated_text, self.logprobs(sample.tokens))
+            output.append(message_item([part], "completed" if finished.tool_calls else status_of(finished)))
+        for call in finished.tool_calls:
+            output.append(call_item(call.id, call.name, call.arguments, "completed"))
+        return self.ended(reply.started, finished, reply.ended, output)

@@ -1,0 +1,117 @@
+"""Each route's body: its prompt, its options from the table, and an example that runs."""
+
+from endpoint.dialects.exchange import Json
+from endpoint.request.options import Dialect, options_of
+from endpoint.request.value_types import INTEGER, STRING, Schema, array, described, either, record, tagged
+
+
+def _options(dialect: Dialect) -> dict[str, Schema]:
+    schemas = {}
+    for name, option in options_of(dialect).items():
+        meaning = option.meaning
+        if option.aliases and dialect != "handler":
+            meaning += f". Also called {', '.join(option.aliases)}"
+        schemas[name] = described(option.type.schema, meaning)
+    return schemas
+
+
+def _body(example: Json, *required: str, **properties: Schema) -> Json:
+    return {"schema": record(*required, **properties), "example": example}
+
+
+_DETAIL = {"enum": ["auto", "low", "high"]}
+_PART = either(tagged("text", STRING), tagged("image_url", record("url", url=STRING, detail=_DETAIL)))
+_CALL = tagged("function", record("name", "arguments", name=STRING, arguments=STRING))
+_MESSAGES = array(
+    record(
+        "role",
+        role={"enum": ["system", "developer", "user", "assistant", "tool", "ipython"]},
+        content=either(STRING, array(_PART)),
+        reasoning_content=described(STRING, "The thought of an assistant message"),
+        tool_calls=described(array(_CALL), "The calls that an assistant message made"),
+        tool_call_id=described(STRING, "The call that a tool message answers"),
+    )
+)
+_ITEM_CONTENT = either(
+    STRING,
+    array(
+        either(
+            record("type", "text", type={"enum": ["input_text", "output_text"]}, text=STRING),
+            record("type", "image_url", type={"const": "input_image"}, image_url=STRING, detail=_DETAIL),
+        )
+    ),
+)
+_ITEM = either(
+    record(
+        "role", "content", role={"enum": ["system", "developer", "user", "assistant"]}, content=_ITEM_CONTENT
+    ),
+    record("type", type={"const": "reasoning"}, content=array(record("text", text=STRING))),
+    record(
+        "type",
+        "call_id",
+        "name",
+        type={"const": "function_call"},
+        call_id=STRING,
+        name=STRING,
+        arguments=STRING,
+    ),
+    record(
+        "type",
+        "call_id",
+        "output",
+        type={"const": "function_call_output"},
+        call_id=STRING,
+        output=_ITEM_CONTENT,
+    ),
+)
+_PROMPT = either(STRING, array(INTEGER))
+_WHOLE_PROMPT = described(STRING, "The whole prompt")
+_QUESTION = "Is the sky blue?"
+_CHAT = [{"role": "user", "content": _QUESTION}]
+_YES_OR_NO = 'root ::= "yes" | "no"'
+_ADAPTER_NAME = described(STRING, "What requests give as model or adapter_id")
+
+HANDLER = _body(
+    {"inputs": _QUESTION, "parameters": {"grammar": _YES_OR_NO}},
+    "inputs",
+    inputs=described(
+        either(STRING, _MESSAGES, array(either(STRING, _MESSAGES))),
+        "A string, chat messages, or a list of either",
+    ),
+    parameters=described(record(**_options("handler")), "Each may also be given beside inputs"),
+    stream=_options("handler")["stream"],
+)
+GENERATE = _body(
+    {"inputs": "The capital of France is", "parameters": {"max_new_tokens": 8}},
+    "inputs",
+    inputs=_WHOLE_PROMPT,
+    parameters=record(**_options("tgi")),
+)
+TOKENIZE = _body({"inputs": "Hello"}, "inputs", inputs=_WHOLE_PROMPT)
+CHAT = _body({"messages": _CHAT, "grammar": _YES_OR_NO}, "messages", messages=_MESSAGES, **_options("chat"))
+COMPLETION = _body(
+    {"prompt": "def add(a, b):\n    return", "max_tokens": 8, "temperature": 0},
+    "prompt",
+    prompt=described(either(_PROMPT, array(_PROMPT)), "Text or token ids, or a list of either"),
+    **_options("completions"),
+)
+RESPONSE = _body(
+    {"input": _QUESTION, "grammar": _YES_OR_NO},
+    "input",
+    input=described(either(STRING, array(_ITEM)), "The whole conversation, as nothing is stored"),
+    **_options("responses"),
+)
+WORKER = _body(
+    {"prompt": "USER: Hello ASSISTANT:", "max_new_tokens": 16, "stop": "</s>"},
+    "prompt",
+    prompt=described(STRING, "Already templated, with a marker for each image"),
+    **_options("llava"),
+)
+LOAD_ADAPTER = _body(
+    {"lora_name": "sql", "lora_path": "sql"},
+    "lora_name",
+    "lora_path",
+    lora_name=_ADAPTER_NAME,
+    lora_path=described(STRING, "A folder inside adapter_folder"),
+)
+UNLOAD_ADAPTER = _body({"lora_name": "sql"}, "lora_name", lora_name=_ADAPTER_NAME)

@@ -1,0 +1,65 @@
+"""What an operator sees in the log and the metrics."""
+
+import logging
+
+import openai
+import pytest
+
+from tests.server.running import HELLO, until
+
+CUT_OFF = {"messages": HELLO, "model": "sql", "guided_regex": "[01]{40}", "max_tokens": 3, "n": 2}
+
+
+@pytest.fixture
+def logged(tiny, caplog):
+    """Calls a route and returns its line in the log."""
+    caplog.set_level(logging.INFO, "endpoint")
+
+    def line(route, body=None):
+        caplog.clear()
+        mark = f"id={tiny.call(route, body).headers['x-request-id']} "
+        return until(lambda: next((text for text in caplog.messages if mark in text), None))
+
+    return line
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_is_not_valid_is_logged_and_counted(tiny, logged, stream):
+    series = 'endpoint_replies_total{adapter="sql",finish_reason="length",valid="false"}'
+    before = tiny.metric(series)
+    line = logged("/v1/chat/completions", CUT_OFF | {"stream": stream})
+    assert {"outcome=invalid", "adapter=sql", "finish_reason=length", "valid=false"} < set(line.split())
+    assert tiny.metric(series) == before + 2
+
+
+def test_other_replies_are_counted_apart(tiny, logged):
+    valid = 'endpoint_replies_total{adapter="poems",finish_reason="eos_token",valid="true"}'
+    free = 'endpoint_replies_total{adapter="poems",finish_reason="length",valid="unchecked"}'
+    before = [tiny.metric(valid), tiny.metric(free)]
+    body = {"inputs": "a", "adapter_id": "poems"}
+    assert "outcome=ok" in logged("/", body | {"grammar": 'root ::= "a"'})
+    assert "valid=" not in logged("/", body | {"max_new_tokens": 1, "min_new_tokens": 1})
+    assert [tiny.metric(valid), tiny.metric(free)] == [count + 1 for count in before]
+
+
+def test_the_first_token_and_each_gap_are_timed(tiny, logged):
+    names = ("endpoint_time_to_first_token_seconds_count", "endpoint_time_between_tokens_seconds_count")
+    first, gaps = map(tiny.metric, names)
+    logged("/v1/completions", {"prompt": "a", "n": 2, "max_tokens": 5, "min_tokens": 5})
+    assert [tiny.metric(name) for name in names] == [first + 1, gaps + 2 * 4]
+
+
+def test_the_log_names_the_field_or_the_path_at_fault(logged):
+    assert logged("/generate", {"inputs": "a", "parameters": {"top_p": 7}}).endswith(" field=top_p")
+    assert logged("/tokenize", {"inputs": 7}).endswith(" field=inputs")
+    assert logged("/v1/embeddings?key=secret", {}).endswith(" path=/v1/embeddings")
+    assert logged("/a%0Aforged").endswith(r' path="/a\nforged"')
+
+
+@pytest.mark.parametrize(
+    "options", [{"messages": [{"role": "user", "content": "7" * 1600}]}, {"max_tokens": 1020}]
+)
+def test_what_does_not_fit_the_context_has_openais_code(tiny, options):
+    with pytest.raises(openai.BadRequestError) as caught:
+        tiny.chat(**options)
+    assert caught.value.code == "context_length_exceeded"

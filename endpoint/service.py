@@ -6,38 +6,39 @@ import threading
 import time
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
-
-import torch
+from typing import Any, TypeVar
 
 import endpoint
 from endpoint.decoding.aligned.store import Setup, TrieStore, describe_setup
 from endpoint.decoding.aligned.trie import Trie
-from endpoint.decoding.decode import decode
-from endpoint.decoding.protocol import Steps, TimeUp
+from endpoint.decoding.protocol import Decoder, TimeUp, ask
+from endpoint.decoding.questions import ScorePrompt
 from endpoint.decoding.sample import scored
-from endpoint.engine.batching import Batching
+from endpoint.decoding.task import Task
 from endpoint.engine.build import build_backend
 from endpoint.engine.job import Job
 from endpoint.engine.loop import Engine
-from endpoint.engine.scoring import score_prompt
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Scored, Started
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.spelling import ids_by_piece
 from endpoint.grammar.vocabulary import Vocabulary
+from endpoint.model.adapters.registry import Lease
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.weights import load_model
 from endpoint.prepare import Capacity, Prepared, Preparer
+from endpoint.probabilities.answer import answer, check_probabilities, scores_choices
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
-from endpoint.runners.cpu.linear import pack_linear_layers
+from endpoint.runners.cpu.linear import pack_model
 from endpoint.settings import VALIDATION_WORKERS, Settings
 from endpoint.tools import ToolUse
 
 log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+Emit = Callable[[Event], None]
 
 
 def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
@@ -51,8 +52,7 @@ def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
     def load() -> None:
         try:
             loaded = load_model(path, settings)
-            packs = settings.packed_weights and loaded.device.type == "cpu" and loaded.dtype == torch.float32
-            result.set_result((loaded, pack_linear_layers(loaded.model, settings.native) if packs else 0))
+            result.set_result((loaded, pack_model(loaded, settings)))
         except BaseException as error:
             result.set_exception(error)
 
@@ -75,6 +75,7 @@ class Service:
         self._engine = Engine(
             lambda: build_backend(loaded, settings, pictured), loaded.device, settings.max_queue
         )
+        loaded.adapters.connect(self._engine.call, self._engine.backend.adapters_changed)
         longest = self._engine.backend.context_length
         self.context_length = min(longest, settings.max_total_tokens or longest)
         # How many requests run at once.
@@ -101,9 +102,14 @@ class Service:
         if len(requests) > self.settings.max_inputs:
             reason = f"a batch of {len(requests)} is over the limit of {self.settings.max_inputs}"
             raise RequestError("inputs", f"{reason}; split it or raise max_inputs")
-        prepared = [self.preparer.prepare(request) for request in requests]
-        jobs = [self._job(item, entry, deliver, trie) for item, entry in enumerate(prepared)]
-        self._engine.submit(jobs)
+        with ExitStack() as unless_accepted:
+            jobs = []
+            for item, request in enumerate(requests):
+                lease = unless_accepted.enter_context(self.loaded.adapters.lease(request.adapter))
+                jobs.append(self._job(self._prepare(request), lease, _emitter(item, deliver), trie))
+            self._engine.submit(jobs)
+            # From here on, the engine releases each lease with its job.
+            unless_accepted.pop_all()
 
         def cancel() -> None:
             for job in jobs:
@@ -137,18 +143,29 @@ class Service:
 
     def setup_of(self, request: Request) -> Setup:
         """Everything that the distribution of this request's samples depends on."""
-        prepared = self.preparer.prepare(request)
+        prepared = self._prepare(request)
         if prepared.task.alignment == "mask":
             raise RequestError("alignment", "mask learns nothing that could be kept; use asap, exact or smc")
-        return self._setup(prepared)
+        with self.loaded.adapters.lease(request.adapter) as lease:
+            return self._setup(prepared, prepared.task, lease)
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        """Runs `function` on the model thread, between two steps, and waits for its result."""
+        return self._engine.call(function).result()
+
+    def load_adapter(self, name: str, path: str) -> str:
+        """Adds or replaces an adapter, and returns the digest of its weights."""
+        return self.loaded.adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        self.loaded.adapters.unload(name)
 
     def info(self) -> dict[str, Any]:
         return {
             "model_id": self.settings.served_name or self.loaded.name,
             "version": endpoint.__version__,
             **self.loaded.facts,
-            "adapters": list(self.loaded.adapters.names),
-            "default_adapter": self.loaded.adapters.default,
+            **self.loaded.adapters.info(),
             "takes_images": self.loaded.processor is not None,
             **self._engine.backend.info(),
             "packed_layers": self._packed_layers,
@@ -156,7 +173,7 @@ class Service:
             "max_total_tokens": self.context_length,
             # The rest of TGI's /info, which its clients read.
             "model_pipeline_tag": "image-text-to-text" if self.loaded.processor else "text-generation",
-            "max_concurrent_requests": self.settings.max_batch_size + self.settings.max_queue,
+            "max_concurrent_requests": self.width + self.settings.max_queue,
             "max_best_of": self.settings.max_n,
             "max_stop_sequences": self.settings.max_stop_strings,
             "max_client_batch_size": self.settings.max_inputs,
@@ -176,64 +193,77 @@ class Service:
     def close(self) -> None:
         self._engine.close()
 
-    def _setup(self, prepared: Prepared) -> Setup:
+    def _prepare(self, request: Request) -> Prepared:
+        check_probabilities(request)
+        return self.preparer.prepare(request)
+
+    def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None) -> Job:
+        seconds = prepared.request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
+        task = replace(prepared.task, deadline=time.monotonic() + seconds)
+
+        def answer_with_trie(task: Task, emit: Emit) -> Decoder[None]:
+            with self._trie_for(prepared, task, lease, trie) as learned:
+                yield from answer(prepared.request, task, learned, emit)
+
+        def translated(event: Event) -> None:
+            for each in prepared.translate(event):
+                emit(each)
+
+        def decoder() -> Decoder[None]:
+            translated((yield from _started(prepared, task, lease)))
+            yield from answer_with_trie(task, translated)
+
+        def fail(error: Exception) -> None:
+            try:
+                emit(Failed(error=error))
+            except Exception:
+                log.exception("a failure could not be delivered")
+
+        return Job(decoder(), prepared.prompt, lease.key, task.deadline, fail, on_release=lease.release)
+
+    def _trie_for(
+        self, prepared: Prepared, task: Task, lease: Lease, given: Trie | None
+    ) -> AbstractContextManager[Trie | None]:
+        if task.alignment == "mask" or scores_choices(prepared.request):
+            return nullcontext()
+        if given is not None:
+            return nullcontext(given)
+        # A seeded request must not depend on earlier ones, and `distinct` prunes the trie that it uses.
+        if prepared.request.seed is not None or task.distinct:
+            return self.tries.use(None)
+        return self.tries.use(self._setup(prepared, task, lease))
+
+    def _setup(self, prepared: Prepared, task: Task, lease: Lease) -> Setup:
         constraint = prepared.request.constraint
         assert constraint is not None
         return describe_setup(
-            prepared.task,
-            model=self.loaded.fingerprints[prepared.adapter],
-            adapter=prepared.adapter,
+            task,
+            model=lease.fingerprint,
+            adapter=lease.name,
             images=prepared.prompt.media_digest,
             grammar=(constraint.kind, constraint.source, self.settings.json_whitespace),
         )
 
-    def _job(self, item: int, prepared: Prepared, deliver: Callable[[Event], None], trie: Trie | None) -> Job:
-        request = prepared.request
-        seconds = request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
-        task = replace(prepared.task, deadline=time.monotonic() + seconds)
-        learning: AbstractContextManager[Trie | None] = nullcontext(
-            None if task.alignment == "mask" else trie
-        )
-        if task.alignment != "mask" and trie is None:
-            # A seed must repeat, and `distinct` prunes what it has drawn.
-            learning = self.tries.use(
-                None if request.seed is not None or task.distinct else self._setup(prepared)
-            )
 
-        def emit(event: Event) -> None:
-            try:
-                for translated in [event] if isinstance(event, Failed) else prepared.translate(event):
-                    deliver(replace(translated, item=item) if item else translated)
-            except Exception:
-                if not isinstance(event, Failed):
-                    raise
-                log.exception("a failure could not be delivered")
+def _emitter(item: int, deliver: Emit) -> Emit:
+    """Marks each event with its request's place in the batch."""
+    if not item:
+        return deliver
+    return lambda event: deliver(replace(event, item=item))
 
-        def decoder() -> Steps:
-            prefill: tuple[Scored, ...] = ()
-            if request.prompt_logprobs and time.monotonic() < task.deadline:
-                pooled = isinstance(self._engine.backend, Batching)
-                # The engine throws again at its next step, and then the samples are ended.
-                with suppress(TimeUp):
-                    logprobs = yield from score_prompt(
-                        self.loaded, prepared.prompt, prepared.adapter, pooled=pooled
-                    )
-                    prefill = tuple(scored(task, *pair) for pair in zip(task.prompt, logprobs, strict=True))
-            seed = task.seed if task.sampling.do_sample else None
-            warnings = task.grammar.warnings if task.grammar else ()
-            emit(
-                Started(
-                    prompt_tokens=len(task.prompt),
-                    seed=seed,
-                    prefill=prefill,
-                    warnings=warnings,
-                    adapter=prepared.adapter,
-                    fingerprint=self.loaded.fingerprints[prepared.adapter],
-                )
-            )
-            with learning as learned:
-                yield from decode(task, learned, emit)
 
-        return Job(
-            decoder(), prepared.prompt, prepared.adapter, task.deadline, lambda e: emit(Failed(error=e))
-        )
+def _started(prepared: Prepared, task: Task, lease: Lease) -> Decoder[Started]:
+    prefill: tuple[Scored, ...] = ()
+    if prepared.request.prompt_logprobs and time.monotonic() < task.deadline:
+        # If time runs out here, the engine raises TimeUp again at its next step, which ends the samples.
+        with suppress(TimeUp):
+            logprobs = yield from ask(ScorePrompt())
+            prefill = tuple(scored(task, *pair) for pair in zip(task.prompt, logprobs, strict=True))
+    return Started(
+        prompt_tokens=len(task.prompt),
+        seed=task.seed if task.sampling.do_sample else None,
+        prefill=prefill,
+        warnings=task.grammar.warnings if task.grammar else (),
+        adapter=lease.name,
+        fingerprint=lease.fingerprint,
+    )

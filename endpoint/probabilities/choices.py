@@ -1,0 +1,176 @@
+"""The odds of each string of a `choice` grammar, with nothing drawn."""
+
+import json
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from endpoint.decoding.outbox import Outbox
+from endpoint.decoding.protocol import Decoder, TimeUp, ask_all
+from endpoint.decoding.questions import Score
+from endpoint.decoding.sample import SampleState
+from endpoint.decoding.task import Task
+from endpoint.events import ChoiceOdds, Ended, Event, Finished, FinishReason
+from endpoint.grammar.spelling import fewest_tokens
+from endpoint.probabilities.conflict import LITTLE, ConflictReview
+from endpoint.probabilities.search import MOST_PREFIXES, Ending, Extension, Prefix, Search
+
+_CUT_SHORT = "the probabilities are not settled, and probability_bounds says how far off each may be"
+
+
+class _Choices:
+    """What the prefixes of one search share."""
+
+    def __init__(self, task: Task, texts: Iterable[str]) -> None:
+        self.task = task
+        # Sorted, so that those which start alike are neighbours.
+        self.texts = sorted({text.encode() for text in texts})
+        # The choices that a lookahead has spelled out already.
+        self.aimed_at: set[int] = set()
+        # For each choice, the log-probability of its likeliest tokenization, and the prefix that ends it.
+        self.likeliest: dict[int, tuple[float, _ChoicePrefix]] = {}
+
+    def starting_with(self, start: bytes) -> range:
+        first = bisect_left(self.texts, start)
+        return range(first, bisect_right(self.texts, start, lo=first, key=lambda text: text[: len(start)]))
+
+
+class _ChoicePrefix(Prefix):
+    def __init__(self, choices: _Choices, sample: SampleState, written: bytes) -> None:
+        question = None
+        if sample.reason is None:
+            mask = sample.allowed()
+            assert mask is not None
+            tokens = np.flatnonzero(mask.flags).tolist()
+            question = Score(path=sample.path, tokens=tokens, is_start=not sample.steps)
+        super().__init__(question)
+        self.is_cut_off = sample.reason == "length"
+        self.sample = sample
+        self._choices = choices
+        self._written = written
+
+    def split(self, logprob: float) -> Iterator[Ending | Extension]:
+        if self.question is None:
+            yield from self._ending(logprob)
+            return
+        assert self.question.answer is not None
+        for token, step in zip(self.question.tokens, self.question.answer.logprobs, strict=True):
+            if token in self._choices.task.ending_tokens:
+                # Built now, so that the search sees that it needs no pass.
+                self.then(token)
+            yield Extension(token, step, self._reach(token))
+
+    def lookahead(self) -> Iterable[int]:
+        """The rest of a choice that nothing has been aimed at yet."""
+        choices = self._choices
+        if not self._written:
+            return ()
+        for choice in choices.starting_with(self._written):
+            if choice not in choices.aimed_at:
+                choices.aimed_at.add(choice)
+                rest = choices.texts[choice][len(self._written) :]
+                return fewest_tokens(choices.task.vocabulary, rest) or ()
+        return ()
+
+    def _extended(self, token: int) -> Self:
+        sample = self.sample.fork()
+        sample.push(token)
+        return type(self)(self._choices, sample, self._written + self._text_of(token))
+
+    def _text_of(self, token: int) -> bytes:
+        matcher = self.sample.matcher
+        return matcher.text_of(token) if matcher else self._choices.task.vocabulary.pieces[token]
+
+    def _reach(self, token: int) -> range:
+        if self._choices.task.stop:
+            # The token may be part of a stop string, so only the text that was released is sure to stay.
+            return self._choices.starting_with(self.sample.text.encode())
+        return self._choices.starting_with(self._written + self._text_of(token))
+
+    def _ending(self, logprob: float) -> Iterator[Ending]:
+        if not self.sample.accepted:
+            return
+        choices = self._choices
+        choice = choices.starting_with(self.sample.text.encode()).start
+        best, _ = choices.likeliest.get(choice, (-math.inf, None))
+        if logprob > best:
+            choices.likeliest[choice] = logprob, self
+        yield Ending(choice, 0.0)
+
+
+def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Decoder[None]:
+    """Emits the likeliest choice as the one sample, with the odds of all, and then `Ended`.
+
+    `source` is the JSON list of the choices.
+    """
+    choices = _Choices(task, json.loads(source))
+    search = Search(_ChoicePrefix(choices, SampleState(task), b""), len(choices.texts))
+    sample = SampleState(task)
+    reason: FinishReason = "length"
+    try:
+        yield from search.run()
+        sample = _winner(choices, search)
+        yield from _add_logprobs(task, sample)
+        if search.total < LITTLE:
+            yield from ConflictReview(task).examine(sample, 0)
+    except TimeUp:
+        sample = _winner(choices, search)
+        reason = "time"
+    warnings = list(sample.warnings)
+    if sample.reason is None:
+        sample.close(reason)
+    if not search.is_settled:
+        sample.reason = reason
+        warnings.append(f"{_limit(search, reason)}; {_CUT_SHORT}")
+    odds = _odds(choices, search)
+
+    def emit_with_odds(event: Event) -> None:
+        if isinstance(event, Finished):
+            event = replace(event, choices=odds, valid=search.found_any)
+        emit(event)
+
+    Outbox(task, emit_with_odds, None).finish(sample, task.alignment)
+    emit(Ended(warnings=tuple(warnings)))
+
+
+def _winner(choices: _Choices, search: Search) -> SampleState:
+    """The likeliest choice in its likeliest tokenization, or an empty sample if none was reached."""
+    if not search.found_any:
+        return SampleState(choices.task)
+    _, prefix = choices.likeliest[int(search.shares().argmax())]
+    return prefix.sample
+
+
+def _add_logprobs(task: Task, sample: SampleState) -> Decoder[None]:
+    if task.logprobs is None:
+        return
+    questions = []
+    path = task.start
+    for step in sample.steps:
+        questions.append(Score(path=path, tokens=[step.token], mask=task.drawable, top=task.logprobs))
+        path = path.then(step.token)
+    for place, scores in enumerate((yield from ask_all(questions))):
+        sample.steps[place] = sample.steps[place]._replace(logprob=scores.logprobs[0], top=scores.top)
+
+
+def _limit(search: Search, reason: FinishReason) -> str:
+    if reason == "time":
+        return "max_time: the deadline ended the search"
+    if search.is_too_large:
+        return f"probabilities: the search ended at its limit of {MOST_PREFIXES:,} prefixes"
+    return "max_new_tokens: some ways to write the choices need more tokens"
+
+
+def _odds(choices: _Choices, search: Search) -> ChoiceOdds:
+    shares = search.shares()
+    order = np.argsort(-shares, kind="stable").tolist()
+    names = [text.decode() for text in choices.texts]
+    bounds = None
+    if not search.is_settled:
+        least, most = search.bounds()
+        bounds = {names[choice]: (float(least[choice]), float(most[choice])) for choice in order}
+    return ChoiceOdds({names[choice]: float(shares[choice]) for choice in order}, search.total, bounds)

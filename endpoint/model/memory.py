@@ -8,6 +8,8 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from endpoint.model import compat
+
 # For each weight, with the scales that bitsandbytes stores beside each block.
 _QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1.0}
 # In a hybrid model, the layers that keep a state of fixed size and no keys or values.
@@ -39,7 +41,8 @@ class WeightCounts:
 
 
 def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> WeightCounts:
-    with init_empty_weights():
+    # Some models of transformers 4 compute with their buffers while they are built.
+    with init_empty_weights(include_buffers=not compat.OLD_STACK):
         model = auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
     model.tie_weights()
     head = model.get_output_embeddings()
@@ -60,13 +63,21 @@ def cached_numbers(config: Any) -> int:
     """How many numbers the keys and values of one token are, or 0 if the config does not say."""
     text = config.get_text_config()
     try:
-        heads = text.num_attention_heads
         kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
-        layers = sum(kind not in _LAYERS_WITHOUT_KEYS for kind in kinds)
-        width = getattr(text, "head_dim", None) or text.hidden_size // heads
-        key_heads = getattr(text, "num_key_value_heads", None) or heads
-        if getattr(text, "multi_query", False):
-            key_heads = 1
-        return 2 * layers * key_heads * width
+        # The last layers of Gemma 3n and 4 read the keys of earlier ones.
+        own_layers = len(kinds) - (getattr(text, "num_kv_shared_layers", None) or 0)
+        attending = [index for index in range(own_layers) if kinds[index] not in _LAYERS_WITHOUT_KEYS]
+        return sum(_cached_in_layer(text, index) for index in attending)
     except (AttributeError, TypeError):
         return 0
+
+
+def _cached_in_layer(config: Any, index: int) -> int:
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[index]
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    if getattr(config, "multi_query", False):
+        key_heads = 1
+    return 2 * key_heads * width

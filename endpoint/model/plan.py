@@ -100,13 +100,13 @@ def plan_load(path: str, settings: Settings) -> LoadPlan:
 def _plan(path: str, settings: Settings) -> LoadPlan:
     name, source = _choose_source(path, settings)
     own = {OWN_ADAPTER: read_adapter(source)} if source.is_adapter else {}
-    base = _find_base(source, settings) if own else source
+    base = find_base(source, settings) if own else source
     if settings.base_model not in (None, name) and not own:
         log.warning("base_model is unused, because %r is a full model", name)
     # An adapter's own files win over its base's.
     sources = [source, base] if source.is_adapter else [source]
-    config = _load_config(base, settings)
-    auto_class = _auto_class(config, base, settings)
+    config = load_config(base, settings)
+    auto_class = auto_class_for(config, base, settings)
     precision = choose_precision(config, base.location, settings, own.get(OWN_ADAPTER))
 
     tokenizer_source = next(filter(has_tokenizer, sources), None)
@@ -150,7 +150,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         images_need=images_need,
         precision=precision,
         end_tokens=_end_tokens(tokenizer, config, generation),
-        context_length=_context_length(config, tokenizer),
+        context_length=context_length(config, tokenizer),
         default_sampling=_stated_sampling(next(filter(None, generation), {})),
     )
 
@@ -170,7 +170,7 @@ def _choose_source(path: str, settings: Settings) -> tuple[str, Source]:
     return name, source
 
 
-def _find_base(adapter: Source, settings: Settings) -> Source:
+def find_base(adapter: Source, settings: Settings) -> Source:
     saved = adapter.json(ADAPTER_CONFIG)
     name = settings.base_model or saved.get("base_model_name_or_path")
     remedy = "set base_model (ENDPOINT_BASE_MODEL) to the model that the adapter was trained on"
@@ -189,7 +189,7 @@ def _find_base(adapter: Source, settings: Settings) -> Source:
     return base
 
 
-def _load_config(base: Source, settings: Settings) -> Any:
+def load_config(base: Source, settings: Settings) -> Any:
     saved = base.json(MODEL_CONFIG)
     if saved.get("model_type") not in transformers.CONFIG_MAPPING:
         subject = f"{base.location!r} is of type {saved.get('model_type')!r}"
@@ -206,7 +206,7 @@ def _load_config(base: Source, settings: Settings) -> Any:
     return config
 
 
-def _auto_class(config: Any, base: Source, settings: Settings) -> Any:
+def auto_class_for(config: Any, base: Source, settings: Settings) -> Any:
     remote = getattr(config, "auto_map", None) or {}
     choices = [
         (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
@@ -230,7 +230,8 @@ def _end_tokens(tokenizer: Any, config: Any, generation: list[dict[str, Any]]) -
     return frozenset(token for token in found if isinstance(token, int) and token >= 0)
 
 
-def _context_length(config: Any, tokenizer: Any) -> int:
+def context_length(config: Any, tokenizer: Any) -> int:
+    """The tokenizer, which may be None, is asked only if the config does not say."""
     text = config.get_text_config()
     rope = compat.rope_options(text)
     for name in _CONTEXT:
@@ -239,7 +240,8 @@ def _context_length(config: Any, tokenizer: Any) -> int:
                 return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", 0)))
             return length
     # A tokenizer that states no limit has a huge number here.
-    return int(tokenizer.model_max_length) if tokenizer.model_max_length < 10**8 else _UNSTATED_CONTEXT
+    limit = getattr(tokenizer, "model_max_length", _UNSTATED_CONTEXT)
+    return int(limit) if limit < 10**8 else _UNSTATED_CONTEXT
 
 
 def _stated_sampling(generation: Mapping[str, Any]) -> Sampling:

@@ -8,7 +8,9 @@ import pytest
 from safetensors.torch import load_file
 
 from endpoint.cli import main
+from endpoint.model import compat
 from tests import lora, tiny
+from tests.cli.configs import LLAMA_8B, write_config
 from tests.conftest import SHARED, needs_shared
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -44,6 +46,7 @@ def test_a_model_is_described(check, tiny_folder):
     assert f"{2 * 2 * 2 * 16 * 4 * 1024 / 1000:.1f} kB of keys" in report["memory"]
     assert report["engine"].startswith("batching")
     assert report["engine"].endswith("\nnative CPU kernels on")
+    assert report["triton"].startswith("off: ")
     assert report["result"] == "no problems, no warnings"
 
 
@@ -60,6 +63,45 @@ def test_it_says_why_the_native_kernels_are_off(check, tiny_folder, monkeypatch,
     status, report = check("--model", tiny_folder, *flags)
     assert status == 0
     assert reason in report["engine"].partition("\nnative CPU kernels off: ")[2]
+
+
+def test_a_trainers_folder_names_its_checkpoints(check, tiny_folder, tmp_path):
+    shutil.copytree(tiny_folder, tmp_path / "checkpoint-40")
+    status, report = check("--model", tmp_path)
+    assert status == 1
+    assert "checkpoint-40" in report["error"]
+
+
+def test_hosts_gpus_and_the_command_are_given(check, tmp_path):
+    write_config(tmp_path, LLAMA_8B)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    status, report = check("--model", tmp_path, "--no-weights")
+    gpus = {line.split()[0]: line.partition(": ")[2] for line in report["GPUs"].splitlines()}
+    assert status == 0
+    assert "for 8,030,261,248 parameters" in report["memory"]
+    assert "the stock container can load it" in report["hosts"]
+    assert gpus["nvidia-t4"] == "does not fit"
+    # 70% of the 6.9 GB that the weights leave, at 131,072 bytes a token.
+    assert gpus["nvidia-l4"] == "a context of 37,000, room for 37,000 tokens in all"
+    assert gpus["nvidia-a100"].startswith("a context of 131,072,")
+    assert "--instance-type nvidia-l4" in report["deploy"]
+
+
+@pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4 has a linear layer for each expert")
+def test_experts_that_4bit_leaves_whole_are_said_and_counted(check, tmp_path):
+    model = tiny.make_model("qwen3_moe", head_dim=16, num_experts=32, moe_intermediate_size=128)
+    _, report = check("--model", tiny.save(tmp_path, model), "--quantization", "4bit", "--no-weights")
+    assert "experts unquantized, and they are 95%" in report["warning"]
+    assert report["memory"].startswith("about 6.5 MB")
+
+
+def test_a_prompt_is_run_under_the_grammar(check, tiny_folder):
+    status, report = check(
+        "--model", tiny_folder, "--prompt", "hi", "--regex", "[01]{40}", "--max-new-tokens", 3
+    )
+    assert status == 0
+    assert re.match(r'"[01]+"\n3 tokens, ended by length', report["reply"])
+    assert "the reply is not valid" in report["warning"]
 
 
 def test_the_slow_engine_path_is_explained(check, tiny_folder):

@@ -7,13 +7,18 @@ import site
 import subprocess
 import sys
 import tomllib
+from dataclasses import fields
 from pathlib import Path
 
+import peft
 import pytest
+import transformers
 from packaging.requirements import Requirement
+from transformers.models.auto import modeling_auto
 
 from endpoint import EndpointHandler
 from endpoint.cli import main
+from endpoint.cli.check.hosts import TOOLKIT
 from tests import lora
 
 ROOT = Path(__file__).parents[2]
@@ -50,6 +55,25 @@ TOOLKIT_IMAGE = {
 }
 HF_SERVE_IMAGE = {"torch": "2.13.0", "transformers": "5.27.1", "peft": "0.14.0", "numpy": "2.4.6"}
 WEB_FRAMEWORKS = {"fastapi", "starlette", "uvicorn", "ray"}
+
+
+@pytest.mark.skipif(
+    transformers.__version__ != TOOLKIT.transformers, reason="needs the stock image's libraries"
+)
+def test_what_the_stock_container_is_said_to_know_is_what_its_libraries_know():
+    tasks = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT")
+    known = {name for task in tasks for name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")}
+    assert (peft.__version__, known) == (TOOLKIT.peft, TOOLKIT.model_types)
+    assert {kind.value for kind in peft.PEFT_TYPE_TO_CONFIG_MAPPING} == TOOLKIT.adapter_types
+    assert {option.name for option in fields(peft.LoraConfig) if option.init} == TOOLKIT.lora_options
+
+
+def test_the_image_leads_to_the_driver_and_has_a_torch_for_cuda_12():
+    dockerfile = (ROOT / "Dockerfile").read_text()
+    assert "/usr/local/nvidia/lib64" in re.search(r"LD_LIBRARY_PATH=(\S+)", dockerfile)[1].split(":")
+    torch = re.search(r"ARG TORCH=torch==(\S+)", dockerfile)[1]
+    # transformers 5 needs 2.6, and from 2.11 on PyPI's builds are for CUDA 13.
+    assert torch in Requirement("torch>=2.6,<2.11").specifier
 
 
 @pytest.fixture(scope="module")

@@ -2,17 +2,22 @@ import hashlib
 import json
 import shlex
 import shutil
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from huggingface_hub import ModelCard
 from huggingface_hub.utils import filter_repo_objects
 
+from endpoint import EndpointHandler
 from endpoint.cli import main
 from endpoint.cli.pack import contents as packed_contents
 from endpoint.settings import load_settings
 from tests import lora
+from tests.cli.configs import LLAMA_8B, write_config
 
 ROOT = Path(__file__).parents[2]
 LEDGER = ".endpoint-pack.json"
@@ -31,6 +36,16 @@ def as_earlier_release(folder, name, data):
     ledger = json.loads((folder / LEDGER).read_text())
     ledger["files"][name] = hashlib.sha256(data).hexdigest()
     (folder / LEDGER).write_text(json.dumps(ledger))
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """The Hub ids here are made up."""
+    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
+
+
+def unreachable(*_, **__):
+    raise ConnectionError("no network")
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +122,9 @@ def test_relative_paths_still_work_from_the_folder(tmp_path, trained, tiny_folde
         ([], "--model"),
         (["--model", "./no/such/folder"], "neither a folder"),
         (["--model", "org/model", "--api-key", "sesame"], "ENDPOINT_API_KEY"),
+        (["--model", "org/model", "--admin-key", "sesame"], "ENDPOINT_ADMIN_KEY"),
+        (["--model", "org/model", "--dtype", "flaot16"], "float16"),
+        (["--model", "org/model", "--device", "quantum"], "cuda:N"),
         (["--model", "org/model", "--quantization", "5bit"], "4bit"),
         (["--model", "org/model", "--chat-template", "typo.jinja"], "neither a file"),
         (["--model", __file__], "is a file"),
@@ -176,10 +194,108 @@ def test_what_force_and_new_flags_replace_is_said(adapter, capsys):
     assert "adapters was {'sql': 'org/sql'}" in printed
 
 
-def uploaded(folder, printed):
+def upload_flags(printed, flag):
     words = shlex.split(printed[printed.index("  hf upload") : printed.index("Deploy it")])
-    excluded = [words[place + 1] for place, word in enumerate(words) if word == "--exclude"]
-    return set(filter_repo_objects(contents(folder), ignore_patterns=excluded))
+    return [words[place + 1] for place, word in enumerate(words) if word == flag]
+
+
+def uploaded(folder, printed):
+    return set(filter_repo_objects(contents(folder), ignore_patterns=upload_flags(printed, "--exclude")))
+
+
+@pytest.mark.parametrize("inner", [".", "checkpoint-500", "runs/best"])
+def test_the_upload_leaves_out_what_only_training_needs(trained, tmp_path, capsys, inner):
+    model = shutil.copytree(trained, tmp_path / inner, dirs_exist_ok=True)
+    training = ["optimizer.pt", "scheduler.pt", "rng_state_1.pth", "trainer_state.json", "training_args.bin"]
+    training.append("global_step500/optim_states.pt")
+    (model / "global_step500").mkdir()
+    for name in training:
+        (model / name).touch()
+    assert pack(tmp_path, *(["--model", model] if inner != "." else [])) == 0
+    left = contents(tmp_path).keys() - uploaded(tmp_path, capsys.readouterr().out)
+    assert left == {str(Path(inner, name)) for name in training}
+
+
+def test_a_folder_packed_by_the_first_release_opens_and_upgrades(adapter, tmp_path, capsys):
+    archive = subprocess.run(["git", "archive", "8a04faa", "endpoint"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the history of the release")
+    (release := tmp_path / "release").mkdir()
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=release, check=True)
+    command = [sys.executable, "-m", "endpoint", "pack", adapter, "--max-new-tokens", "3"]
+    subprocess.run(command, cwd=release, check=True, capture_output=True)
+    assert (adapter / "endpoint/checking/model.py").is_file()
+    on_hub = set(contents(adapter))
+    subprocess.run([sys.executable, "-m", "compileall", "-q", adapter / "endpoint/checking"], check=True)
+    with EndpointHandler(adapter, cache_tokens=256) as handler:
+        (reply,) = handler({"inputs": "hi", "parameters": {"details": True, "temperature": 0}})
+    assert reply["details"]["generated_tokens"] == 3
+
+    assert pack(adapter) == 0
+    printed = capsys.readouterr().out
+    assert pack(tmp_path / "fresh", "--model", adapter) == 0
+    fresh = {path.relative_to(tmp_path / "fresh") for path in (tmp_path / "fresh/endpoint").rglob("*")}
+    assert {path.relative_to(adapter) for path in (adapter / "endpoint").rglob("*")} == fresh
+    deleted = set(filter_repo_objects(on_hub, allow_patterns=upload_flags(printed, "--delete")))
+    assert (on_hub - deleted) | uploaded(adapter, printed) == contents(adapter).keys()
+
+
+def test_an_edited_module_that_is_now_stale_is_named_and_never_lost(adapter, capsys):
+    assert pack(adapter) == 0
+    as_earlier_release(adapter, "endpoint/removed.py", b"old\n")
+    (adapter / "endpoint/removed.py").write_text("mine\n")
+    assert pack(adapter) == 0
+    assert "no longer has endpoint/removed.py" in capsys.readouterr().out
+    assert pack(adapter, "--force") == 0
+    assert [file.name for file in adapter.glob("endpoint/removed*")] == ["removed.py.orig"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "obstacle"),
+    [
+        ({}, {"peft_version": "0.22.0", "target_parameters": None, "qalora_group_size": 16}, None),
+        *(({"model_type": name}, {}, name) for name in ("qwen3_5", "gpt_oss", "smollm3", "gemma4")),
+        ({"model_type": "llava", "text_config": {"model_type": "smollm3"}}, {}, "smollm3"),
+        ({}, {"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({}, {"peft_type": "SHIRA"}, "SHIRA"),
+    ],
+)
+def test_the_deploy_command_is_for_a_host_that_can_load_it(adapter, capsys, model, options, obstacle):
+    write_config(adapter / "base", {"model_type": "llama"} | model)
+    lora.edit_json(adapter, **options)
+    assert pack(adapter, "--base-model", adapter / "base") == 0
+    hosts, _, command = capsys.readouterr().out.partition("Deploy it")
+    assert "hf-serve can load it, given the variable TRUST_REMOTE_CODE=1" in hosts
+    if obstacle:
+        assert obstacle in hosts.partition("the stock container cannot load it")[2].splitlines()[0]
+        assert "--framework custom" in command and "--framework pytorch" not in command
+    else:
+        assert "the stock container can load it" in hosts
+        assert "--framework pytorch" in command and "--env TRUST_REMOTE_CODE=1" in command
+
+
+@pytest.mark.parametrize(
+    ("layers", "flags", "machine"),
+    [
+        (32, [], "gpu --instance-type nvidia-l4 --instance-size x1"),
+        (64, [], "gpu --instance-type nvidia-l40s --instance-size x1"),
+        (
+            64,
+            ["--quantization", "4bit", "--device", "cuda:0"],
+            "gpu --instance-type nvidia-l4 --instance-size x1",
+        ),
+        (2, ["--device", "cpu"], "cpu --instance-type intel-spr --instance-size x8"),
+    ],
+)
+def test_the_deploy_command_is_for_a_machine_that_holds_it(tmp_path, capsys, layers, flags, machine):
+    write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": layers})
+    assert pack(tmp_path, *flags) == 0
+    assert f"--accelerator {machine} " in capsys.readouterr().out
+
+
+def test_what_could_not_be_checked_is_said(tmp_path, capsys):
+    assert pack(tmp_path, "--model", "org/model") == 0
+    assert "The model was not checked: 'org/model'" in capsys.readouterr().out
 
 
 def test_the_upload_has_the_checkpoint_in_use_and_no_secrets(trained, tmp_path, capsys):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source
+from endpoint.model.sources import Source
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
@@ -17,13 +17,6 @@ def lfs_pointers(source: Source) -> list[str]:
 
     names = () if source.sha else sorted(source.files)
     return [name for name in names if os.access(source.path(name), os.R_OK) and is_pointer(name)]
-
-
-def models_in(folder: Path) -> list[str]:
-    """The subfolders that hold a model or an adapter, as a trainer's checkpoints do."""
-    return sorted(
-        {file.parent.name for name in (MODEL_CONFIG, ADAPTER_CONFIG) for file in folder.glob(f"*/{name}")}
-    )
 
 
 def is_inside(path: Path, folder: Path) -> bool:

@@ -5,6 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,18 @@ from endpoint.model.sources import Source, is_hub_id, is_jinja
 _HOSTS_OWN = {"fastapi", "starlette", "uvicorn", "torch", "transformers"}
 _NEVER_UPLOADED = ["*.pyc", "*.orig", ".env", ".venv/*"]
 _CHECKPOINTS = "checkpoint-*"
+# What trainers keep to resume or to chart a run. It is often several times the size of the weights.
+_TRAINING_FILES = (
+    *("optimizer*.pt", "optimizer*.bin", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*.pth"),
+    *(
+        "random_states_*.pkl",
+        "trainer_state.json",
+        "training_args.bin",
+        "pytorch_model_fsdp*",
+        "optimizer_0/*",
+    ),
+    *("global_step*/*", "zero_to_fp32.py", "latest", "runs/*", "wandb/*"),
+)
 
 
 def listed(names: list[str]) -> str:
@@ -88,11 +101,18 @@ def about_ignored(folder: Path, names: Iterable[str]) -> Iterator[str]:
 
 
 def upload_exclusions(settings: Mapping[str, Any], folder: Path) -> list[str]:
-    """A trainer's checkpoints stay behind, except those that the settings name."""
+    """A trainer's files stay behind, and so do its checkpoints, except those that the settings name."""
     paths = [settings.get("model"), settings.get("base_model"), *settings.get("adapters", {}).values()]
     paths.append(settings.get("chat_template"))
-    used = {os.path.normpath(path).split(os.sep)[0] for path in paths if path and is_carried(path, folder)}
+    carried = {Path(os.path.normpath(path)) for path in paths if path and is_carried(path, folder)}
+    used = {path.parts[0] for path in carried if path.parts}
     saved = {each.name for each in folder.glob(_CHECKPOINTS)}
-    return _NEVER_UPLOADED + (
-        [f"{name}/*" for name in sorted(saved - used)] if saved & used else [_CHECKPOINTS]
-    )
+    checkpoints = [f"{name}/*" for name in sorted(saved - used)] if saved & used else [_CHECKPOINTS]
+    training = []
+    for inner in sorted(carried | {Path()}):
+        for name in _TRAINING_FILES:
+            pattern = (inner / name).as_posix()
+            holds_a_model = any(fnmatch(f"{path.as_posix()}/", pattern) for path in carried)
+            if any((folder / inner).glob(name)) and not holds_a_model:
+                training.append(pattern)
+    return _NEVER_UPLOADED + checkpoints + training

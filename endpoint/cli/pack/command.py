@@ -2,8 +2,8 @@
 
 import argparse
 import os
-import re
 import shlex
+import textwrap
 from dataclasses import fields
 from pathlib import Path
 
@@ -12,15 +12,15 @@ from endpoint.cli import options
 from endpoint.errors import SetupError
 from endpoint.settings import Settings, load_settings
 
+# The upload deletes what is under endpoint/ on the Hub and not here, such as an earlier release's modules.
 _NEXT_STEPS = """
 Check it:
   endpoint check --model {folder}
 Upload it:
-  hf upload {repo} {folder} . --private \\
+  hf upload {repo} {folder} . --private --delete 'endpoint/*' \\
     {exclusions}
 Deploy it (this is billed; `hf endpoints hardware` lists other machines):
-  hf endpoints deploy {name} --repo {repo} --framework pytorch --task custom \\
-    --accelerator gpu --instance-type nvidia-l4 --instance-size x1 --region us
+{deploy}
 A private or gated base also needs `--secrets HF_TOKEN`."""
 
 
@@ -35,7 +35,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from endpoint.cli.check.placement import quoted_repo
     from endpoint.cli.pack.repository import pack
+    from endpoint.cli.pack.survey import survey
 
     folder = Path(os.path.abspath(Path(args.folder).expanduser()))
     flags = {each.name: value for each in fields(Settings) if (value := getattr(args, each.name))}
@@ -47,9 +49,22 @@ def run(args: argparse.Namespace) -> int:
     print(f"Packed {args.folder} with grammar-endpoint {endpoint.__version__}.", *packed.notes, sep="\n")
     for warning in packed.warnings:
         print(f"Warning: {warning}.")
-    name = re.sub(r"[^a-z0-9]+", "-", (args.repo or folder.name).rpartition("/")[2].lower())[:32].strip("-")
-    name = name or "endpoint"
-    repo = shlex.quote(args.repo or f"YOUR_NAME/{name}")
-    exclusions = shlex.join(word for pattern in packed.exclusions for word in ("--exclude", pattern))
-    print(_NEXT_STEPS.format(folder=shlex.quote(str(folder)), repo=repo, name=name, exclusions=exclusions))
+    placement, unknown = survey(folder, packed.settings)
+    heading = "Hosts, as far as the configs could be read:" if unknown else "Hosts:"
+    print("", heading, _indented(placement.hosts()), sep="\n")
+    if gpus := placement.gpus():
+        print("GPUs, estimated:", _indented(gpus), sep="\n")
+    for reason in unknown:
+        print(f"{reason}.")
+    steps = _NEXT_STEPS.format(
+        folder=shlex.quote(str(folder)),
+        repo=quoted_repo(folder.name, args.repo),
+        exclusions=shlex.join(word for pattern in packed.exclusions for word in ("--exclude", pattern)),
+        deploy=_indented(placement.command(folder.name, args.repo)),
+    )
+    print(steps)
     return 0
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(text, "  ")

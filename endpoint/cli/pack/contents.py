@@ -10,7 +10,8 @@ import endpoint
 
 PACKAGE = Path(endpoint.__file__).absolute().parent
 _TEMPLATES = Path(__file__).absolute().with_name("templates")
-_SUFFIXES = {".py", ".c", ".h", ".typed", ".html", ".css", ".js", ".txt", ".md"}
+# Python, editors and an earlier `pack --force` leave these beside the package's files.
+_LITTER = (".pyc", ".orig", ".tmp", "~")
 _SETTINGS_HEADER = """\
 # This deployment's settings. ENDPOINT_* variables outrank them. Some that are often wanted:
 #   base_model = "org/model"   the base to load instead of the one that an adapter records
@@ -23,7 +24,7 @@ def code_files() -> dict[str, bytes]:
     """The handler and the package, by their path in the repository."""
     files = {"handler.py": (_TEMPLATES / "handler.txt").read_bytes()}
     for file in sorted(PACKAGE.rglob("*")):
-        if file.suffix in _SUFFIXES and file.is_file():
+        if file.is_file() and not file.name.startswith(".") and not file.name.endswith(_LITTER):
             files[f"endpoint/{file.relative_to(PACKAGE).as_posix()}"] = file.read_bytes()
     return files
 

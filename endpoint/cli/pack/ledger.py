@@ -1,5 +1,6 @@
 """Writes into a folder, and remembers which files it wrote so that it never takes a user's for its own."""
 
+import glob
 import hashlib
 import json
 import os
@@ -48,14 +49,18 @@ class Ledger:
         (self._folder / name).rename(self._folder / backup)
         return backup
 
-    def write(self, files: Mapping[str, bytes]) -> None:
-        """Also removes the unedited modules of an earlier release that this one no longer has."""
+    def stale(self, files: Mapping[str, bytes]) -> list[str]:
+        """The modules that an earlier release wrote and this one no longer has."""
         package = (self._folder / "endpoint").resolve()
+        gone = sorted(self._digests.keys() - files.keys())
+        return [name for name in gone if (self._folder / name).parent.resolve().is_relative_to(package)]
+
+    def write(self, files: Mapping[str, bytes]) -> None:
+        """Also removes the stale modules that were not edited."""
         try:
-            for name in self._digests.keys() - files.keys():
-                file = self._folder / name
-                if file.parent.resolve().is_relative_to(package) and not self.is_users(name):
-                    file.unlink(missing_ok=True)
+            for name in self.stale(files):
+                if not self.is_users(name):
+                    _remove_module(self._folder / name)
                     del self._digests[name]
             for name, data in files.items():
                 _replace(self._folder / name, data)
@@ -67,6 +72,18 @@ class Ledger:
 
 def _blocks_folder(path: Path) -> bool:
     return path.is_symlink() or (path.exists() and not path.is_dir())
+
+
+def _remove_module(file: Path) -> None:
+    """Its folder goes with the last module, since Python would import even an empty one."""
+    file.unlink(missing_ok=True)
+    for compiled in file.parent.glob(f"__pycache__/{glob.escape(file.stem)}.*.pyc"):
+        compiled.unlink()
+    # Only an empty folder can be removed, and the ledger keeps the repository from being one.
+    with suppress(OSError):
+        (file.parent / "__pycache__").rmdir()
+    with suppress(OSError):
+        os.removedirs(file.parent)
 
 
 def _replace(file: Path, data: bytes) -> None:

@@ -7,13 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from endpoint.cli.check.files import models_in
 from endpoint.cli.pack import advice, contents
 from endpoint.cli.pack.ledger import Ledger
 from endpoint.errors import SetupError
 from endpoint.files import read_text
-from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source, find_source, is_hub_id, is_jinja
-from endpoint.settings import SETTINGS_FILE, load_settings
+from endpoint.model.precision import named_device, named_dtype
+from endpoint.model.sources import (
+    ADAPTER_CONFIG,
+    MODEL_CONFIG,
+    Source,
+    find_source,
+    holds_no_model,
+    is_hub_id,
+    is_jinja,
+)
+from endpoint.settings import SECRETS, SETTINGS_FILE, Settings, load_settings
 from endpoint.values import canonical_name
 
 _CARD, _SPARE_CARD = "README.md", "model_card.md"
@@ -26,21 +34,29 @@ class Packed:
     warnings: list[str]
     # Patterns of the files that an upload should leave out.
     exclusions: list[str]
+    # As the host will read them.
+    settings: Settings
 
 
 def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     """`given` are settings for endpoint.toml."""
     if folder.exists() and not folder.is_dir():
         raise SetupError(f"{folder} is a file; give a model folder, an adapter folder or a new folder")
-    if "api_key" in given:
-        raise SetupError("api_key would be uploaded with the folder; set the secret ENDPOINT_API_KEY instead")
+    for secret in given.keys() & SECRETS:
+        raise SetupError(
+            f"{secret} would be uploaded with the folder; set the secret ENDPOINT_{secret.upper()} instead"
+        )
     source = find_source(str(folder)) if folder.is_dir() else Source(str(folder), frozenset())
     saved = _saved_settings(folder)
     settings = saved | {name: _portable(name, value, folder) for name, value in given.items()}
     _check_model(source, settings, given)
+    # Loading is what reads these two, and on a host it would fail after the billing has begun.
+    named_dtype(str(settings.get("dtype") or "auto"))
+    named_device(str(settings.get("device") or "auto"))
 
     ledger, notes, warnings = Ledger(folder), list[str](), list[str]()
-    files = contents.code_files()
+    shipped = contents.code_files()
+    files = dict(shipped)
     if contents.PACKAGE.parent.resolve() == folder.resolve():
         # The folder's own copy is running. Were its edits in the ledger, an upgrade would undo them.
         files = {name: data for name, data in files.items() if name == _HANDLER or not ledger.is_users(name)}
@@ -97,8 +113,16 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     if obstacles and not force:
         raise SetupError(_refusal(obstacles, keeps_card))
     notes += [f"Your {name} is now {ledger.set_aside(name)}." for name in obstacles]
+    edited = [name for name in ledger.stale(files) if ledger.is_users(name) and name not in shipped]
+    if force:
+        notes += [f"Your {name} is now {ledger.set_aside(name)}." for name in edited]
+    elif edited:
+        warnings.append(f"this release no longer has {advice.listed(edited)}, which you edited; remove that")
     ledger.write(files)
-    return Packed(notes, warnings, advice.upload_exclusions(settings, folder))
+    # This machine's ENDPOINT_* variables do not travel with the folder.
+    here = load_settings(str(folder))
+    on_host = Settings(**{name: getattr(here, name) for name in settings})
+    return Packed(notes, warnings, advice.upload_exclusions(settings, folder), on_host)
 
 
 def _is_loaded(name: str) -> bool:
@@ -123,8 +147,10 @@ def _saved_settings(folder: Path) -> dict[str, Any]:
     saved = {
         canonical_name(key): value for key, value in tomllib.loads(read_text(folder / SETTINGS_FILE)).items()
     }
-    if "api_key" in saved:
-        raise SetupError(f"the api_key in {SETTINGS_FILE} would be uploaded; move it to ENDPOINT_API_KEY")
+    for secret in saved.keys() & SECRETS:
+        raise SetupError(
+            f"the {secret} in {SETTINGS_FILE} would be uploaded; move it to ENDPOINT_{secret.upper()}"
+        )
     if "adapters" in saved and not isinstance(saved["adapters"], dict):
         saved["adapters"] = dict(load_settings(adapters=saved["adapters"]).adapters)
     return saved
@@ -160,10 +186,9 @@ def _check_model(source: Source, settings: Mapping[str, Any], given: Mapping[str
         remedy = "use --base-model to name its base" if source.is_adapter else "leave it out"
         raise SetupError(f"{source.location} holds its own model, so --model would be unused; {remedy}")
     if not source.holds_model and settings.get("model") in (None, "", "."):
-        remedy = "save a model or an adapter there, or name one on the Hub with --model"
-        if inner := models_in(Path(source.location)):
-            remedy = f"pack one of the folders in it: {advice.listed(inner)}"
-        raise SetupError(f"{source.location} holds neither {MODEL_CONFIG} nor {ADAPTER_CONFIG}; {remedy}")
+        raise holds_no_model(
+            source.location, "save a model or an adapter there, or name one on the Hub with --model"
+        )
 
 
 def _has_requirements(file: Path) -> bool:

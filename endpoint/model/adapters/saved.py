@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -116,7 +117,7 @@ def read_adapter(source: Source) -> SavedAdapter:
     if saved.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise SetupError(f"{subject} was trained for {saved['task_type']}, not for generating text")
 
-    options = {name: value for name, value in saved.items() if name not in _INERT and "unsloth" not in name}
+    options = {name: value for name, value in saved.items() if not _is_inert(name)}
     start = options.pop("init_lora_weights", True)
     if start not in _STARTS_FROM_BASE:
         if str(start).lower() not in _REPEATABLE_STARTS:
@@ -131,6 +132,15 @@ def read_adapter(source: Source) -> SavedAdapter:
             raise SetupError(f"{subject} has {name} = {value!r}, {upgrade}")
     # The release that began to record its version, 0.18, also began to apply the scale.
     return SavedAdapter(source, options, scales_embeddings=bool(saved.get("peft_version")))
+
+
+def used_options(saved: Mapping[str, Any]) -> set[str]:
+    """The options of an adapter_config.json that a peft must know to load it."""
+    return {name for name, value in saved.items() if _is_set(value) and not _is_inert(name)}
+
+
+def _is_inert(name: str) -> bool:
+    return name in _INERT or "unsloth" in name
 
 
 def _is_set(value: object) -> bool:

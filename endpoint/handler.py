@@ -48,9 +48,12 @@ class EndpointHandler:
     def info(self) -> dict[str, Any]:
         return self.service.info()
 
-    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Adds or replaces an adapter while serving. Running requests end on the weights they began with."""
-        self.service.load_adapter(name, os.fspath(path))
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> str:
+        """Adds or replaces an adapter while serving, and returns the digest of its weights.
+
+        Running requests end on the weights that they began with.
+        """
+        return self.service.load_adapter(name, os.fspath(path))
 
     def unload_adapter(self, name: str) -> None:
         """New requests for it are refused, and running ones end as they would have."""

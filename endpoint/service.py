@@ -75,8 +75,9 @@ class Service:
         self._engine = Engine(
             lambda: build_backend(loaded, settings, pictured), loaded.device, settings.max_queue
         )
-        loaded.adapters.connect(self._engine.call, self._engine.backend.adapters_changed)
-        longest = self._engine.backend.context_length
+        backend = self._engine.backend
+        loaded.adapters.connect(self._engine.call, backend.adapters_changed, backend.drop_prefixes)
+        longest = backend.context_length
         self.context_length = min(longest, settings.max_total_tokens or longest)
         # How many requests run at once.
         self.width = self._engine.backend.width

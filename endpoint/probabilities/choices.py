@@ -65,16 +65,23 @@ class _ChoicePrefix(Prefix):
             yield Extension(token, step, self._reach(token))
 
     def lookahead(self) -> Iterable[int]:
-        """The rest of a choice that nothing has been aimed at yet."""
+        """The rest of a choice that nothing has been aimed at yet, if this is a natural way to begin it."""
         choices = self._choices
+        vocabulary = choices.task.vocabulary
         if not self._written:
             return ()
-        for choice in choices.starting_with(self._written):
-            if choice not in choices.aimed_at:
-                choices.aimed_at.add(choice)
-                rest = choices.texts[choice][len(self._written) :]
-                return fewest_tokens(choices.task.vocabulary, rest) or ()
-        return ()
+        choice = next(
+            (each for each in choices.starting_with(self._written) if each not in choices.aimed_at), None
+        )
+        if choice is None:
+            return ()
+        text = choices.texts[choice]
+        rest = fewest_tokens(vocabulary, text[len(self._written) :]) or ()
+        # A model hardly ever spells a word in more tokens than it needs.
+        if len(self.sample.steps) + len(rest) > len(fewest_tokens(vocabulary, text) or ()):
+            return ()
+        choices.aimed_at.add(choice)
+        return rest
 
     def _extended(self, token: int) -> Self:
         sample = self.sample.fork()

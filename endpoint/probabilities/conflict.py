@@ -14,10 +14,12 @@ from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenPath
 from endpoint.probabilities.scalars import scalars_of, token_offsets
 
-# A conflict is a step where all the allowed tokens together have less than this, ...
+# In a conflict, all the allowed tokens together have less probability than this.
 LITTLE = 0.01
-# ... while one that is not allowed has more than this. A model that is merely unsure loses nothing to a mask.
+_LOG_LITTLE = math.log(LITTLE)
+# And one forbidden token has more than this. A model that is merely unsure loses little to a mask.
 _SURE = 0.5
+_MOST_EXAMINED = 3
 _WANTED_TOKENS = 8
 _SHOWN_CHARACTERS = 30
 
@@ -32,14 +34,17 @@ class ConflictReview:
     def __call__(self, sample: SampleState) -> Decoder[None]:
         if self._is_done:
             return
-        masses = {place: _least_legal_mass(step) for place, step in enumerate(sample.steps)}
-        suspects = [place for place, mass in masses.items() if mass < math.log(LITTLE)]
-        if suspects := suspects and self._that_matter(sample, suspects):
+        suspects = [place for place, step in enumerate(sample.steps) if _least_legal_mass(step) < _LOG_LITTLE]
+        if not suspects:
+            return
+        # The earliest comes first, because after it the model goes on from text that is not its own.
+        for place in self._that_matter(sample, suspects)[:_MOST_EXAMINED]:
             self._is_done = True
-            yield from self.examine(sample, min(suspects, key=masses.__getitem__))
+            if (yield from self.examine(sample, place)):
+                return
 
-    def examine(self, sample: SampleState, place: int) -> Decoder[None]:
-        """Warns if there is a conflict at the sample's token number `place`."""
+    def examine(self, sample: SampleState, place: int) -> Decoder[bool]:
+        """Warns, and returns True, if there is a conflict at the sample's token number `place`."""
         task = self._task
         before = SampleState(task)
         for step in sample.steps[:place]:
@@ -51,8 +56,8 @@ class ConflictReview:
             ]
         )
         [(favourite, logprob)] = free.top
-        if legal.mass >= math.log(LITTLE) or logprob < math.log(_SURE):
-            return
+        if legal.mass >= _LOG_LITTLE or logprob < math.log(_SURE):
+            return False
         wanted = yield from self._continuation(before.path, favourite)
         where = f"after {_quoted(before.text[-_SHOWN_CHARACTERS:])}" if before.text else "at the start"
         wish = f"to write {_quoted(wanted)}" if wanted else "to end its reply"
@@ -61,6 +66,7 @@ class ConflictReview:
             f"the grammar allows a probability of {math.exp(legal.mass):.1g}. The answer may be a guess; "
             "use a grammar like the model's own replies, or describe the format in the prompt"
         )
+        return True
 
     def _that_matter(self, sample: SampleState, places: list[int]) -> list[int]:
         """The steps where being overruled changes what the answer says, and not just how it is laid out."""
@@ -70,8 +76,10 @@ class ConflictReview:
         places = [place for place in places if offsets[place] < len(text)]
         if self._task.json:
             # Code fences, other names for keys and quotes around numbers are what a schema is there to mend.
-            scalars = list(scalars_of(text))
-            return [p for p in places if any(each.start < offsets[p] < each.end for each in scalars)]
+            strings = [each for each in scalars_of(text) if text.startswith(b'"', each.start)]
+            return [
+                place for place in places if any(each.start < offsets[place] < each.end for each in strings)
+            ]
         if text.lstrip().startswith((b"{", b"[")):
             return []
         # Further on, a grammar often dictates words of its own, which no model would have guessed.

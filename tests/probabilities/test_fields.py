@@ -127,7 +127,7 @@ def test_each_field_has_the_values_of_its_own_place():
     ]
     schema = {"type": "array", "minItems": 3, "maxItems": 3, "anyOf": cases}
     seen = set()
-    for sample in samples(Toy(PIECES, 0.2), schema, n=20):
+    for sample in samples(Toy([*PIECES, *"truflsen"], 0.2), schema, n=20):
         fields = sample.finished.fields
         assert [field.value for field in fields.values()] == json.loads(sample.finished.generated_text)
         seen.add(

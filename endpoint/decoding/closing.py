@@ -101,14 +101,21 @@ class Closer:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found, state, used = bytearray(), _string_state(data), Counter[int]()
         limit, recount, forced = _BYTES_PER_TOKEN * room, room, False
+        pause_at = _BYTES_BETWEEN_PAUSES
         while not matcher.complete and len(found) < limit:
-            if found and len(found) % _BYTES_BETWEEN_PAUSES == 0:
+            if len(found) >= pause_at:
+                pause_at += _BYTES_BETWEEN_PAUSES
                 yield (Pause(path=self._here),)
                 if len(found) >= recount:
                     spent = len(fewest_tokens(self._vocabulary, bytes(found)) or ())
                     if spent > room + _CUT_WORD_TOKENS:
                         break
                     recount = len(found) * 5 // 4
+            # Keys come in any order, and only a required one brings the end nearer.
+            if state and (key := matcher.key_ahead(required=True)) and matcher.consume_text(key):
+                found += key
+                state = 0
+                continue
             byte = _QUOTE
             # Inside a string a mask is dear, and the closing quote is usually allowed. In a key it is not.
             may_close = state and not (forced and found[-1] != _QUOTE) and byte in self._view.token

@@ -60,7 +60,10 @@ class Drafter:
         return tokens
 
     def _forced(self, matcher: Matcher, data: bytes, allowed: Mask, limit: int) -> tuple[int, ...]:
-        """Text that the grammar dictates. In JSON that is up to whitespace, laid out as it was so far."""
+        """Text that the grammar dictates. In JSON that is up to whitespace and the order of keys.
+
+        Whitespace is drafted as it was laid out so far, and keys in the schema's order.
+        """
         view = ByteView.of(self._task.vocabulary)
         text = bytearray()
         while len(text) < 5 * limit and not matcher.complete:
@@ -68,12 +71,14 @@ class Drafter:
             if self._task.json and 1 < len(choices) <= _MOST_CHOICES_BETWEEN_STRINGS:
                 blank = _next_blank(data[-_LAYOUT_BYTES:] + text)
                 choices = choices & set(blank) if blank else choices - _BLANKS
-            if len(choices) != 1:
+            following = matcher.key_ahead() or (bytes(choices) if len(choices) == 1 else b"")
+            if not following:
                 break
             if not text:
                 matcher = matcher.copy()
-            text.append(choices.pop())
-            matcher.consume(view.token[text[-1]])
+            if not matcher.consume_text(following):
+                break
+            text += following
             allowed = matcher.allowed()
         return (fewest_tokens(self._task.vocabulary, bytes(text)) or ())[:limit]
 

@@ -3,28 +3,33 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher
 
 from endpoint.errors import RequestError
 from endpoint.grammar.cache import SizedCache, estimated_bytes
 from endpoint.grammar.gbnf import parse_gbnf
 from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.json_schema.key_order import KeyOrders, without_comments
+from endpoint.grammar.json_schema.numbers import MAX_DIGITS
 from endpoint.grammar.lark import choices_to_lark, rules_to_lark
 from endpoint.grammar.limits import NAMED_TOKEN, Budget, check_size
 from endpoint.grammar.matcher import Language, Matcher, SpacedStart
 from endpoint.grammar.pieces import PieceIndex
-from endpoint.grammar.program import Program, check_engine, feed
+from endpoint.grammar.program import Program
+from endpoint.grammar.repeats.guard import RepeatGuard
+from endpoint.grammar.spelling import takes
 from endpoint.grammar.terminals import regex_to_lark
-from endpoint.grammar.tokens import TokenTable
+from endpoint.grammar.tokens import Mark, TokenTable
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 
 __all__ = ["Grammar", "GrammarCache", "Matcher"]
 
+_EXCESS_DIGITS = re.compile(rb"([0-9]{%d})[0-9]+" % MAX_DIGITS)
 _NUMBERING = re.compile(rb"(?<=..)[0-9]+[^0-9]*\Z")
 
 
@@ -37,11 +42,14 @@ class Grammar:
         warnings: tuple[str, ...] = (),
         schema: Schema | None = None,
         named_tokens: frozenset[int] = frozenset(),
+        revision: int = 1,
     ) -> None:
         self.warnings = warnings
+        # What aligned sampling learns holds only for the masks that it was learned under, so a state file
+        # records this. It rises for just those grammars whose masks a release changes.
+        self.revision = revision
         self.text_tokens = language.text_tokens
         self._language = language
-        self._program = language.program
         self._table = table = language.table
         self._schema = schema
         pieces = table.vocabulary.pieces
@@ -64,17 +72,27 @@ class Grammar:
 
     def accepts(self, text: str) -> bool:
         """Whether the whole text is in the language and, for JSON, valid against the schema as given."""
-        parses = self._program.run(lambda engine: self._parses(engine, text.encode(errors="surrogatepass")))
-        return parses and (self._schema is None or self._schema.accepts(text))
+        data = text.encode(errors="surrogatepass")
+        if self._schema is None:
+            return self._parses(data)
+        # The bound on a number's digits holds a model back. It makes no text invalid.
+        parses = self._parses(data) or self._parses(_EXCESS_DIGITS.sub(rb"\1", data))
+        return parses and self._schema.accepts(text)
 
     def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
         """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
-        return self._program.run(lambda engine: self._branches(engine, text))
+        matcher = self.matcher()
+        found = [(matcher.following_bytes(), matcher.complete)]
+        for byte in text:
+            if not matcher.consume_text(bytes([byte])):
+                break
+            found.append((matcher.following_bytes(), matcher.complete))
+        return found + [(frozenset(), False)] * (len(text) + 1 - len(found))
 
     def _start_without_space(self) -> SpacedStart | None:
         """None if every text of the grammar starts with a space, which the first token then has to supply."""
         matcher = Matcher(self._language)
-        first_bytes = [bytes([byte]) for byte in range(0xFF) if matcher.allows_text(bytes([byte]))]
+        first_bytes = [bytes([byte]) for byte in matcher.following_bytes()]
         if first_bytes == [b" "]:
             return None
         vocabulary = self._table.vocabulary
@@ -88,29 +106,14 @@ class Grammar:
                 allowed[token] = matcher.allows_text(vocabulary.pieces[token][1:])
         return SpacedStart(np.packbits(spaced, bitorder="little"), np.packbits(allowed, bitorder="little"))
 
-    def _parses(self, engine: LLMatcher, text: bytes) -> bool:
+    def _parses(self, text: bytes) -> bool:
+        matcher = self.matcher()
         names = b"|".join(map(re.escape, sorted(self._named, key=len, reverse=True)))
         for part in re.split(b"(%s)" % names, text) if names else [text]:
-            as_token = part in self._named and feed(engine, [self._named[part]])
-            if not as_token and not feed(engine, self._table.byte_tokens(part)):
+            as_token = part in self._named and takes(matcher, self._named[part])
+            if not as_token and not matcher.consume_text(part):
                 return False
-        return engine.is_accepting()
-
-    def _branches(self, engine: LLMatcher, text: bytes) -> list[tuple[frozenset[int], bool]]:
-        tokens = self._table.byte_tokens(bytes(range(0xFF)))
-        found = []
-        for length in range(len(text) + 1):
-            following = frozenset(byte for byte in range(0xFF) if engine.validate_tokens([tokens[byte]]))
-            found.append((following, engine.is_accepting()))
-            last = length == len(text) or text[length] not in following
-            if last or length % 16 == 15:
-                # A mask renews the lexer's fuel, and shows whether it failed on the way.
-                engine.compute_bitmask()
-                check_engine(engine)
-            if last:
-                break
-            engine.consume_token(tokens[text[length]])
-        return found + [(frozenset(), False)] * (len(text) + 1 - len(found))
+        return matcher.complete
 
 
 class GrammarCache(SizedCache[Grammar]):
@@ -125,6 +128,10 @@ class GrammarCache(SizedCache[Grammar]):
 
     def get(self, constraint: Constraint) -> Grammar:
         return self.recall(constraint, lambda: self._compile(constraint))
+
+    @cached_property
+    def _guard(self) -> RepeatGuard:
+        return RepeatGuard(self._table)
 
     def _compile(self, constraint: Constraint) -> tuple[Grammar, int]:
         """The grammar, and an estimate of the memory it holds."""
@@ -159,7 +166,7 @@ class GrammarCache(SizedCache[Grammar]):
                 tokens = map(int, NAMED_TOKEN.findall(source))
                 named = frozenset(token for token in tokens if token < self._table.vocabulary.size)
         try:
-            program = Program(lark, self._table.tokenizer, budget)
+            program = Program(without_comments(lark), self._table.tokenizer, budget)
         except RequestError:
             # What is too much for the lexer may still suit the parser.
             if constraint.kind != "ebnf":
@@ -172,8 +179,17 @@ class GrammarCache(SizedCache[Grammar]):
         engines = 1 + (schema.pattern_count if schema else 0)
         size = estimated_bytes(engines, len(lark) + len(source))
         text_tokens = _mentioned_tokens(self._table.vocabulary, mentions)
-        language = Language(program, self._table, settings.max_mask_time, text_tokens)
-        return Grammar(language, warnings, schema, named), size
+        guard = self._guard if Mark.ONCE in lark else None
+        language = Language(program, self._table, settings.max_mask_time, text_tokens, KeyOrders(lark), guard)
+        revision = 2 if text_tokens or _changed_in_revision_2(constraint, lark) else 1
+        return Grammar(language, warnings, schema, named, revision), size
+
+
+def _changed_in_revision_2(constraint: Constraint, lark: str) -> bool:
+    """Key order, sets, formats and the meaning of \\s. The bound on digits binds too late to matter."""
+    if constraint.kind == "json":
+        return "%if" in lark or Mark.ONCE in lark or bool(re.search(r'"format"|\\[sS]', constraint.source))
+    return constraint.kind == "regex" and bool(re.search(r"\\S|\[\^.*\\s", constraint.source))
 
 
 def _mentioned_tokens(vocabulary: Vocabulary, mentions: Iterable[str]) -> frozenset[int]:

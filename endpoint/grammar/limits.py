@@ -11,11 +11,13 @@ from functools import cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from endpoint.errors import OverloadedError, RequestError
+from endpoint.grammar.tokens import Mark
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
 
 NAMED_TOKEN = re.compile(r"<\[([0-9]{1,9})\]>")
+_OTHER_THAN_TEXT = re.compile("|".join([NAMED_TOKEN.pattern, *Mark]))
 
 # Without this, masks pass only one tokenization of a text that the grammar leaves no choice about.
 _HEADER = '%llguidance {"no_forcing": true}\n'
@@ -94,7 +96,7 @@ def cause_of_error(engine: LLMatcher) -> str:
 
 def _try_apart(lark: str, budget: Budget) -> None:
     seconds = budget.check()
-    lark = NAMED_TOKEN.sub(f"<[{byte_tokenizer().eos_token}]>", lark)
+    lark = _OTHER_THAN_TEXT.sub(f"<[{byte_tokenizer().eos_token}]>", lark)
     command = [sys.executable, "-I", "-S", "-c", _TRIAL, str(seconds), *sys.path]
     patience = _WAIT_PER_CPU_SECOND * (1 + seconds)
     try:

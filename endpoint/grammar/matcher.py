@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from llguidance import LLExecutor
@@ -11,9 +11,16 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from endpoint.errors import RequestError
+from endpoint.grammar.json_schema.key_order import KeyOrders
 from endpoint.grammar.program import TOO_COMPLEX, Program, Result, check_engine, feed
-from endpoint.grammar.tokens import TokenTable
+from endpoint.grammar.repeats.guard import RepeatGuard
+from endpoint.grammar.repeats.preview import OUTSIDE
+from endpoint.grammar.tokens import Mark, TokenTable
 from endpoint.grammar.vocabulary import Mask
+
+# The guard asks the engine about everything that it has not been fed yet, so a long text goes in parts.
+_BYTES_AT_ONCE = 64
+_TOKENS_IN_A_KEY = 64
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,10 @@ class Language:
     table: TokenTable
     max_mask_time: float
     # The special tokens that the grammar names in its text. Each may stand wherever its name may.
-    text_tokens: frozenset[int] = frozenset()
+    text_tokens: frozenset[int]
+    key_orders: KeyOrders
+    # None if the grammar alone rules out every repeat.
+    guard: RepeatGuard | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Matcher:
         self._vocabulary = language.table.vocabulary
         self._spaced_start = spaced_start
         self._engine = language.program.start()
+        self._place = OUTSIDE
         # What the engine has been fed, to feed a new one if this one fails.
         self._fed: list[int] = []
         self._was_slow = False
@@ -61,7 +72,7 @@ class Matcher:
 
     def allowed_bits(self) -> NDArray[np.uint8]:
         """`allowed`, packed eight tokens to a byte with the lowest in the lowest bit."""
-        return self._finished(self._attempt(self._timed_mask))
+        return self._attempt(self._timed_mask)
 
     def fill_bitmask(self, row: NDArray[np.int32]) -> None:
         """Writes `allowed` into a contiguous row, with token t at bit t % 32 of word t // 32."""
@@ -81,17 +92,53 @@ class Matcher:
             raise RequestError("grammar", f"does not allow token {token} here")
         self._spaced_start = None
 
+    def consume_text(self, text: bytes) -> bool:
+        """Whether the grammar takes all of `text`. If it does not, the matcher may have moved part way."""
+        self._spaced_start = None
+        size = _BYTES_AT_ONCE if self._language.guard else max(1, len(text))
+        for first in range(0, len(text), size):
+            part = text[first : first + size]
+            if not self._attempt(partial(self._feed, part, self._table.byte_tokens(part))):
+                return False
+        return True
+
     def allows_text(self, text: bytes) -> bool:
         """Whether `text` may come next. The position stays."""
-        return self._engine.validate_tokens(self._table.byte_tokens(text)) == len(text)
+        if self._engine.validate_tokens(self._table.byte_tokens(text)) < len(text):
+            return False
+        if self._language.guard is None:
+            return True
+        ahead = self._language.guard.advance(self._engine, self._place, text)
+        return ahead is not None and (len(ahead.tokens) == len(text) or ahead.allows())
+
+    def following_bytes(self) -> frozenset[int]:
+        """The bytes that may come next, whether or not the model has a token for each."""
+        following = self._table.bytes_among(self._attempt(self._engine_mask))
+        return frozenset(byte for byte in following if self.allows_text(bytes([byte])))
 
     def completed_by(self, text: bytes) -> bool:
         """Whether `text` would make a whole string of the language. The position stays."""
-        engine = self._engine.deep_copy()
+        twin = self.copy()
         try:
-            return feed(engine, self._table.byte_tokens(text)) and engine.is_accepting()
+            return twin.consume_text(text) and twin.complete
         except RequestError:
             return False
+
+    def key_ahead(self, required: bool = False) -> bytes:
+        """Inside a JSON key, the rest of the schema's first unwritten key, with its closing quote.
+
+        It is a hint, since keys may come in any order. Elsewhere, or if no key fits, it is empty.
+        """
+        if not self._language.key_orders:
+            return b""
+
+        def allows(text: bytes, mark: Mark) -> bool:
+            tokens = [*self._table.byte_tokens(text), self._table.marks[mark]]
+            return self._engine.validate_tokens(tokens) == len(tokens)
+
+        marks = [Mark.REQUIRED] if required else [Mark.REQUIRED, Mark.OPTIONAL]
+        recent = self._table.text_of(self._fed[-_TOKENS_IN_A_KEY:])
+        return self._language.key_orders.next_key(recent, marks, allows)
 
     def copy(self) -> "Matcher":
         twin = object.__new__(Matcher)
@@ -101,16 +148,33 @@ class Matcher:
         return twin
 
     def _take(self, token: int) -> bool:
-        tokens = [token]
         if token in self._language.text_tokens:
-            tokens = [self._table.twins[token]]
-        elif self._spaced_start and token not in self._vocabulary.special:
-            if not self.allows_text(self.text_of(token)):
+            return self._feed(self.text_of(token), [self._table.twins[token]])
+        if token in self._vocabulary.special:
+            return self._feed(b"", [token])
+        text = self.text_of(token)
+        if self._spaced_start:
+            return self.allows_text(text) and self._feed(text, self._table.byte_tokens(text))
+        return self._feed(text, [token])
+
+    def _feed(self, text: bytes, tokens: list[int]) -> bool:
+        """`tokens` spell `text`."""
+        place = self._place
+        if self._language.guard:
+            ahead = self._language.guard.advance(self._engine, place, text)
+            if ahead is None:
+                check_engine(self._engine)
                 return False
-            tokens = self._table.byte_tokens(self.text_of(token))
+            if len(ahead.tokens) > len(text):
+                # There is a mark among the bytes.
+                if not ahead.allows():
+                    return False
+                tokens = ahead.tokens
+            place = ahead.place
         if not feed(self._engine, tokens):
             return False
         self._fed += tokens
+        self._place = place
         return True
 
     def _attempt(self, step: Callable[[], Result]) -> Result:
@@ -125,11 +189,15 @@ class Matcher:
         feed(self._engine, self._fed)
         return step()
 
-    def _timed_mask(self) -> bytes:
-        started = time.thread_time()
+    def _engine_mask(self) -> bytes:
         bits = self._engine.compute_bitmask()
-        seconds = time.thread_time() - started
         check_engine(self._engine)
+        return bits
+
+    def _timed_mask(self) -> NDArray[np.uint8]:
+        started = time.thread_time()
+        bits = self._finished(self._engine_mask())
+        seconds = time.thread_time() - started
         if seconds > (limit := self._language.max_mask_time):
             # One slow mask is forgiven, because the lexer builds its tables the first time it needs them.
             if self._was_slow:
@@ -141,13 +209,20 @@ class Matcher:
     def _finished(self, engine_bits: bytes) -> NDArray[np.uint8]:
         """The mask over the model's own tokens, from llguidance's over the whole table."""
         size = self._vocabulary.size
+        guard = self._language.guard
         bits = bytearray(engine_bits[: (size + 7) // 8])
         bits[-1] &= 0xFF >> (-size % 8)
         for token in self._language.text_tokens:
             twin = self._table.twins[token]
-            if engine_bits[twin >> 3] >> (twin & 7) & 1:
+            if not engine_bits[twin >> 3] >> (twin & 7) & 1:
+                continue
+            if guard is None or self.allows_text(self._vocabulary.pieces[token]):
                 bits[token >> 3] |= 1 << (token & 7)
         packed = np.frombuffer(bits, dtype=np.uint8)
+        if guard and (dead_ends := guard.dead_ends(self._engine, self._place, engine_bits)):
+            refused = np.zeros(size, np.bool_)
+            refused[dead_ends] = True
+            packed &= ~np.packbits(refused, bitorder="little")
         if self._spaced_start:
             packed &= ~self._spaced_start.spaced
             packed |= self._spaced_start.allowed

@@ -35,13 +35,13 @@ class Lookahead:
 Expression = Characters | Group | Repeat | Lookahead | Literal["start", "end", "boundary", "no boundary"]
 
 _MAX_NESTING = 50
-_SPACES = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000"
 WORD = characters([(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)])
-_CLASSES = {
-    "d": [(0x30, 0x39)],
-    "w": list(WORD),
-    "s": [(0x2000, 0x200A), *((ord(space), ord(space)) for space in _SPACES)],
-}
+_CLASSES = {"d": [(0x30, 0x39)], "w": list(WORD)}
+_SHARED_SPACES = "\t\n\v\f\r \xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(
+    map(chr, range(0x2000, 0x200B))
+)
+_JAVASCRIPT_SPACES = _SHARED_SPACES + "\ufeff"
+_EITHER_SPACES = _JAVASCRIPT_SPACES + "\x1c\x1d\x1e\x1f\x85"
 _ESCAPES = {"n": 10, "r": 13, "t": 9, "f": 12, "v": 11, "a": 7, "b": 8}
 _REPEAT = re.compile(r"[*+?]|\{(?=,?[0-9])([0-9]*)(,?)([0-9]*)\}")
 _OPENING = re.compile(r"\((?:\?(?:(?P<look>[=!])|P?<\w+>|(?P<on>[isu]*)(?:-(?P<off>[is]+))?:)|(?!\?))")
@@ -163,10 +163,10 @@ class _Parser:
                 self._fail("this [ is never closed; add a ]", opening)
             if self._take(_SET_SYNTAX):
                 self._fail("POSIX classes and set operations are not supported; list the characters", place)
-            members = [self._member()]
+            members = [self._member(negated)]
             if self._next() == "-" and self._source[self._at + 1 : self._at + 2] not in "]":
                 self._at += 1
-                low, high = members[0], self._member()
+                low, high = members[0], self._member(negated)
                 if isinstance(low, int) and isinstance(high, int):
                     if high < low:
                         self._fail("this range runs backwards; swap its ends, or write \\-", place)
@@ -179,7 +179,7 @@ class _Parser:
         ranges = _with_cases(ranges) if "i" in flags else ranges
         return characters([*ranges, *(span for members in classes for span in members)], negated)
 
-    def _member(self) -> int | Characters:
+    def _member(self, in_negated_class: bool = False) -> int | Characters:
         """One character, or the set that an escape such as \\d stands for."""
         place = self._at
         self._budget.check()
@@ -200,6 +200,8 @@ class _Parser:
             return point
         letter = self._source[place + 1 : place + 2]
         self._at += 2
+        if letter in ("s", "S"):
+            return characters(self._spaces(excluded=(letter == "S") != in_negated_class), letter == "S")
         if letter.isascii() and letter.lower() in _CLASSES:
             return characters(_CLASSES[letter.lower()], letter.isupper())
         if letter.isdigit() or letter == "k":
@@ -207,6 +209,11 @@ class _Parser:
         if not letter or (letter.isascii() and letter.isalpha() and letter not in _ESCAPES):
             self._fail(f"\\{letter} is not a supported escape; write \\\\ to match a backslash", place)
         return _ESCAPES.get(letter, ord(letter))
+
+    def _spaces(self, excluded: bool) -> list[tuple[int, int]]:
+        """A `regex` grammar may be checked in either dialect, so it writes only what both accept."""
+        spaces = _EITHER_SPACES if excluded else _SHARED_SPACES
+        return [(ord(space), ord(space)) for space in (_JAVASCRIPT_SPACES if self._in_schema else spaces)]
 
     def _next(self) -> str:
         return self._source[self._at : self._at + 1]

@@ -20,7 +20,6 @@ from endpoint.grammar.regex import (
 from endpoint.grammar.rules import ANY_CHARACTER, Characters, Item, characters
 from endpoint.values import shown
 
-_NAME = re.compile(r"\bT([0-9]{1,9})\b")
 _ESCAPED_IN_JSON: Characters = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _MAX_ASSERTIONS = 100
 
@@ -43,7 +42,9 @@ class Terminals:
     complement and the intersection of spellings agree with those of the strings they stand for.
     """
 
-    def __init__(self, budget: Budget, in_json: bool = False) -> None:
+    def __init__(self, budget: Budget, in_json: bool = False, prefix: str = "T") -> None:
+        self._prefix = prefix
+        self._name = re.compile(rf"\b{prefix}([0-9]{{1,9}})\b")
         self._budget = budget
         self._in_json = in_json
         self._names: dict[str, str] = {}
@@ -57,7 +58,7 @@ class Terminals:
 
     def define(self, body: str) -> str:
         if body not in self._names:
-            self._names[body] = f"T{len(self._bodies)}"
+            self._names[body] = f"{self._prefix}{len(self._bodies)}"
             self._bodies.append(body)
         return self._names[body]
 
@@ -66,11 +67,11 @@ class Terminals:
         needed: dict[int, str] = {}
         pending = [used_by]
         while pending:
-            for number in map(int, _NAME.findall(pending.pop())):
+            for number in map(int, self._name.findall(pending.pop())):
                 if number < len(self._bodies) and number not in needed:
                     needed[number] = self._bodies[number]
                     pending.append(needed[number])
-        return [f"T{number}: {body}" for number, body in needed.items()]
+        return [f"{self._prefix}{number}: {body}" for number, body in needed.items()]
 
     def grammar(self, name: str) -> str:
         return "\n".join([f"start: {name}", *self.definitions(name)])

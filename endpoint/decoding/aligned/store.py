@@ -27,7 +27,7 @@ def describe_setup(task: Task, **parts: object) -> Setup:
     if task.start:
         parts["start"] = list(task.start)
     setup = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for name, part in parts.items()}
-    if task.strip_leading_space or task.token_grammar:
+    if task.strip_leading_space or task.token_grammar or (task.grammar and task.grammar.revision > 1):
         setup[MASKS] = "2"
     return setup
 

@@ -5,68 +5,97 @@ and most of `oneOf`, rounds large integers, and lets a key such as "\\u0061" esc
 """
 
 import json
+from collections.abc import Callable
 
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.arrays import array_rule
+from endpoint.grammar.json_schema.key_order import order_comment
 from endpoint.grammar.json_schema.objects import object_rule
 from endpoint.grammar.json_schema.reading import Reader
-from endpoint.grammar.json_schema.shapes import Condition, Unenforceable, term_of
-from endpoint.grammar.json_schema.validation import Validator
+from endpoint.grammar.json_schema.shapes import Condition, Shape, Unenforceable, term_of
+from endpoint.grammar.json_schema.validation import Validator, read_json
 from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.lark import quantifier
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.loops import loops_for_tails
-from endpoint.grammar.rules import Item, prune, survey
+from endpoint.grammar.rules import Item, Rule, prune, survey
 from endpoint.settings import Settings
 from endpoint.values import parse_json
 
-_RULES = {"object": object_rule, "array": array_rule, "string": Writer.string, "number": Writer.number}
+WriterFactory = Callable[[Validator, Budget, int], Writer]
 
 
 class Schema:
     """A schema's grammar, and a check of finished text that does not rest on that grammar."""
 
-    def __init__(self, source: str, settings: Settings, budget: Budget) -> None:
+    def __init__(
+        self, source: str, settings: Settings, budget: Budget, writer: WriterFactory = Writer
+    ) -> None:
         self._validator = Validator()
-        writer = Writer(self._validator, budget, settings.json_whitespace)
+        self.writer = writer(self._validator, budget, settings.json_whitespace)
         try:
             reader = Reader(parse_json("grammar", source), settings, budget)
             for pattern in reader.patterns():
                 self._validator.prepare(pattern, budget)
             self._root = reader.root
-            self.lark = _write(writer, Condition(reader.root), settings)
+            self.writer.has_sets = reader.has_sets()
+            self.lark = _write(self.writer, Condition(reader.root), settings)
         except RecursionError:
             raise RequestError("grammar", "the schema is nested too deeply to compile; flatten it") from None
         listed = reader.listed_values()
         self.listed_values = tuple(value for value in listed if not isinstance(value, dict | list))
         # The texts that the schema spells out.
         self.mentions = (json.dumps(listed, ensure_ascii=False), *reader.patterns())
-        self.warnings = (*reader.warnings, *writer.warnings)
+        self.warnings = (*reader.warnings, *self.writer.warnings)
         self.pattern_count = self._validator.pattern_count
 
     def accepts(self, text: str) -> bool:
+        """A second opinion on a text that the grammar has taken."""
         try:
-            return self._validator.accepts(self._root, json.loads(text))
-        except (ValueError, RecursionError):
+            return self._validator.accepts(self._root, read_json(text))
+        except ValueError:
             return False
+        except RecursionError:
+            # Python cannot follow a value this deep. The grammar can, so its word stands.
+            return True
+
+
+def shape_rule(writer: Writer, shape: Shape) -> Rule:
+    for fact in shape.all(Unenforceable):
+        raise fact.origin.refusal(fact.keyword, fact.reason)
+    if shape.values:
+        return writer.constants(shape.values)
+    match shape.kind:
+        case "object":
+            return object_rule(writer, shape)
+        case "array":
+            return array_rule(writer, shape)
+        case "string":
+            return writer.string(shape)
+    return writer.number(shape)
 
 
 def _write(writer: Writer, root: Condition, settings: Settings) -> str:
-    writer.value(term_of([root]))
-    for term, number in writer.unwritten:
+    start = writer.root(term_of([root])).symbol
+    assert isinstance(start, int)
+    for author, term, number in writer.unwritten:
         for shape in writer.solver.solve(term):
-            for fact in shape.all(Unenforceable):
-                raise fact.origin.refusal(fact.keyword, fact.reason)
-            writer.rules[number] += (
-                writer.constants(shape.values) if shape.values else _RULES[shape.kind](writer, shape)
-            )
+            writer.rules[number] += shape_rule(author, shape)
     rules = prune(writer.rules)
-    if not rules[0]:
+    if not rules[start]:
         raise RequestError(
             "grammar", "no value meets this schema; look for keywords that contradict each other"
         )
+    unordered = {
+        number: elements.keeping(lambda item: isinstance(item.symbol, int) and bool(rules[item.symbol]))
+        for number, elements in writer.unordered.items()
+        if rules[number]
+    }
+    for number, elements in unordered.items():
+        # This stands in for the list while the rules are surveyed. The last item keeps it from having a tail.
+        rules[number] = [[*elements.parts(), Item('""')]]
     rules = loops_for_tails(rules)
-    found = survey(rules, 0)
+    found = survey(rules, start)
     if found.stack > settings.max_grammar_depth:
         reason = f"nests {found.stack} rules deep, above max_grammar_depth ({settings.max_grammar_depth})"
         raise RequestError("grammar", f"{reason}; shorten its chains of $ref and its counted lists")
@@ -74,8 +103,14 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
     def atom(item: Item) -> str:
         return (f"r{item.symbol}" if isinstance(item.symbol, int) else str(item.symbol)) + quantifier(item)
 
-    lines = ["start: r0", *writer.raw_rules]
+    lines = [f"start: r{start}", *writer.raw_rules]
     for number in found.order:
+        if number in unordered:
+            lines += unordered[number].lark(f"r{number}", atom)
+            continue
         alternatives = (" ".join(map(atom, items)) or '""' for items in rules[number])
         lines.append(f"r{number}: {' | '.join(dict.fromkeys(alternatives))}")
-    return "\n".join([*lines, *writer.terminals.definitions("\n".join(lines))])
+    for terminals in (*writer.more_terminals, writer.terminals):
+        lines += terminals.definitions("\n".join(lines))
+    comments = dict.fromkeys(map(order_comment, writer.key_orders))
+    return "\n".join([lines[0], *comments, *lines[1:]])

@@ -40,9 +40,9 @@ class Node(dict[str, Any]):
 def kind_of(value: object) -> str:
     if isinstance(value, bool):
         return "boolean"
-    return {dict: "object", list: "array", str: "string", int: "number", float: "number"}.get(
-        type(value), "null"
-    )
+    if isinstance(value, int | float):
+        return "number"
+    return {dict: "object", list: "array", str: "string"}.get(type(value), "null")
 
 
 def has_type(value: object, types: list[str]) -> bool:
@@ -59,4 +59,4 @@ def identity(value: Any) -> Hashable:
 
 def exact(number: float) -> Decimal:
     """The decimal that was written, not the binary fraction nearest to it."""
-    return Decimal(repr(number))
+    return Decimal(number if isinstance(number, int) else repr(number))

@@ -10,8 +10,9 @@ from endpoint.grammar.json_schema.nodes import exact
 from endpoint.grammar.json_schema.shapes import Bound, Except, Multiple, Shape
 from endpoint.grammar.terminals import Terminals
 
-_WHOLE = "-?(0|[1-9][0-9]*)"
-_FRACTION = r"(\.[0-9]+)?"
+# Digits are bounded, as whitespace is, or a model in a loop would write nothing else. This many may stand on
+# each side of the point, besides those that the schema's own numbers need.
+MAX_DIGITS = 100
 _MAX_ENDINGS = 250
 _EXPONENTS = range(-99, 100)
 # llguidance holds bounds as doubles, and a step's digits in 32 bits that it multiplies by ten.
@@ -42,17 +43,37 @@ def whole_values(shape: Shape, limit: int) -> list[int] | None:
     return list(range(first, last + 1, int(step))) if (last - first) // step < limit else None
 
 
+def count_numbers(shape: Shape, enough: int) -> int:
+    """A lower bound. Counting may stop at `enough`."""
+    low, high = _bounds(shape)
+    step = _step(shape)
+    if low is None or high is None:
+        return enough
+    if step is None:
+        return enough if low.value < high.value else 1
+    first = int(_nearest_multiple(low, step) / step)
+    last = int(_nearest_multiple(high, step) / step)
+    count = last - first + 1 - sum(len(fact.values) for fact in shape.all(Except))
+    for fact in shape.all(Multiple):
+        if not fact.wanted:
+            period = (Fraction(fact.step) / step).numerator
+            count -= last // period - (first - 1) // period
+    return max(1, count)
+
+
 def number_lark(shape: Shape, terminals: Terminals) -> str | None:
     """A Lark atom for the shape, or None if no number has it."""
     step, bounds = _step(shape), [bound for bound in _bounds(shape) if bound]
     unwanted = [fact for fact in shape.all(Multiple) if not fact.wanted]
     excluded = [exact(v) for fact in shape.all(Except) for v in fact.values]
+    stated = [*(bound.value for bound in bounds), *(fact.step for fact in shape.all(Multiple))]
+    whole, fraction = _spelling(stated)
     if not (step or bounds or unwanted or excluded):
-        return terminals.define(f"/{_WHOLE}{_FRACTION}([eE][+-]?[0-9]+)?/")
+        return terminals.define(f"/{whole}{fraction}([eE][+-]?[0-9]{{1,3}})?/")
     if step and _multiples(step) is None:
         return _by_llguidance(shape, step, bool(unwanted or excluded))
 
-    parts = [f"/{_WHOLE}{'' if step and step.denominator == 1 else _FRACTION}/", *map(_within, bounds)]
+    parts = [f"/{whole}{'' if step and step.denominator == 1 else fraction}/", *map(_within, bounds)]
     if step and step != 1:
         parts.append(f"/{_multiples(step)}/")
     for fact in unwanted:
@@ -65,8 +86,16 @@ def number_lark(shape: Shape, terminals: Terminals) -> str | None:
     name = terminals.define(" & ".join(parts))
     if (unwanted or excluded) and not terminals.is_inhabited(name):
         return None
-    scientific = [] if step or unwanted or excluded else _scientific(bounds)
+    scientific = [] if step or unwanted or excluded else _scientific(bounds, fraction)
     return terminals.define(" | ".join([name, *scientific])) if scientific else name
+
+
+def _spelling(stated: list[Decimal]) -> tuple[str, str]:
+    """Regexes for the part before the point and for the optional part from it on."""
+    digits = [_digits(number) for number in stated]
+    before = max([MAX_DIGITS, *(len(whole) + 1 for whole, _ in digits)])
+    after = MAX_DIGITS + max((len(fraction) for _, fraction in digits), default=0)
+    return f"-?(0|[1-9][0-9]{{0,{before - 1}}})", rf"(\.[0-9]{{1,{after}}})?"
 
 
 def _step(shape: Shape) -> Fraction | None:
@@ -151,7 +180,7 @@ def _within(bound: Bound) -> str:
     return f"{'' if beyond else '~'}({sign}({_greater(bound.value)}{equal}))"
 
 
-def _scientific(bounds: list[Bound]) -> list[str]:
+def _scientific(bounds: list[Bound], fraction: str) -> list[str]:
     """Numbers such as 1.5e-07, for each power of ten that lies wholly within the bounds."""
 
     def allowed(number: Decimal) -> bool:
@@ -163,7 +192,7 @@ def _scientific(bounds: list[Bound]) -> list[str]:
         powers = [power for power in _EXPONENTS if power in ends and power + 1 in ends]
         for mark, sizes in ((r"\+?", [p for p in powers if p >= 0]), ("-", [-p for p in powers if p < 0])):
             if sizes:
-                options.append(f"/{sign}[1-9]{_FRACTION}[eE]{mark}({_two_digits(min(sizes), max(sizes))})/")
+                options.append(f"/{sign}[1-9]{fraction}[eE]{mark}({_two_digits(min(sizes), max(sizes))})/")
     return options
 
 
@@ -191,15 +220,16 @@ def _by_llguidance(shape: Shape, step: Fraction, has_exceptions: bool) -> str:
         raise origin.refusal("multipleOf", "has too many digits to enforce; use a rounder step")
     schema: dict[str, object] = {"type": "number" if places else "integer", "multipleOf": float(step)}
     largest = _LARGEST_EXACT // 10**places
+    schema |= {"minimum": float(-largest), "maximum": float(largest)}
     for bound in filter(None, _bounds(shape)):
         value = _nearest_multiple(bound, step)
         if value < -largest if bound.upper else value > largest:
             raise origin.refusal("multipleOf", f"cannot be enforced beyond {largest}; move the bounds")
         # Half a step outside, because its ranges mistreat trailing zeros on the bound itself.
-        value = (
-            max(-largest, min(value + (step if bound.upper else -step) / 2, largest))
-            if value or bound.upper
-            else value
-        )
+        if bound.upper:
+            value += step / 2
+        elif value:
+            value -= step / 2
+        value = max(-largest, min(value, largest))
         schema["maximum" if bound.upper else "minimum"] = float(value)
     return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"

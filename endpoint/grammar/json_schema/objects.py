@@ -1,4 +1,4 @@
-"""Rules for objects: named members in the schema's order, then any others."""
+"""Rules for objects: members in any order, or past a size in the schema's order with unnamed ones last."""
 
 from itertools import product
 
@@ -8,6 +8,8 @@ from endpoint.grammar.json_schema.shapes import (
     Condition,
     Member,
     Names,
+    Others,
+    Properties,
     Required,
     Shape,
     Size,
@@ -16,13 +18,11 @@ from endpoint.grammar.json_schema.shapes import (
     covers,
     term_of,
 )
+from endpoint.grammar.json_schema.unordered import PARAMETER_BITS, Unordered
+from endpoint.grammar.json_schema.variety import count_strings, is_endless
 from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.rules import Item, Rule
-
-_REPEATED_KEYS = (
-    "grammar: minProperties counts a repeated key each time while generating; "
-    "a reply that falls short by repeating one is marked invalid"
-)
+from endpoint.grammar.tokens import Mark
 
 
 def object_rule(writer: Writer, shape: Shape) -> Rule:
@@ -53,31 +53,70 @@ def _witnesses(writer: Writer, shape: Shape, stray: Stray) -> list[list[object] 
 
 
 def _object(writer: Writer, shape: Shape, needs_unnamed: bool) -> Rule:
-    required, size = shape.required(), shape.size()
-    members: list[tuple[Item, bool]] = []
+    required = shape.required()
+    size = shape.size()
+    named = _named_members(writer, shape)
+    if not required.keys() <= named.keys():
+        return []
+    classes = [(key, shape.member(None, matched)) for key, matched in _key_classes(writer, shape)]
+    classes = [(key, term) for key, term in classes if writer.solver.solve(term)]
+    if classes and (missing := size.least - len(named)) > 1:
+        keys = writer.terminals.define(" | ".join(key for key, _ in classes))
+        if count_strings(writer, keys, missing) < missing:
+            return []
+    unnamed = writer.rule([writer.marked_member(key, term, Mark.ONCE) for key, term in classes])
+
+    members = [(member, name in required) for name, member in named.items()]
+    may_be_too_few = size.least > max(1, len(required))
+    may_be_too_many = size.most is not None and (bool(classes) or size.most < len(members))
+    if may_be_too_few or may_be_too_many:
+        contents = _counted(writer, members, unnamed, needs_unnamed, size)
+    else:
+        contents = _uncounted(writer, members, unnamed, needs_unnamed)
+    if named:
+        writer.key_orders.append(list(named))
+    if len(named) > 1 or (named and classes):
+        elements = Unordered(
+            writer.comma,
+            required=[member for member, is_required in members if is_required],
+            optional=[member for member, is_required in members if not is_required],
+            size=size,
+            extra=unnamed if classes else None,
+            needs_extra=needs_unnamed,
+            # A model that was not shown the schema would otherwise make up keys and never find the required
+            # ones. A schema that expects other keys says so.
+            extra_waits=not (needs_unnamed or any(shape.all(Others))),
+        )
+        if not elements.fits:
+            writer.warn(_fixed_order_warning(shape, len(named)))
+        contents = writer.any_order(elements, contents)
+    may_be_empty = not (required or size.least or needs_unnamed)
+    return writer.enclosed("{}", contents, may_be_empty, _variety_of_keys(writer, shape) if classes else None)
+
+
+def _named_members(writer: Writer, shape: Shape) -> dict[str, Item]:
+    """A rule for each named member that may be there."""
+    required = shape.required()
+    members = {}
     for name in shape.names():
         term = shape.member(name, writer.solver.matched(shape, name))
         if term != (NEVER,) and all(writer.validator.accepts(fact.node, name) for fact in shape.all(Names)):
-            members.append(
-                (writer.rule([[*writer.constant(name), writer.colon, writer.value(term)]]), name in required)
-            )
-        elif name in required:
-            return []
-    terms = [(key, shape.member(None, matched)) for key, matched in _key_classes(writer, shape)]
-    options = [
-        [writer.quoted(key), writer.colon, writer.value(term)] for key, term in terms if term != (NEVER,)
-    ]
-    unnamed = writer.rule(options)
-    if options and size.least > len(required) + 1 and _REPEATED_KEYS not in writer.warnings:
-        writer.warnings.append(_REPEATED_KEYS)
+            mark = Mark.REQUIRED if name in required else Mark.OPTIONAL
+            members[name] = writer.rule([writer.marked_member(writer.texts([name]), term, mark)])
+    return members
 
-    if size.least <= max(1, len(required)) and (
-        size.most is None or (not options and size.most >= len(members))
-    ):
-        contents = _uncounted(writer, members, unnamed, needs_unnamed)
-    else:
-        contents = _counted(writer, members, unnamed, needs_unnamed, size)
-    return writer.enclosed("{}", contents, not (required or size.least or needs_unnamed))
+
+def _variety_of_keys(writer: Writer, shape: Shape) -> Mark:
+    spelling = term_of([Condition(fact.node) for fact in shape.all(Names)])
+    return Mark.MANY if not shape.patterns() and is_endless(writer, spelling) else Mark.FEW
+
+
+def _fixed_order_warning(shape: Shape, count: int) -> str:
+    path = next((f" at {fact.node.path}" for fact in shape.all(Properties)), "")
+    return (
+        f"grammar: the {count} properties of the object{path} must come in the schema's order, since any "
+        f"order works for at most {PARAMETER_BITS}; list them as the model writes them, or split the object"
+    )
 
 
 def _uncounted(writer: Writer, members: list[tuple[Item, bool]], unnamed: Item, needs_unnamed: bool) -> Rule:

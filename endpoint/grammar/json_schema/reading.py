@@ -95,6 +95,9 @@ class Reader:
         keywords = ("pattern", "patternProperties")
         return [one for node in self._nodes.values() for keyword in keywords for one in node.get(keyword, ())]
 
+    def has_sets(self) -> bool:
+        return any(node.get("uniqueItems") for node in self._nodes.values())
+
     def listed_values(self) -> list[Any]:
         """Every value that an `enum` or a `const` names, once."""
         values = {key: value for node in self._nodes.values() for key, value in node.get("enum", {}).items()}

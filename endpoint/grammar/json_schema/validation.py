@@ -4,8 +4,10 @@ The keywords replaced here are those that would fetch a document, run a caller's
 engine, take more than linear time, or misjudge decimals.
 """
 
+import json
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from decimal import Decimal
 from fractions import Fraction
 from functools import cache
 from typing import Any
@@ -47,6 +49,18 @@ class Validator:
             return _Validator(node).is_valid(value)
         finally:
             _RUN.reset(running)
+
+
+class _Integer(int):
+    """jsonschema prints each value that fails, and Python refuses to print over 4,300 digits."""
+
+    def __repr__(self) -> str:
+        return str(Decimal(self))
+
+
+def read_json(text: str) -> Any:
+    """Like `json.loads`, but with integers of any length."""
+    return json.loads(text, parse_int=lambda digits: _Integer(Decimal(digits)))
 
 
 def _program(pattern: str, budget: Budget) -> Program | None:

@@ -1,18 +1,20 @@
 """The rules and terminals of one schema's grammar, and those of its values that hold no others."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from endpoint.grammar.json_schema import formats
 from endpoint.grammar.json_schema.numbers import number_lark
 from endpoint.grammar.json_schema.shapes import Except, Pattern, Shape, Size, Term
 from endpoint.grammar.json_schema.solving import Solver
+from endpoint.grammar.json_schema.unordered import Unordered
 from endpoint.grammar.json_schema.validation import Validator
 from endpoint.grammar.lark import literal, quantifier
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.rules import Item, Rule
 from endpoint.grammar.terminals import Terminals
+from endpoint.grammar.tokens import Mark
 
 # Any spelling of one character; half of a surrogate pair is not one.
 _SPELLED_CHARACTER = (
@@ -26,7 +28,11 @@ class Writer:
     """Each JSON token is a lexeme, which is safe with a greedy lexer because punctuation follows each.
 
     A string symbol in these rules is a Lark atom. Whitespace belongs to the punctuation beside it.
+    A subclass may write another syntax. A shallow copy of a writer adds to the same grammar.
     """
+
+    # The matcher reads only JSON, so only JSON gets marks.
+    reads_as_json = True
 
     def __init__(self, validator: Validator, budget: Budget, whitespace: int) -> None:
         self.validator = validator
@@ -34,10 +40,16 @@ class Writer:
         self.solver = Solver(validator, budget)
         self.terminals = Terminals(budget, in_json=True)
         self.rules: list[Rule] = []
+        self.more_terminals: list[Terminals] = []
         self.raw_rules: list[str] = []
-        self.unwritten: list[tuple[Term, int]] = []
+        self.unwritten: list[tuple[Writer, Term, int]] = []
+        # The rules that are written out as lists in any order, once it is known which elements are possible.
+        self.unordered: dict[int, Unordered] = {}
+        self.key_orders: list[list[str]] = []
+        # Whether the schema has uniqueItems anywhere. Arrays that allow repeats then have to say so.
+        self.has_sets = False
         self.warnings: list[str] = []
-        self._numbers: dict[Term, int] = {}
+        self._numbers: dict[tuple[type, Term], int] = {}
         self._space = rf"[ \t\n\r]{{0,{whitespace}}}" if whitespace else ""
         self.comma = self._punctuation(f"{self._space},{self._space}")
         self.colon = self._punctuation(f"{self._space}:{self._space}")
@@ -47,19 +59,47 @@ class Writer:
         self.rules.append(alternatives)
         return Item(len(self.rules) - 1)
 
+    def root(self, term: Term) -> Item:
+        """The rule for the whole text."""
+        return self.value(term)
+
     def value(self, term: Term) -> Item:
         """The rule for a term, to be written later so that recursion in the schema causes none here."""
-        if term not in self._numbers:
-            self._numbers[term] = len(self.rules)
-            self.unwritten.append((term, len(self.rules)))
+        key = (type(self), term)
+        if key not in self._numbers:
+            self._numbers[key] = len(self.rules)
+            self.unwritten.append((self, term, len(self.rules)))
             self.rule([])
-        return Item(self._numbers[term])
+        return Item(self._numbers[key])
 
-    def enclosed(self, brackets: str, contents: Rule, may_be_empty: bool) -> Rule:
+    def warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+
+    def marked(self, mark: Mark | None) -> list[Item]:
+        return [Item(mark.value, 0, 1)] if mark and self.reads_as_json else []
+
+    def member(self, key: str, term: Term) -> list[Item]:
+        """`key` is a terminal for what stands between the quotes."""
+        return [self.quoted(key), self.colon, self.value(term)]
+
+    def marked_member(self, key: str, term: Term, mark: Mark) -> list[Item]:
+        first, *rest = self.member(key, term)
+        return [first, *self.marked(mark), *rest]
+
+    def any_order(self, elements: Unordered, fixed_order: Rule) -> Rule:
+        """`fixed_order` is the same list in one order. It shows whether any list is possible at all."""
+        if not elements.fits:
+            return fixed_order
+        item = self.rule(fixed_order)
+        self.unordered[len(self.rules) - 1] = elements
+        return [[item]]
+
+    def enclosed(self, brackets: str, contents: Rule, may_be_empty: bool, mark: Mark | None = None) -> Rule:
         """An object or an array around any of `contents`, none of which is empty."""
         opening, closing, bare = self._brackets(brackets)
         empty = [[opening, bare]] if may_be_empty else []
-        return [[opening, self.rule(contents), closing], *empty]
+        return [[opening, *self.marked(mark), self.rule(contents), closing], *empty]
 
     def listed(self, element: Item, least: int, most: int | None) -> list[Item]:
         """Between `least` and `most` elements, each after a comma."""
@@ -72,16 +112,21 @@ class Writer:
         return [[Item(self.terminals.define(" | ".join(map(_spellings, values))))]]
 
     def constant(self, value: Any) -> list[Item]:
-        """Terminals only."""
         self.budget.check()
         if not isinstance(value, dict | list):
             return [Item(self.terminals.define(_spellings(value)))]
-        items: list[Item] = []
-        for key in value if isinstance(value, dict) else range(len(value)):
-            name = [*self.constant(key), self.colon] if isinstance(value, dict) else []
-            items += [self.comma, *name, *self.constant(value[key])]
-        opening, closing, bare = self._brackets("{}" if isinstance(value, dict) else "[]")
-        return [opening, *items[1:], closing if value else bare]
+        if isinstance(value, list):
+            repeatable = self.marked(Mark.AGAIN if self.has_sets else None)
+            elements = [self.rule([self.constant(item) + repeatable]) for item in value]
+        else:
+            elements = [self.rule([self.constant_member(*member)]) for member in value.items()]
+        contents = [[item for element in elements for item in (self.comma, element)][1:]] if value else []
+        if isinstance(value, dict) and len(value) > 1:
+            contents = self.any_order(Unordered(self.comma, elements, []), contents)
+        return [self.rule(self.enclosed("[]" if isinstance(value, list) else "{}", contents, not value))]
+
+    def constant_member(self, name: str, value: Any) -> list[Item]:
+        return [*self.constant(name), self.colon, *self.constant(value)]
 
     def number(self, shape: Shape) -> Rule:
         atom = number_lark(shape, self.terminals)
@@ -117,7 +162,7 @@ class Writer:
         )
         return name if lone_format or self.terminals.is_inhabited(name) else None
 
-    def texts(self, texts: list[str]) -> str:
+    def texts(self, texts: Sequence[str]) -> str:
         return self.terminals.define(
             " | ".join(literal(json.dumps(t, ensure_ascii=False)[1:-1]) for t in texts)
         )

@@ -37,7 +37,7 @@ def test_public_schemas():
         verdicts = [(test["valid"], passes(grammar, dumps(test["data"]))) for test in row["tests"]]
         assert (False, True) not in verdicts, row["name"]
         passed += (True, False) not in verdicts
-    assert passed >= 0.97 * len(rows)
+    assert passed >= 0.99 * len(rows)
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_keywords_are_enforced(schema, valid, invalid):
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
-        ({"properties": {"a": {"items": INTEGER, "uniqueItems": True}}}, "'uniqueItems' at #/properties/a"),
+        ({"properties": {"a": {"not": {"uniqueItems": True}}}}, "'uniqueItems' at #/properties/a/not"),
         ({"format": "shoe-size"}, "'format' at # names 'shoe-size'"),
         ({"$dynamicRef": "#a"}, "'$dynamicRef' at # is not supported"),
         ({"$ref": "#/$defs/missing"}, "'$ref' at # names '#/$defs/missing'"),
@@ -214,7 +214,7 @@ def test_a_key_cannot_escape_its_schema():
 def test_repeated_keys_do_not_count_twice():
     grammar = compiled({"type": "object", "minProperties": 2}, "json")
     assert grammar.accepts('{"a": 1, "b": 2}') and not grammar.accepts('{"a": 1, "a": 2}')
-    assert "minProperties" in grammar.warnings[0]
+    assert not passes(grammar, '{"a": 1, "a": 2}')
 
 
 def test_escapes_count_as_one_character():

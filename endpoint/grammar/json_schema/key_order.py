@@ -1,0 +1,49 @@
+"""The order of a schema's keys, which a model is not held to but usually follows.
+
+It travels in comments of the Lark text, so that it reaches any grammar that the text is made a part of.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+
+from endpoint.grammar.tokens import Mark
+
+_COMMENT = re.compile(r"^// keys (\[.*\])\n", re.MULTILINE)
+_KEY_SO_FAR = re.compile(rb'[{,]\s*"((?:[^"\\]|\\.)*+)\Z')
+
+
+def order_comment(names: Sequence[str]) -> str:
+    return f"// keys {json.dumps(names)}"
+
+
+def without_comments(lark: str) -> str:
+    return _COMMENT.sub("", lark)
+
+
+class KeyOrders:
+    def __init__(self, lark: str) -> None:
+        listings = map(json.loads, dict.fromkeys(_COMMENT.findall(lark)))
+        self._orders = [[_spelled(name) for name in names] for names in listings]
+        self._keys = {key for order in self._orders for key in order}
+
+    def __bool__(self) -> bool:
+        return bool(self._keys)
+
+    def next_key(self, text: bytes, marks: Sequence[Mark], allows: Callable[[bytes, Mark], bool]) -> bytes:
+        """The rest of the first key that may stand at the end of `text` and has one of the marks."""
+        begun = _KEY_SO_FAR.search(text)
+        if begun is None:
+            return b""
+        rests = {key: key[len(begun[1]) :] for key in self._keys if key.startswith(begun[1])}
+        unwritten = {key for key, rest in rests.items() if any(allows(rest, mark) for mark in marks)}
+        if not unwritten:
+            return b""
+        # Several objects may share a key. The one being written has the most of those that may come.
+        order = max(self._orders, key=lambda order: len(unwritten.intersection(order)))
+        return next(rests[key] for key in order if key in unwritten)
+
+
+def _spelled(name: str) -> bytes:
+    """Without the opening quote, and with the closing one."""
+    return json.dumps(name, ensure_ascii=False)[1:].encode(errors="surrogatepass")

@@ -1,0 +1,141 @@
+"""Finding the tokens that complete a repeat, or after which nothing but a repeat could follow."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from llguidance import LLMatcher
+
+from endpoint.errors import RequestError
+from endpoint.grammar.pieces import PieceIndex, text_pieces
+from endpoint.grammar.program import check_engine, feed
+from endpoint.grammar.repeats.place import BLANKS, QUOTE, Phase, Place
+from endpoint.grammar.repeats.preview import Preview
+from endpoint.grammar.tokens import TokenTable
+
+# A string that may be this long counts as having endless values.
+LONG_STRING = 16
+
+# Only a comma starts a repeat. These are the tokens whose comma matters, from the fewest to the most.
+# Before anything may not be repeated, a token has to write that thing as well.
+_SELF_CONTAINED = rb'[\[{]\s*["0-9\[{tfn-].*,|".*:.*,.*".*"'
+# Where new values are endless, a token has to get to the end of one, or near it.
+_REACHING = rb',[\s\[{]*("[^"]*"|"[^"]{%d}|[-0-9tfn\]}])|%s' % (LONG_STRING - 1, _SELF_CONTAINED)
+_ANY_COMMA = rb","
+# Trying these first nearly always saves computing which bytes may follow.
+_USUAL_IN_STRINGS = b'x0"A'
+_USUAL_ELSEWHERE = b',]}"1'
+_MAX_SEARCHED_PLACES = 2000
+
+
+class RepeatGuard:
+    """One for each vocabulary. Threads may share it."""
+
+    def __init__(self, table: TokenTable) -> None:
+        self._table = table
+        self._pieces = table.vocabulary.pieces
+        self._index = PieceIndex.of(table.vocabulary)
+        pieces = text_pieces(table.vocabulary)
+        stripped = {token: piece.lstrip(bytes(BLANKS)) for token, piece in pieces.items()}
+        self._unindented = PieceIndex({token: piece for token, piece in stripped.items() if piece})
+        commas = [token for token, piece in pieces.items() if b"," in piece]
+        self._suspects: dict[tuple[bytes, bool], list[int]] = {}
+        for pattern in (_SELF_CONTAINED, _REACHING, _ANY_COMMA):
+            found = [token for token in commas if re.search(pattern, pieces[token], re.DOTALL)]
+            self._suspects[pattern, False] = found
+            # Inside a string, a comma matters only after the closing quote.
+            self._suspects[pattern, True] = [t for t in found if b"," in pieces[t].partition(b'"')[2]]
+
+    def advance(self, engine: LLMatcher, place: Place, data: bytes) -> Preview | None:
+        """None if `data` completes a repeat or leaves no way round one."""
+        ahead = Preview(engine, self._table, place).after(data)
+        return ahead if ahead and self._has_way_on(engine, ahead) else None
+
+    def dead_ends(self, engine: LLMatcher, place: Place, allowed: bytes) -> list[int]:
+        """The tokens to take out of `allowed`, which is the engine's packed mask."""
+        dead = []
+        if place.rivals or place.container.rivals:
+            dead += self._along_rivals(engine, place)
+        in_string = place.phase is Phase.IN_STRING
+        pattern = _SELF_CONTAINED
+        if place.container.armed:
+            pattern = _ANY_COMMA if place.container.scarce else _REACHING
+        is_value = place.container.key is not None or not place.container.is_object
+        content_is_ignored = in_string and is_value and not (place.container.in_set or place.escape)
+        verdicts: dict[bytes, bool] = {}
+        for token in self._suspects[pattern, in_string]:
+            if not allowed[token >> 3] >> (token & 7) & 1:
+                continue
+            piece = decisive = self._pieces[token]
+            if content_is_ignored and b"\\" not in piece:
+                decisive = piece[piece.index(QUOTE) :]
+            if decisive not in verdicts:
+                verdicts[decisive] = self.advance(engine, place, piece) is None
+            if verdicts[decisive]:
+                dead.append(token)
+        return dead
+
+    def _along_rivals(self, engine: LLMatcher, place: Place) -> Iterator[int]:
+        """Walks the vocabulary byte by byte, but only as far as a token keeps spelling some earlier value."""
+        index = self._unindented if place.skips_blanks else self._index
+        pending = [(b"", Preview(engine, self._table, place))]
+        while pending:
+            prefix, ahead = pending.pop()
+            risky = ahead.place.risky_bytes()
+            if risky and ahead.place.skips_blanks:
+                risky |= BLANKS
+            for byte in risky:
+                longer = prefix + bytes([byte])
+                if not index.has_prefix(longer) or not ahead.allows(*self._table.byte_tokens([byte])):
+                    continue
+                further = ahead.after(bytes([byte]))
+                if further and (further.place is ahead.place or self._has_way_on(engine, further)):
+                    pending.append((longer, further))
+                else:
+                    yield from index.starting_with(longer)
+
+    def _has_way_on(self, engine: LLMatcher, start: Preview) -> bool:
+        """Whether the text can go on to differ from all its rivals. After that it can always be ended."""
+        if not start.place.rivals and not start.place.container.rivals:
+            return True
+        searched: set[Place] = set()
+        pending = [iter([start])]
+        while pending:
+            ahead = next(pending[-1], None)
+            if ahead is None:
+                pending.pop()
+                continue
+            risky = ahead.place.risky_bytes()
+            if not risky or self._differs_easily(ahead, risky):
+                return True
+            if ahead.place in searched:
+                continue
+            searched.add(ahead.place)
+            if len(searched) > _MAX_SEARCHED_PLACES:
+                reason = "has too few different items left to find a new one; lower maxItems or allow more"
+                raise RequestError("grammar", reason)
+            pending.append(filter(None, map(ahead.after, self._continuations(engine, ahead, risky))))
+        return False
+
+    def _differs_easily(self, ahead: Preview, risky: frozenset[int]) -> bool:
+        usual = _USUAL_IN_STRINGS if ahead.place.phase is Phase.IN_STRING else _USUAL_ELSEWHERE
+        tokens = self._table.byte_tokens(byte for byte in usual if byte not in risky)
+        return any(map(ahead.allows, tokens))
+
+    def _continuations(self, engine: LLMatcher, ahead: Preview, risky: frozenset[int]) -> Iterable[bytes]:
+        """What the grammar allows next, the likeliest way to differ first. It is computed as it is needed."""
+        between = ahead.place.skips_blanks
+        if between and ahead.allows(*self._table.byte_tokens(b'"')):
+            yield b'"'
+        there = engine.deep_copy()
+        if not feed(there, ahead.tokens):
+            return
+        # The engine writes a token that is not text as 0xFF and its number.
+        if forced := there.compute_ff_bytes().partition(b"\xff")[0]:
+            yield forced
+            return
+        following = self._table.bytes_among(there.compute_bitmask())
+        check_engine(there)
+        # Zeros come last, since a number can take many of them without changing its value.
+        for byte in sorted(following, key=lambda byte: (byte in risky, byte == ord("0"))):
+            if not (between and (byte in BLANKS or byte == QUOTE)):
+                yield bytes([byte])

@@ -78,9 +78,7 @@ def measure_swaps(service: Service, paths: list[str], count: int) -> None:
         collect(service.stream([Request(prompt=(300, 301), adapter=NAMES[0], max_new_tokens=2)]))
         megabytes.append(psutil.Process().memory_info().rss / 1e6)
     print(f"replacing one of {len(NAMES)} adapters: {statistics.median(seconds):.2f} s")
-    print(
-        f"memory after 2 and {count} swaps: {megabytes[1]:.0f} and {megabytes[-1]:.0f} MB, at most {max(megabytes):.0f}"
-    )
+    print(f"memory after 2 swaps: {megabytes[1]:.0f} MB, after {count}: {megabytes[-1]:.0f} MB")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The `Cache` of a hybrid model: the pool for its attention layers, and transformers' own state layers."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -44,12 +44,13 @@ def states_of(layers: list[Any], names: tuple[str, ...] = _STATE_NAMES) -> list[
     return [leaf for leaf in tree_leaves(held) if isinstance(leaf, Tensor)]
 
 
-def with_states(layers: list[Any], states: Iterator[Tensor]) -> list[Any]:
+def with_states(layers: list[Any], states: Iterable[Tensor]) -> list[Any]:
     """Copies of layers that have been through a pass, holding `states` in the order of `states_of`."""
+    remaining = iter(states)
     copies = [copy.copy(layer) for layer in layers]
     for layer in filter(_keeps_state, copies):
         for name in _STATE_NAMES:
-            setattr(layer, name, tree_map_only(Tensor, lambda _: next(states), getattr(layer, name)))
+            setattr(layer, name, tree_map_only(Tensor, lambda _: next(remaining), getattr(layer, name)))
     return copies
 
 

@@ -1,7 +1,7 @@
 """A bounded store of recurrent states, each of which stands for the tokens up to some point."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,10 @@ class StateStore:
         self.capacity = capacity
         # Left unfilled, so that on a CPU only the rows in use take memory.
         self.tensors = [tensor.new_empty((capacity, *tensor.shape[1:])) for tensor in like]
+        # What `read` hands out. On a CPU, fresh memory of this size would cost more than the copy into it.
+        self._batch: list[Tensor] = []
+        # The states that a pass left there. While decoding, the next pass wants just those.
+        self._in_batch: list[StateKey] = []
         self._free = list(reversed(range(capacity)))
         # In order of eviction.
         self._rows: OrderedDict[StateKey, int] = OrderedDict()
@@ -59,14 +63,25 @@ class StateStore:
             for key in list(self._keys_by_slot.get(slot, ())):
                 self._drop(key)
 
-    def read(self, keys: list[StateKey]) -> Iterator[Tensor]:
-        """Copies, with a row for each key."""
-        rows = self._indices([self._rows[key] for key in keys])
-        return (tensor.index_select(0, rows[tensor.device]) for tensor in self.tensors)
+    def read(self, keys: list[StateKey]) -> list[Tensor]:
+        """Copies with a row for each key, which the next call overwrites."""
+        count = len(keys)
+        if not self._batch or len(self._batch[0]) < count:
+            self._batch.clear()
+            self._batch = [tensor.new_empty((count, *tensor.shape[1:])) for tensor in self.tensors]
+        copies = [batch[:count] for batch in self._batch]
+        is_ready = keys == self._in_batch
+        self._in_batch = []
+        if not is_ready:
+            rows = self._indices([self._rows[key] for key in keys])
+            for tensor, copy in zip(self.tensors, copies, strict=True):
+                torch.index_select(tensor, 0, rows[tensor.device], out=copy)
+        return copies
 
     def write(self, keys: list[StateKey], states: list[Tensor], needed: Collection[StateKey]) -> None:
         """No state in `needed` is evicted to make room."""
         spared = {*needed, *keys}
+        self._in_batch = []
         try:
             rows = self._indices([self._row_for(key, spared) for key in keys])
             for tensor, state in zip(self.tensors, states, strict=True):
@@ -75,6 +90,8 @@ class StateStore:
             for key in self._rows.keys() & set(keys):
                 self._drop(key)
             raise
+        if [state.data_ptr() for state in states] == [batch.data_ptr() for batch in self._batch]:
+            self._in_batch = keys
 
     def mark_snapshot(self, key: StateKey) -> None:
         self._snapshots.add(key)

@@ -1,8 +1,10 @@
 """Whether the pool can serve a model. It is tried on the model itself, not looked up by name."""
 
+import inspect
 import random
 from array import array
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -146,7 +148,9 @@ def _trial(
             positions[index] += range(segment.end - segment.logit_rows, segment.end)
     errors = []
     for row, logits, compared in zip(rows, found, positions, strict=True):
-        plain = plain_logits(loaded, row.tokens, adapter, row.media)[compared]
+        first = compared[0]
+        plain = plain_logits(loaded, row.tokens, adapter, row.media, last=len(row.tokens) - first)
+        plain = plain[[position - first for position in compared]]
         errors.append(distance(torch.cat(logits), plain.float()))
     return float(torch.stack(errors).max().nan_to_num(nan=torch.inf))
 
@@ -170,10 +174,15 @@ def _trial_rows(loaded: LoadedModel, length: int, image_prompt: Prompt | None) -
     ]
 
 
-def plain_logits(loaded: LoadedModel, tokens: list[int], adapter: str, media: dict[str, Tensor]) -> Tensor:
-    """The logits after each token, from one forward pass with no cache."""
+def plain_logits(
+    loaded: LoadedModel, tokens: list[int], adapter: str, media: dict[str, Tensor], last: int | None = None
+) -> Tensor:
+    """The logits after each token, or after each of the `last` ones, from one forward pass with no cache."""
     ids = torch.tensor([tokens], device=loaded.device)
-    inputs = on_device(loaded, fitted_media(media, len(tokens)))
+    inputs: dict[str, Any] = on_device(loaded, fitted_media(media, len(tokens)))
+    # The logits of a few thousand tokens would take gigabytes.
+    if last and "logits_to_keep" in inspect.signature(unwrapped(loaded.model).forward).parameters:
+        inputs["logits_to_keep"] = last
     with loaded.adapters.applied([adapter]):
         output = loaded.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **inputs)
-    return output.logits[0, -len(tokens) :]
+    return output.logits[0, -(last or len(tokens)) :]

@@ -12,7 +12,7 @@ from endpoint.runners.cpu.matrix import Format, Matrix
 from endpoint.runners.cpu.runner import NativeRunner
 from endpoint.runners.interface import Segment, consecutive_slots
 from tests import lora, tiny
-from tests.calls import greedy_ids, plain_greedy
+from tests.calls import greedy_ids, plain_greedy, token_ids
 from tests.model.adapters.test_single import needs_cpu_quantization
 
 NARROWER = ["gcc -mno-avx512f", "gcc -mno-avx2"] if platform.machine() == "x86_64" else []
@@ -172,6 +172,31 @@ def test_adapters_on_every_kind_of_layer_mix_natively(tiny_folder, tmp_path):
             for row, end, logits in logits_of(handler.service.loaded, rows, [(3, 20, 1)], 2, names):
                 plain = models[names[row]](torch.tensor([rows[row][:end]])).logits[0, -2:]
                 torch.testing.assert_close(logits, plain, atol=2e-4, rtol=1e-4)
+
+
+def test_the_kernels_follow_adapters_that_come_and_go(tiny_folder, tmp_path):
+    plain = lora.save(tmp_path / "plain", tiny_folder)
+    retrained = lora.save(tmp_path / "retrained", tiny_folder, seed=1, r=6, target_modules=["v_proj"])
+    own_norms = lora.save(tmp_path / "norms", tiny_folder, modules_to_save=["input_layernorm"])
+
+    def agrees(name, folder):
+        options = {"template": "raw", "temperature": 0, "max_new_tokens": 6, "details": True}
+        [item] = handler({"inputs": "hello world", "adapter_id": name} | options)
+        return token_ids(item) == plain_greedy(lora.reference(tiny_folder, folder), "hello world", 6)
+
+    with EndpointHandler(tiny_folder, device="cpu") as handler:
+        for folder in (plain, retrained):
+            handler.load_adapter("a", folder)
+            assert agrees("a", folder)
+            assert handler.info()["native"] == "on"
+        handler.load_adapter("b", own_norms)
+        assert "its blocks hold" in handler.info()["native"]
+        assert agrees("b", own_norms)
+        # Torch goes on from the keys and values that the kernels left in the pool.
+        assert agrees("a", retrained)
+        handler.unload_adapter("b")
+        assert agrees("a", retrained)
+        assert handler.info()["native"] == "on"
 
 
 @needs_cpu_quantization

@@ -161,6 +161,35 @@ def test_any_adapter_is_compiled_when_it_is_the_default(tiny_folder, tmp_path, t
         assert settled(handler)["compiled_steps"] >= 11
 
 
+@pytest.mark.parametrize("route", ["traced_only", "taped"])
+def test_adapters_come_and_go_with_nothing_compiled_or_recorded_again(
+    tiny_folder, adapters, tmp_path, route, request, monkeypatch
+):
+    request.getfixturevalue(route)
+    retrained = lora.save(tmp_path, tiny_folder, seed=9, target_modules=["q_proj", "down_proj"])
+
+    def compiled_steps(name, folder):
+        model = lora.reference(tiny_folder, folder)
+        before = settled(handler)["compiled_steps"]
+        assert greedy_together(handler, [name], monkeypatch) == [
+            plain_greedy(model, "hello", 8, min_new_tokens=8)
+        ]
+        return settled(handler)["compiled_steps"] - before
+
+    with EndpointHandler(tiny_folder, adapters={"a": adapters["a"]}, compile="on", device="cpu") as handler:
+        before = settled(handler)
+        # This one wraps layers that were bare when the blocks were compiled.
+        handler.load_adapter("b", adapters["b"])
+        assert compiled_steps("b", adapters["b"]) == 0
+        assert compiled_steps("a", adapters["a"]) >= 7
+        handler.load_adapter("a", retrained)
+        assert compiled_steps("a", retrained) >= 7
+        handler.unload_adapter("b")
+        assert compiled_steps("a", retrained) >= 7
+        after = settled(handler)
+    assert (after["compiled_graphs"], after["cuda_graphs"]) == (2, before["cuda_graphs"])
+
+
 def test_a_fault_in_a_compiled_step_stays_with_its_request(half_precision, traced_only, caplog):
     folder, model = half_precision
     poison = tiny.make_tokenizer().encode("~")[0]

@@ -76,7 +76,7 @@ class Service:
             lambda: build_backend(loaded, settings, pictured), loaded.device, settings.max_queue
         )
         backend = self._engine.backend
-        loaded.adapters.connect(self._engine.call, backend.adapters_changed)
+        loaded.adapters.connect(self._engine.call, backend.adapters_changed, backend.drop_prefixes)
         longest = backend.context_length
         self.context_length = min(longest, settings.max_total_tokens or longest)
         # How many requests run at once.

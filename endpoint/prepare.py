@@ -1,19 +1,27 @@
 """Preparing a request on its caller's thread: its limits, its defaults, its prompt and its grammar."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
+from endpoint.decoding.protocol import Decoder
 from endpoint.decoding.task import Task
 from endpoint.errors import RequestError
 from endpoint.events import Event
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.loaded import LoadedModel
-from endpoint.prompt.prompt import Prompt
+from endpoint.prompt.prompt import Prompt, Prompter
+from endpoint.prompt.variables import asks_to_think, without_thinking
+from endpoint.reasoning.decoder import AnswerDecoder, think_then_answer
+from endpoint.reasoning.plan import Reasoning, ThoughtPlan
+from endpoint.reasoning.reader import Stage
+from endpoint.reasoning.thought import Emit
 from endpoint.request import Alignment, Request, Sampling
 from endpoint.settings import Settings
-from endpoint.tools import ToolUse
+from endpoint.tools.plan import ToolPlan, ToolUse
+from endpoint.tools.stream import Translator
 from endpoint.values import shown
 
 _WARPERS = ("temperature", "top_p", "top_k", "min_p", "typical_p")
@@ -38,11 +46,40 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Prepared:
+    # With the constraint that is decoded under, which for tools is one of our making.
     request: Request
     prompt: Prompt
-    adapter: str
     task: Task
-    translate: Callable[[Event], list[Event]]
+    warnings: tuple[str, ...] = ()
+    thought: ThoughtPlan | None = None
+    tools: ToolPlan | None = None
+
+    def decode(self, task: Task, answer: AnswerDecoder, emit: Emit) -> Decoder[None]:
+        """The whole reply: a thought if the model has one, and then `answer` with any calls read from it."""
+        if self.tools and self.tools.new_translator:
+            answer = partial(_reading_calls, answer, self.tools.new_translator)
+        if self.thought is None:
+            return answer(task, emit)
+        return think_then_answer(self.thought, task, answer, emit)
+
+    def for_saved_trie(self) -> "Prepared":
+        """A saved trie holds for one text before the answer, so nothing may be drawn before it."""
+        if self.thought and self.thought.budget != 0 and self.thought.stage is not Stage.GAP:
+            reason = "what is learned holds for one thought only, so it cannot be saved; leave thinking off"
+            raise RequestError("enable_thinking", reason)
+        return replace(self, thought=None)
+
+
+def _reading_calls(
+    answer: AnswerDecoder, new_translator: Callable[[], Translator], task: Task, emit: Emit
+) -> Decoder[None]:
+    translate = new_translator()
+
+    def emit_translated(event: Event) -> None:
+        for translated in translate(event):
+            emit(translated)
+
+    return answer(task, emit_translated)
 
 
 class Preparer:
@@ -54,50 +91,86 @@ class Preparer:
         settings: Settings,
         vocabulary: Vocabulary,
         grammars: GrammarCache,
-        tool_use: ToolUse,
+        prompter: Prompter,
         capacity: Capacity,
     ) -> None:
         self._loaded = loaded
         self._settings = settings
         self._vocabulary = vocabulary
         self._grammars = grammars
-        self._tool_use = tool_use
+        self._prompter = prompter
         self._capacity = capacity
+        self._tool_use = ToolUse(prompter, vocabulary, settings)
+        self._reasoning = Reasoning(prompter)
+
+    def info(self) -> dict[str, str | None]:
+        style = self._reasoning.style
+        return {"tool_format": self._tool_use.format.name, "reasoning_format": style.name if style else None}
+
+    def prompt(self, request: Request) -> Prompt:
+        if self._tool_use.concerns(request):
+            return self._tool_use.prompt(request)
+        return self._prompter.build(request)
 
     def prepare(self, request: Request) -> Prepared:
         check_limits(request, self._settings)
-        adapter = self._loaded.adapters.resolve(request.adapter)
-        plan = self._tool_use.prepare(request)
-        for_tools_alone = plan.constraint is not None and request.constraint is None
+        if request.tools is None:
+            return self._prepare(request, None)
+        tools = self._tool_use.plan(request, request.tools)
+        if request.constraint is not None:
+            return self._prepare(replace(request, constraint=tools.constraint), tools)
         # The deployment's default alignment is for a caller's own grammar.
-        alignment = request.alignment or ("mask" if for_tools_alone else None)
-        request = replace(request, constraint=plan.constraint, alignment=alignment)
+        held = replace(request, constraint=tools.constraint, alignment=request.alignment or "mask")
         try:
-            return Prepared(request, plan.prompt, adapter, self._task(request, plan.prompt), plan.translate)
+            return self._prepare(held, tools)
         except RequestError as error:
-            if for_tools_alone and error.field == "grammar":
+            if error.field == "grammar":
                 raise RequestError("tools", error.reason) from None
             raise
 
-    def _task(self, request: Request, prompt: Prompt) -> Task:
-        settings, constraint = self._settings, request.constraint
-        sampling, alignment = choose_method(request, settings, self._loaded.default_sampling)
-        for token, _ in sampling.logit_bias:
-            if not 0 <= token < self._vocabulary.size:
-                raise RequestError(
-                    "logit_bias", f"{shown(token)} is not a token id below {self._vocabulary.size}"
-                )
+    def _prepare(self, request: Request, tools: ToolPlan | None) -> Prepared:
+        sampling, alignment = choose_method(request, self._settings, self._loaded.default_sampling)
+        may_think = self._reasoning.applies_to(request)
+        # Odds that hold for one random thought are rarely what is wanted, so a thought has to be asked for.
+        if may_think and (alignment != "mask" or request.probabilities) and asks_to_think(request) is None:
+            request = without_thinking(request)
+        prompt = self.prompt(request)
+        task = self._task(request, prompt, sampling, alignment)
+        warnings = prompt.warnings + (task.grammar.warnings if task.grammar else ())
+        if tools is not None:
+            warnings += tools.warnings
+            task = replace(task, closer=tools.closer)
+        thought = None
+        if may_think:
+            task, thought = self._reasoning.plan(request, prompt, task, bool(tools and tools.writes_header))
+        if thought and thought.budget == 0 and asks_to_think(request) is not False:
+            # The answer needs all the tokens, and the template may be able to say so.
+            return self._prepare(without_thinking(request), tools)
+        if task.start:
+            length = len(prompt.ids) + len(task.start)
+            budget = token_budget(request, self._settings, length, self._capacity.context_length)
+            task = replace(task, max_new_tokens=budget)
+        return Prepared(request, prompt, task, warnings, thought, tools)
+
+    def _task(self, request: Request, prompt: Prompt, sampling: Sampling, alignment: Alignment) -> Task:
+        constraint = request.constraint
+        is_encoder_decoder = self._loaded.model.config.is_encoder_decoder
+        self._check_ids("logit_bias", [token for token, _ in sampling.logit_bias])
+        self._check_ids("stop_token_ids", request.stop_token_ids)
         if constraint and request.forced_prefix:
             raise RequestError("grammar", "cannot be combined with completing a partly typed word")
-        if request.prompt_logprobs and self._loaded.model.config.is_encoder_decoder:
+        if request.prompt_logprobs and is_encoder_decoder:
             raise RequestError(
                 "decoder_input_details", "an encoder-decoder does not score its prompt; remove it"
             )
-        budget = token_budget(request, settings, len(prompt.ids), self._capacity.context_length)
+        budget = token_budget(request, self._settings, len(prompt.ids), self._capacity.context_length)
         # Samples run side by side as far as the pool is likely to hold them. This must not depend on how busy
         # the engine is, or a seed would not give the same samples again.
-        room = (self._capacity.slots - len(prompt.ids)) // min(budget, 512)
-        new_text = prompt.is_chat or self._loaded.model.config.is_encoder_decoder
+        room = (self._capacity.slots - len(prompt.ids)) // min(max(budget, 1), 512)
+        grammar = self._grammars.get(constraint) if constraint else None
+        names_tokens = constraint is not None and constraint.kind == "lark"
+        is_new_text = is_encoder_decoder or (prompt.is_chat and not prompt.prefill)
+        drops_space = grammar.drops_leading_space if grammar else self._vocabulary.strips_leading_space
         return Task(
             vocabulary=self._vocabulary,
             prompt=prompt.ids,
@@ -105,8 +178,8 @@ class Preparer:
             max_new_tokens=budget,
             # 53 bits survive JSON clients that read numbers as doubles.
             seed=secrets.randbits(53) if request.seed is None else request.seed,
-            grammar=self._grammars.get(constraint) if constraint else None,
-            token_grammar=constraint is not None and constraint.kind == "lark",
+            grammar=grammar,
+            token_grammar=names_tokens,
             json=constraint is not None and constraint.kind == "json",
             alignment=alignment,
             n=request.n,
@@ -114,13 +187,21 @@ class Preparer:
             max_attempts=request.max_attempts or max(1000, 50 * request.n),
             particles=request.particles or max(16, min(request.n, 256)),
             stop=request.stop,
+            stop_token_ids=frozenset(request.stop_token_ids),
+            # The only special tokens in a reply with tools are the markers of its calls.
+            skip_special_tokens=request.skip_special_tokens or names_tokens,
             forced_prefix=request.forced_prefix,
-            strip_leading_space=new_text and not constraint and self._vocabulary.strips_leading_space,
+            strip_leading_space=is_new_text and drops_space,
             logprobs=request.logprobs,
             width=max(1, min(self._capacity.width, room)),
             # What `distinct` rules out depends on when it is asked.
             overlaps=self._capacity.overlaps and not request.distinct,
         )
+
+    def _check_ids(self, field: str, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self._vocabulary.size:
+                raise RequestError(field, f"{shown(token)} is not a token id below {self._vocabulary.size}")
 
 
 def check_limits(request: Request, settings: Settings) -> None:
@@ -141,7 +222,11 @@ def check_limits(request: Request, settings: Settings) -> None:
 
 def choose_method(request: Request, settings: Settings, model: Sampling) -> tuple[Sampling, Alignment]:
     """The sampling options, with `do_sample` decided, and the alignment."""
-    given, constraint = request.sampling, request.constraint
+    given = request.sampling
+    constraint = request.constraint
+    if request.probabilities and constraint is not None and constraint.kind == "choice":
+        # The odds are computed and not drawn. Only a thought is, if there is one.
+        request = replace(request, alignment="mask")
     gbnf = constraint is not None and constraint.kind == "ebnf"
     alignment = request.alignment or (constraint and settings.alignment) or ("asap" if gbnf else "mask")
     if alignment != "mask" and constraint is None:
@@ -166,7 +251,8 @@ def choose_method(request: Request, settings: Settings, model: Sampling) -> tupl
 def token_budget(request: Request, settings: Settings, prompt_tokens: int, context: int) -> int:
     # Named only where raising it would help.
     limit = f"{context} (max_total_tokens)" if context == settings.max_total_tokens else str(context)
-    room, asked = context - prompt_tokens, request.max_new_tokens
+    room = context - prompt_tokens
+    asked = request.max_new_tokens
     if room < 1:
         raise RequestError(
             "inputs",
@@ -183,7 +269,7 @@ def token_budget(request: Request, settings: Settings, prompt_tokens: int, conte
         )
     least = request.sampling.min_new_tokens or 0
     default = room if request.fill_context else max(settings.max_new_tokens, least)
-    budget = min(asked or default, room, settings.max_new_tokens_limit or room)
+    budget = min(default if asked is None else asked, room, settings.max_new_tokens_limit or room)
     if least > budget:
         raise RequestError("min_new_tokens", f"{shown(least)} is more than the {budget} allowed; lower it")
     return budget

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from endpoint.errors import RequestError
 from endpoint.prompt.escaping import Encoder
 from endpoint.prompt.turns import (
+    CALL_MARKERS,
     Markup,
     has_text,
     one_system_message,
@@ -62,7 +63,9 @@ class ChatTemplate:
         self._templates = {"default": templates} if isinstance(templates, str) else templates
         self._encoder = encoder
         self.image_text = image_token or ""
-        self._takes_parts = image_token is not None and self._probe_parts()
+        # A vision model that is served for text alone may still have a template that wants a list of parts.
+        takes_strings = _PROBE in self._try([{"role": "user", "content": _PROBE}])
+        self._takes_parts = (image_token is not None or not takes_strings) and self._probe_parts()
         self._takes_thought_parts = self._probe_thought_parts()
         self._openings = self._find_openings()
 
@@ -122,7 +125,8 @@ class ChatTemplate:
         self, arrange: Arrangement, messages: Sequence[Message], options: dict[str, Any]
     ) -> Rendering:
         def rendered(chat: Sequence[Message]) -> str:
-            return self._apply([self._shaped(message) for message in arrange(chat)], **options)
+            text = self._apply([self._shaped(message) for message in arrange(chat)], **options)
+            return self._with_text_before_calls(text, chat)
 
         text = rendered(messages)
         if len(messages) == 1 and messages[0]["role"] == "user":
@@ -139,6 +143,17 @@ class ChatTemplate:
             return Rendering(text)
         lost = [messages[place]["role"] for place, label in labels.items() if label not in seen]
         return Rendering(text, tuple(lost))
+
+    def _with_text_before_calls(self, text: str, messages: Sequence[Message]) -> str:
+        # From the end, because the template's instructions may show the marker too.
+        end = len(text)
+        for message in reversed(messages):
+            for marker in message.get(CALL_MARKERS, ()):
+                end = text.rfind(marker, 0, max(end, 0))
+            if CALL_MARKERS in message and end >= 0:
+                said = "".join(part for part in parts_of(message) if isinstance(part, str))
+                text = text[:end] + self._encoder.escape(said) + text[end:]
+        return text
 
     def _apply(self, messages: list[dict[str, Any]], **options: Any) -> str:
         name = "tool_use" if options.get("tools") and "tool_use" in self._templates else "default"

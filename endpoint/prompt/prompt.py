@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from endpoint.errors import RequestError
-from endpoint.prompt.chat import ChatTemplate, ending_of, template_of
+from endpoint.prompt.chat import ChatTemplate, Ending, ending_of, template_of
 from endpoint.prompt.escaping import Encoder, unescape
 from endpoint.prompt.markers import place_in_chat, place_in_text
 from endpoint.prompt.turns import parts_of
@@ -38,14 +38,19 @@ class Prompt:
 class Prompter:
     """Thread-safe."""
 
-    def __init__(self, tokenizer: Any, processor: Any, config: Any, settings: Settings) -> None:
+    def __init__(
+        self, tokenizer: Any, processor: Any, config: Any, settings: Settings, images_need: str | None = None
+    ) -> None:
+        """`images_need` says why a vision model has no processor."""
         self._settings = settings
+        self._images_need = images_need
         templates = template_of(tokenizer, processor)
         # The text of every chat template that the model has; empty if it has none.
         self.template_source = (
             "\n".join(templates.values()) if isinstance(templates, Mapping) else templates or ""
         )
         self._encoder = Encoder(tokenizer, self.template_source)
+        self.added_tokens = self._encoder.added
         self._vision = None if processor is None else Vision(processor, config, self._encoder, settings)
         image_token = self._vision.token if self._vision else None
         self._chat = ChatTemplate(templates, self._encoder, image_token) if templates else None
@@ -76,6 +81,11 @@ class Prompter:
         if template == "raw" or (template is None and self._chat is None):
             return None
         return ({"role": "user", "content": prompt},)
+
+    def continues(self, request: Request) -> bool:
+        """Whether the model is to go on with the last message of a chat."""
+        messages = self.messages(request)
+        return messages is not None and _ending(request, messages) == "continue"
 
     def trial(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, **variables: Any
@@ -125,7 +135,7 @@ class Prompter:
         self._check_images([*request.images, *(i for i in _images_in(messages) if i.source is not None)])
         from_text = isinstance(request.prompt, str) and self._vision is not None
         messages = place_in_chat(messages, request.images, from_text)
-        ending = ending_of(messages[-1], request.continue_final_message, request.add_generation_prompt)
+        ending = _ending(request, messages)
         rendering = self._chat.render(messages, tools, ending, template_variables(request) | dict(options))
         prompt = self._encode(rendering.text, _images_in(messages), request.truncate, is_chat=True)
         if ending == "continue":
@@ -166,7 +176,7 @@ class Prompter:
         as_text("inputs", text)
         tokenizer = self._encoder.tokenizer
         # A text model's template writes its own BOS if it wants one. Processors leave that to the tokenizer.
-        add_opening = not is_chat or self._vision is not None
+        add_opening = not is_chat or self._vision is not None or self._images_need is not None
         if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
             add_opening = False
         if self._vision is not None and images:
@@ -195,6 +205,8 @@ class Prompter:
     def _check_images(self, images: Sequence[Image]) -> None:
         if images and self._vision is None:
             reason = "this model reads only text; remove the images, or deploy a vision-language model"
+            if self._images_need:
+                reason = f"this model takes only text here, because {self._images_need}"
             raise RequestError(f"{images[0].kind}s", reason)
         if len(images) > (limit := self._settings.max_images):
             raise RequestError("images", f"there are {len(images)} and max_images is {limit}; send fewer")
@@ -205,6 +217,10 @@ class Prompter:
             raise RequestError(
                 "inputs", f"has the token {name}, for which the model has no embedding; remove it"
             )
+
+
+def _ending(request: Request, messages: Sequence[Message]) -> Ending:
+    return ending_of(messages[-1], request.continue_final_message, request.add_generation_prompt)
 
 
 def _images_in(messages: Sequence[Message]) -> list[Image]:

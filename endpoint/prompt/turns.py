@@ -14,6 +14,9 @@ class Markup:
 
 
 Part = str | Markup | Image
+# Where a template drops the text of a message with calls, this key lists the markers that it opens those
+# calls with. The text is then put before the first.
+CALL_MARKERS = "call_markers"
 
 
 def parts_of(message: Message) -> tuple[Part, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from endpoint.errors import RequestError
@@ -52,6 +53,12 @@ def asks_to_think(request: Request) -> bool | None:
     if request.max_reasoning_tokens is not None:
         return request.max_reasoning_tokens > 0
     return None
+
+
+def without_thinking(request: Request) -> Request:
+    given = _checked(request.chat_template_kwargs)
+    variables = {name: value for name, value in given.items() if name not in _THINKING_SWITCHES}
+    return replace(request, chat_template_kwargs=variables, enable_thinking=False)
 
 
 def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """The schemas of a request: each tool's arguments, and the answer in text if it has one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from endpoint.errors import RequestError
 from endpoint.grammar.cache import SizedCache, estimated_bytes
-from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.json_schema.compile import Schema, WriterFactory
+from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.limits import Budget, check_size
 from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
 from endpoint.tools.forms import built_in_argument
+from endpoint.tools.readers import ArgumentTypes
+from endpoint.tools.writers import TaggedWriter
 
 # With no keyword but these, `properties` lists every argument that the schema speaks of.
 _PLAIN_KEYWORDS = {
@@ -32,39 +35,65 @@ class Schemas:
         tools: Tools,
         answer: Constraint | None,
         built_ins: bool,
+        writer: WriterFactory,
         settings: Settings,
         kept: SizedCache[Schema],
     ) -> None:
+        """`writer` gives the arguments their syntax. The answer is always JSON."""
         if answer is not None and answer.kind != "json":
             reason = 'only a JSON schema can go with tools; remove the grammar, or set tool_choice to "none"'
             raise RequestError("grammar", reason)
         # One budget for all, or the time to refuse a request would grow with its number of tools.
-        self._settings, self._budget = settings, Budget(settings)
+        self._budget = Budget(settings)
+        self._settings = settings
         self._kept = kept
         self.warnings: list[str] = []
         self.arguments: dict[str, Schema] = {}
+        # For each tool, the keys that its schema requires at any depth.
+        self.required: dict[str, list[str]] = {}
         for place, tool in enumerate(tools.offered):
             if tools.permits(tool):
                 field = f"tools[{place}].parameters"
-                source = json.dumps(_schema_of(tool, built_ins, field), ensure_ascii=False)
-                self.arguments[tool.name] = self._compile(source, field)
-        self.answer = self._compile(answer.source, "grammar") if answer and tools.choice == "auto" else None
+                schema = _schema_of(tool, built_ins, field)
+                self.arguments[tool.name] = self._compile(
+                    json.dumps(schema, ensure_ascii=False), field, writer
+                )
+                self.required[tool.name] = list(dict.fromkeys(_required_keys(schema)))
+        self.answer = None
+        if answer and tools.choice == "auto":
+            self.answer = self._compile(answer.source, "grammar", Writer)
 
     def accepts(self, name: str, arguments: str) -> bool:
         return self.arguments[name].accepts(arguments)
 
-    def _compile(self, source: str, field: str) -> Schema:
+    def types_of(self, name: str) -> ArgumentTypes:
+        writer = self.arguments[name].writer
+        assert isinstance(writer, TaggedWriter)
+        return writer
+
+    def _compile(self, source: str, field: str, writer: WriterFactory) -> Schema:
         try:
-            schema = self._kept.recall(source, lambda: self._translate(source))
+            schema = self._kept.recall((source, writer is Writer), lambda: self._translate(source, writer))
         except RequestError as error:
             raise RequestError(field, error.reason) from None
         self.warnings += [f"{field}: {warning}" for warning in schema.warnings]
         return schema
 
-    def _translate(self, source: str) -> tuple[Schema, int]:
+    def _translate(self, source: str, writer: WriterFactory) -> tuple[Schema, int]:
         check_size(source, self._settings)
-        schema = Schema(source, self._settings, self._budget)
+        schema = Schema(source, self._settings, self._budget, writer)
         return schema, estimated_bytes(schema.pattern_count, len(source) + len(schema.lark))
+
+
+def _required_keys(schema: Any) -> Iterator[str]:
+    pending = [schema]
+    for part in pending:
+        if isinstance(part, Mapping):
+            if isinstance(part.get("required"), list):
+                yield from (key for key in part["required"] if isinstance(key, str))
+            pending += part.values()
+        elif isinstance(part, list):
+            pending += part
 
 
 def _schema_of(tool: Tool, built_ins: bool, field: str) -> dict[str, Any]:

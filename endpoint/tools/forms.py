@@ -1,47 +1,68 @@
-"""The ways a call can be written. The grammar and the parser both read them from here."""
+"""A format and a request's tools as the pieces that a call consists of, for the grammar and the parser."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from endpoint.request.tools import Tool
+from endpoint.tools.formats import LLAMA, PYTHON_TAG, CallFormat
 
-Format = Literal["hermes", "llama3", "generic"]
+# Strings in a row. Whitespace may come before each.
+Pieces = tuple[str, ...]
 
-OPEN_CALL, CLOSE_CALL = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
+# The piece that stands for an id of the model's choosing, and what it matches.
+ANY_ID = "\0id"
+ID_LENGTH = 9
+
+_MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_PIECE = re.compile(rf'{_MARKER.pattern}|"[a-zNAME]+"|[\w`][\w`.=:]*|\S')
 # Llama 3.1's built-in tools, and the one string that each takes.
 _BUILT_IN = {"brave_search": "query", "wolfram_alpha": "query", "code_interpreter": "code"}
 
 
 @dataclass(frozen=True)
 class Form:
-    """A call is `opener`, `head`, the body and `tail`. Whitespace may come before each of their strings."""
+    """A call is `opener`, `head`, the body and one of `tails`."""
 
     tool: str
-    # Once this is written, the rest must follow. One marker opens a call anywhere in a reply;
-    # several strings do so only at its start.
-    opener: tuple[str, ...]
-    head: tuple[str, ...]
-    tail: tuple[str, ...]
-    # A JSON object of arguments; one JSON string; or code up to the end of the reply.
-    body: Literal["object", "string", "code"] = "object"
+    # Once this is written, the rest must follow. A marker opens a call anywhere in a reply, and other
+    # pieces do so only at its start. In a list of calls, only the first call has it.
+    opener: Pieces
+    head: Pieces
+    tails: tuple[Pieces, ...]
+    # The arguments in the format's notation; one JSON string; or code up to the end of the reply.
+    body: Literal["arguments", "string", "code"] = "arguments"
     # The name of that string or code.
     argument: str = ""
 
     @property
     def marked(self) -> bool:
-        return len(self.opener) == 1
+        return self.opener[0].startswith(("<", "["))
 
 
-def forms_of(tools: Sequence[Tool], style: Format) -> list[Form]:
-    if style == "llama3":
+def pieces_of(example: str, name: str = "") -> Pieces:
+    """An example from a `CallFormat`, for the tool `name`."""
+    pieces = _PIECE.findall(example)
+    return tuple(ANY_ID if piece == "ID" else piece.replace("NAME", name) for piece in pieces)
+
+
+def markers_of(style: CallFormat) -> set[str]:
+    """Every piece of the format that a tokenizer may have as a token of its own."""
+    examples = [*style.calls, *(style.listing or ()), *(style.headers or ()), style.end]
+    markers = {marker for example in examples for marker in _MARKER.findall(example)}
+    if style.notation:
+        markers.update(style.notation.markers)
+    if style is LLAMA:
+        markers.add(PYTHON_TAG)
+    return markers
+
+
+def forms_of(tools: Sequence[Tool], style: CallFormat) -> list[Form]:
+    if style is LLAMA:
         return [form for tool in tools for form in _llama_forms(tool)]
-    return [
-        Form(tool.name, (OPEN_CALL,), ("{", *_named(tool), ",", '"arguments"', ":"), ("}", CLOSE_CALL))
-        for tool in tools
-    ]
+    return [form for tool in tools for form in _forms(tool, style)]
 
 
 def built_in_argument(tool: Tool) -> str | None:
@@ -61,21 +82,33 @@ def _is_any_string(schema: Any) -> bool:
     return plain and schema.get("type", "string") == "string"
 
 
-def _named(tool: Tool) -> tuple[str, ...]:
-    return '"name"', ":", json.dumps(tool.name)
+def _forms(tool: Tool, style: CallFormat) -> list[Form]:
+    forms: dict[Pieces, Form] = {}
+    for example in style.calls:
+        before, _, after = example.rpartition("ARGS")
+        start = pieces_of(before, tool.name)
+        tail = pieces_of(after)
+        if start in forms:
+            forms[start] = replace(forms[start], tails=(*forms[start].tails, tail))
+        elif style.listing:
+            forms[start] = Form(tool.name, pieces_of(style.listing[0]), start, (tail,))
+        else:
+            forms[start] = Form(tool.name, start[:1], start[1:], (tail,))
+    return list(forms.values())
 
 
 def _llama_forms(tool: Tool) -> list[Form]:
-    forms = [Form(tool.name, ("<function=",), (f"{tool.name}>",), ("</function>",))]
+    forms = [Form(tool.name, ("<function=",), (f"{tool.name}>",), (("</function>",),))]
+    named = ('"name"', ":", json.dumps(tool.name))
     parameters = (",", '"parameters"', ":")
-    for start in (("{", *_named(tool)), ("{", '"type"', ":", '"function"', ",", *_named(tool))):
-        forms.append(Form(tool.name, start, parameters, ("}",)))
-        forms.append(Form(tool.name, (PYTHON_TAG,), start + parameters, ("}",)))
+    for start in (("{", *named), ("{", '"type"', ":", '"function"', ",", *named)):
+        forms.append(Form(tool.name, start, parameters, (("}",),)))
+        forms.append(Form(tool.name, (PYTHON_TAG,), start + parameters, (("}",),)))
     argument = built_in_argument(tool)
     if argument:
         # The template writes earlier calls of code in this form too, so the model may copy it.
         head = (f"{tool.name}.call({argument}=",)
-        forms.append(Form(tool.name, (PYTHON_TAG,), head, (")",), "string", argument))
+        forms.append(Form(tool.name, (PYTHON_TAG,), head, ((")",),), "string", argument))
     if argument == "code":
-        forms.append(Form(tool.name, (PYTHON_TAG,), (), (), "code", argument))
+        forms.append(Form(tool.name, (PYTHON_TAG,), (), ((),), "code", argument))
     return forms

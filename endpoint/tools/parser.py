@@ -1,17 +1,36 @@
 """Finding the calls in a reply as it is written."""
 
-import json
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from endpoint.events import Call
-from endpoint.tools.forms import Form
+from endpoint.tools.formats import CallFormat
+from endpoint.tools.forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
+from endpoint.tools.notations import Bracketed, Tagged
+from endpoint.tools.readers import (
+    SPACES,
+    ArgumentReader,
+    ArgumentTypes,
+    BracketedReader,
+    CodeReader,
+    JsonReader,
+    Malformed,
+    TaggedReader,
+)
 
-_SPACES = " \t\r\n"
-_BLANK = re.compile(f"[{_SPACES}]*")
-_NO, _NOT_YET = -2, -1
+_BLANK = re.compile(f"[{SPACES}]*")
+_NO = -2
+_NOT_YET = -1
+
+
+class ToolSchemas(Protocol):
+    def accepts(self, name: str, arguments: str) -> bool:
+        """Whether the JSON text is valid for the tool `name`."""
+
+    def types_of(self, name: str) -> ArgumentTypes: ...
 
 
 @dataclass(frozen=True)
@@ -25,32 +44,24 @@ class Delta:
 
 
 @dataclass
-class _OpenCall:
+class _CallSoFar:
     form: Form
     number: int
     id: str
+    reader: ArgumentReader
     # As the model wrote it, to be given back as text if the call comes to nothing.
     written: list[str]
     arguments: list[str] = field(default_factory=list)
-    in_tail: bool = False
-    started: bool = False
-    depth: int = 0
-    in_string: bool = False
-    escaping: bool = False
 
-    def value_end(self, text: str) -> int | None:
-        """Reads on through the JSON value, and gives the place after it."""
-        for place, character in enumerate(text):
-            if self.escaping:
-                self.escaping = False
-            elif self.in_string:
-                self.escaping, self.in_string = character == "\\", character != '"'
-            else:
-                self.in_string = character == '"'
-                self.depth += (character in "{[") - (character in "}]")
-            if self.depth <= 0 and not self.in_string:
-                return place + 1
-        return None
+
+@dataclass(frozen=True)
+class _Start:
+    """Pieces that open a call of `form`. Without one they are markup, which is dropped."""
+
+    pieces: Pieces
+    form: Form | None = None
+    # Text follows this markup. After any other, a call may open as at the start of a reply.
+    opens_text: bool = False
 
 
 class CallParser:
@@ -60,33 +71,50 @@ class CallParser:
     """
 
     def __init__(
-        self, forms: Sequence[Form], accepts: Callable[[str, str], bool], prose: bool = True
+        self, style: CallFormat, forms: Sequence[Form], schemas: ToolSchemas, prose: bool = True
     ) -> None:
         self.calls: list[Call] = []
         # Whether some call was opened and came to nothing.
         self.failed = False
-        self._forms, self._accepts, self._prose = forms, accepts, prose
-        self._markers = {form.opener[0] for form in forms if form.marked}
+        self._style = style
+        self._schemas = schemas
+        self._prose = prose
+        self._at_start = [_Start(form.opener + form.head, form) for form in forms]
+        self._in_text = [start for start in self._at_start if start.form and start.form.marked]
+        self._in_list: list[_Start] = []
+        if style.listing:
+            between = pieces_of(style.listing[1])
+            self._in_list = [_Start(between + form.head, form) for form in forms]
+            self._in_list.append(_Start(pieces_of(style.listing[2])))
+        if style.headers:
+            answer, remark, remark_end = map(pieces_of, style.headers)
+            self._at_start += [_Start(answer, opens_text=True), _Start(remark, opens_text=True)]
+            self._in_text.append(_Start(remark_end))
+        if style.end:
+            self._at_start.append(_Start((style.end,)))
+        self._markers = {start.pieces[0] for start in self._in_text}
         self._held = ""
         self._after_text = False
-        self._open: _OpenCall | None = None
+        self._listing = False
+        self._open: _CallSoFar | None = None
         self._opened = 0
         self._finishing = False
         self._out: list[str | Delta] = []
 
     def feed(self, text: str) -> list[str | Delta]:
         self._held += text
-        while self._held and self._advance():
+        while self._advance():
             pass
-        out, self._out = self._out, []
+        out = self._out
+        self._out = []
         return out
 
     def finish(self, ended_by_model: bool) -> list[str | Delta]:
         """Code has no closing marker, so it is whole only if the model itself ended the reply."""
         self._finishing = True
         before = self.feed("")
-        if self._open and self._open.form.body == "code" and ended_by_model:
-            self._send(self._open, '"}')
+        if self._open and isinstance(self._open.reader, CodeReader) and ended_by_model:
+            self._send(self._open, self._open.reader.ending)
             self._close(self._open)
         elif self._open:
             self._give_back(self._open)
@@ -99,33 +127,58 @@ class CallParser:
         """False when it needs more text."""
         if self._open is None:
             return self._seek()
-        return self._read_tail(self._open) if self._open.in_tail else self._read_body(self._open)
+        if self._open.reader.done:
+            return self._read_tail(self._open)
+        return bool(self._held) and self._read_body(self._open)
 
-    def _candidates(self) -> list[Form]:
+    def _candidates(self) -> list[_Start]:
+        if self._listing:
+            return self._in_list
         if not self._after_text:
-            return list(self._forms)
-        return [form for form in self._forms if form.marked] if self._prose else []
+            return self._at_start
+        return self._in_text if self._prose else []
 
     def _seek(self) -> bool:
         held = self._held
-        if not held.strip(_SPACES):
+        if not held.strip(SPACES):
             return False
         if self._after_text and (plain := self._plain_length()):
             self._release(plain)
             return True
-        forms = self._candidates()
-        ends = [(form, _match(held, form.opener + form.head)) for form in forms]
-        found = [(form, end) for form, end in ends if end >= 0 and form.body != "code"]
-        if not found and not self._finishing and any(end == _NOT_YET for _, end in ends):
+        starts = self._candidates()
+        ends = [_match(held, start.pieces) for start in starts]
+        # One tool's name may be the start of another's, so the longest match counts.
+        if _NOT_YET in ends and not self._finishing:
             return False
-        for form, end in found or [(form, end) for form, end in ends if end >= 0]:
-            self._open = _OpenCall(form, self._opened, f"call_{secrets.token_hex(12)}", [self._take(end)])
-            self._opened += 1
-            self._out.append(Delta(self._open.number, id=self._open.id, name=form.tool))
+        if (end := max(ends, default=_NO)) >= 0:
+            self._begin(starts[ends.index(end)], self._take(end))
             return True
-        self.failed |= any(_match(held, form.opener) >= 0 for form in forms)
+        opened = any(_match(held, start.form.opener) >= 0 for start in starts if start.form)
+        self.failed |= opened or self._listing
+        self._listing = False
         self._release(_skip_blank(held, 0) + 1)
         return True
+
+    def _begin(self, start: _Start, written: str) -> None:
+        form = start.form
+        if form is None:
+            self._listing = False
+            self._after_text = start.opens_text
+            return
+        identifier = f"call_{secrets.token_hex(12)}"
+        self._open = _CallSoFar(form, self._opened, identifier, self._reader_for(form), [written])
+        self._opened += 1
+        self._out.append(Delta(self._open.number, id=identifier, name=form.tool))
+
+    def _reader_for(self, form: Form) -> ArgumentReader:
+        notation = self._style.notation
+        if form.body == "code":
+            return CodeReader(form.argument)
+        if isinstance(notation, Tagged):
+            return TaggedReader(notation, self._schemas.types_of(form.tool))
+        if isinstance(notation, Bracketed):
+            return BracketedReader(notation)
+        return JsonReader(form.argument)
 
     def _plain_length(self) -> int:
         """How much of the held text cannot be a marker, or the whitespace before one."""
@@ -134,57 +187,58 @@ class CallParser:
             return len(held)
         for start in re.finditer("|".join(re.escape(marker[0]) for marker in self._markers) or "(?!)", held):
             if any(marker.startswith(held[start.start() :][: len(marker)]) for marker in self._markers):
-                return len(held[: start.start()].rstrip(_SPACES))
-        return len(held.rstrip(_SPACES))
+                return len(held[: start.start()].rstrip(SPACES))
+        return len(held.rstrip(SPACES))
 
-    def _read_body(self, call: _OpenCall) -> bool:
-        kind = call.form.body
-        if not call.started:
-            call.written.append(self._take(_skip_blank(self._held, 0)))
-            if not self._held:
-                return False
-            if not self._held.startswith({"object": "{", "string": '"', "code": ""}[kind]):
-                self._give_back(call)
-                return True
-            call.started = True
-            key = "{" + json.dumps(call.form.argument) + ": "
-            self._send(call, {"object": "", "string": key, "code": key + '"'}[kind])
-        end = None if kind == "code" else call.value_end(self._held)
-        text = self._take(end or len(self._held))
-        call.written.append(text)
-        self._send(call, json.dumps(text, ensure_ascii=False)[1:-1] if kind == "code" else text)
-        call.in_tail = end is not None
-        return True
+    def _read_body(self, call: _CallSoFar) -> bool:
+        try:
+            length, arguments = call.reader.read(self._held)
+        except Malformed:
+            self._give_back(call)
+            return True
+        call.written.append(self._take(length))
+        self._send(call, arguments)
+        return bool(length or arguments)
 
-    def _read_tail(self, call: _OpenCall) -> bool:
-        end = _match(self._held, call.form.tail)
+    def _read_tail(self, call: _CallSoFar) -> bool:
+        end = max(_match(self._held, tail) for tail in call.form.tails)
         if end == _NO:
             self._give_back(call)
         elif end >= 0:
             call.written.append(self._take(end))
-            self._send(call, "}" if call.form.body == "string" else "")
             self._close(call)
         return end != _NOT_YET
 
-    def _send(self, call: _OpenCall, arguments: str) -> None:
-        if arguments:
-            call.arguments.append(arguments)
+    def _send(self, call: _CallSoFar, arguments: str) -> None:
+        if not arguments:
+            return
+        call.arguments.append(arguments)
+        last = self._out[-1] if self._out else None
+        if isinstance(last, Delta) and last.call == call.number and last.id is None:
+            self._out[-1] = Delta(call.number, last.arguments + arguments)
+        else:
             self._out.append(Delta(call.number, arguments))
 
-    def _close(self, call: _OpenCall) -> None:
+    def _close(self, call: _CallSoFar) -> None:
         arguments = "".join(call.arguments)
-        if not self._accepts(call.form.tool, arguments):
+        if not self._schemas.accepts(call.form.tool, arguments):
             self._give_back(call)
             return
         self.calls.append(Call(call.id, call.form.tool, arguments))
-        self._open, self._after_text = None, False
+        self._open = None
+        self._after_text = False
+        self._listing = self._style.listing is not None
 
-    def _give_back(self, call: _OpenCall) -> None:
+    def _give_back(self, call: _CallSoFar) -> None:
         self._out.append("".join(call.written))
-        self._open, self._after_text, self.failed = None, True, True
+        self._open = None
+        self._listing = False
+        self._after_text = True
+        self.failed = True
 
     def _take(self, length: int) -> str:
-        taken, self._held = self._held[:length], self._held[length:]
+        taken = self._held[:length]
+        self._held = self._held[length:]
         return taken
 
     def _release(self, length: int) -> None:
@@ -198,12 +252,15 @@ def _skip_blank(text: str, place: int) -> int:
     return blank.end() if blank else place
 
 
-def _match(text: str, strings: Sequence[str]) -> int:
-    """The place after `strings`, or `_NO`, or `_NOT_YET` if more text could complete them."""
+def _match(text: str, pieces: Pieces) -> int:
+    """The place after `pieces`, or `_NO`, or `_NOT_YET` if more text could complete them."""
     place = 0
-    for string in strings:
+    for piece in pieces:
         place = _skip_blank(text, place)
-        if not text.startswith(string, place):
-            return _NOT_YET if string.startswith(text[place : place + len(string)]) else _NO
-        place += len(string)
+        if piece == ANY_ID:
+            written = text[place : place + ID_LENGTH]
+            piece = (written if written.isalnum() else "").ljust(ID_LENGTH, "0")
+        if not text.startswith(piece, place):
+            return _NOT_YET if piece.startswith(text[place : place + len(piece)]) else _NO
+        place += len(piece)
     return place

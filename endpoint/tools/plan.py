@@ -1,10 +1,11 @@
 """What a request's `tools` and `tool_choice` mean for its prompt, its grammar and its reply."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
+from endpoint.decoding.task import Closing, Task
 from endpoint.errors import RequestError
-from endpoint.events import Event
 from endpoint.grammar.cache import SizedCache
 from endpoint.grammar.json_schema.compile import Schema
 from endpoint.grammar.vocabulary import Vocabulary
@@ -15,89 +16,100 @@ from endpoint.request.tools import Tools
 from endpoint.settings import Settings
 from endpoint.tools.arguments import Schemas
 from endpoint.tools.conversation import Conversation
-from endpoint.tools.forms import CLOSE_CALL, OPEN_CALL, PYTHON_TAG, Format, forms_of
-from endpoint.tools.grammar import call_grammar, text_grammar
+from endpoint.tools.endings import CallCloser, moves_of
+from endpoint.tools.formats import GENERIC, LLAMA, PYTHON_TAG, choose_format
+from endpoint.tools.forms import forms_of, markers_of
+from endpoint.tools.grammar import CallGrammar, text_grammar
 from endpoint.tools.parser import CallParser
 from endpoint.tools.stream import Translator
-
-
-def _unchanged(event: Event) -> list[Event]:
-    return [event]
+from endpoint.tools.writers import writer_for
 
 
 @dataclass(frozen=True)
 class ToolPlan:
-    prompt: Prompt
     # What to decode under, in place of the request's own constraint.
-    constraint: Constraint | None
-    # Give it every event of the request, in order and from one thread, and pass on what it returns.
-    translate: Callable[[Event], list[Event]] = _unchanged
+    constraint: Constraint
+    # Makes what turns the events of one decoder into text and calls. None if there can be no call.
+    new_translator: Callable[[], Translator] | None = None
+    # Ends the reply in time, if it has to be a call or a JSON value.
+    closer: Callable[[Task], Closing] | None = None
+    # The grammar begins with the header of the reply's message.
+    writes_header: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 class ToolUse:
     """Thread-safe."""
 
     def __init__(self, prompter: Prompter, vocabulary: Vocabulary, settings: Settings) -> None:
-        self._prompter, self._settings = prompter, settings
-        special = {vocabulary.pieces[token]: token for token in vocabulary.special - vocabulary.end_tokens}
-        self._spaced = vocabulary.strips_leading_space
-        chosen = settings.tool_format
+        self._prompter = prompter
+        self._settings = settings
         has_tag = PYTHON_TAG.encode() in vocabulary.pieces
-        self.format: Format = _detect(prompter.template_source, has_tag) if chosen == "auto" else chosen
-        markers = [PYTHON_TAG] if self.format == "llama3" else [OPEN_CALL, CLOSE_CALL]
-        self._tokens = {name: special[name.encode()] for name in markers if name.encode() in special}
+        self.format = choose_format(settings.tool_format, prompter.template_source, has_tag)
+        special = {vocabulary.pieces[token]: token for token in vocabulary.special - vocabulary.end_tokens}
+        markers = sorted(marker for marker in markers_of(self.format) if marker.encode() in special)
+        self._tokens = {marker: special[marker.encode()] for marker in markers}
+        self._writer = writer_for(self.format.notation, self._tokens)
         # Every turn of a conversation sends the same tools again.
         self._schemas = SizedCache[Schema](settings.grammar_cache_mb / 4)
         self._conversation = Conversation(prompter, self.format)
 
-    def prepare(self, request: Request) -> ToolPlan:
-        """Takes any request. One that has nothing to do with tools keeps its own prompt and constraint."""
-        tools = request.tools
-        if tools is not None and tools.choice != "none":
-            return self._plan_calls(request, tools)
+    def concerns(self, request: Request) -> bool:
+        """Whether the request offers tools, or its chat holds earlier calls or results."""
+        if request.tools is not None:
+            return True
         messages = self._prompter.messages(request) or ()
-        if any(message["role"] == "tool" or message.get("tool_calls") for message in messages):
-            prompt = self._conversation.build(request, messages, ())
-        else:
-            prompt = self._prompter.build(request)
-        if tools is None or request.constraint is not None:
-            return ToolPlan(prompt, request.constraint)
-        # The model is not shown the tools, but earlier calls may tempt it to write another.
-        constraint = Constraint("lark", text_grammar(forms_of(tools.offered, self.format)))
-        translator = Translator(lambda: CallParser((), _never), markers={}, spaced=self._spaced)
-        return ToolPlan(prompt, constraint, translator)
+        return any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
 
-    def _plan_calls(self, request: Request, tools: Tools) -> ToolPlan:
+    def prompt(self, request: Request) -> Prompt:
         messages = self._prompter.messages(request)
-        if messages is None:
+        offered = request.tools.offered if request.tools and request.tools.choice != "none" else ()
+        if messages is not None:
+            return self._conversation.build(request, messages, offered)
+        if offered:
             reason = 'need a chat and a chat template; send messages, or a string with template "chat"'
             raise RequestError("tools", reason)
-        prompt = self._conversation.build(request, messages, tools.offered)
-        schemas = Schemas(tools, request.constraint, self.format == "llama3", self._settings, self._schemas)
-        forms = forms_of([tool for tool in tools.offered if tool.name in schemas.arguments], self.format)
-        if schemas.answer:
+        return self._prompter.build(request)
+
+    def plan(self, request: Request, tools: Tools) -> ToolPlan:
+        if tools.choice != "none":
+            return self._plan_calls(request, tools)
+        if request.constraint is not None:
+            return ToolPlan(request.constraint)
+        # The model is not shown the tools, but earlier calls may tempt it to write another.
+        constraint = Constraint("lark", text_grammar(forms_of(tools.offered, self.format)))
+        no_schemas = self._compile(replace(tools, offered=()), None)
+        return ToolPlan(constraint, partial(Translator, lambda: CallParser(GENERIC, (), no_schemas), {}))
+
+    def _plan_calls(self, request: Request, tools: Tools) -> ToolPlan:
+        style = self.format
+        if style.headers and self._prompter.continues(request):
+            style = replace(style, headers=None)
+        schemas = self._compile(tools, request.constraint)
+        forms = forms_of([tool for tool in tools.offered if tools.permits(tool)], self.format)
+        if schemas.answer and not style.headers:
             # A call that starts as bare JSON could not be told from the answer.
             forms = [form for form in forms if form.marked]
         prose = tools.choice == "auto" and not schemas.answer
-        # Llama's format has one call, and a model that was not trained on calls repeats its first.
-        parallel = tools.parallel and tools.name is None and self.format == "hermes"
-        source = call_grammar(forms, schemas, self._tokens, parallel=parallel, prose=prose)
-        translator = Translator(
-            lambda: CallParser(forms, schemas.accepts, prose),
+        parallel = tools.parallel and tools.name is None and style.parallel
+        source = CallGrammar(style, forms, schemas, self._tokens).lark(parallel=parallel, prose=prose)
+
+        def accepts_text(text: str) -> bool:
+            return schemas.answer is not None and schemas.answer.accepts(text)
+
+        new_translator = partial(
+            Translator,
+            lambda: CallParser(style, forms, schemas, prose),
             markers={token: name for name, token in self._tokens.items()},
-            accepts_text=None if prose else schemas.answer.accepts if schemas.answer else _never,
-            spaced=self._spaced,
+            accepts_text=None if prose else accepts_text,
+        )
+        return ToolPlan(
+            constraint=Constraint("lark", source),
+            new_translator=new_translator,
+            closer=None if prose else partial(CallCloser, moves_of(style, schemas.required, self._tokens)),
+            writes_header=style.headers is not None,
             warnings=tuple(schemas.warnings),
         )
-        return ToolPlan(prompt, Constraint("lark", source), translator)
 
-
-def _never(*texts: str) -> bool:
-    return False
-
-
-def _detect(template: str, has_python_tag: bool) -> Format:
-    if OPEN_CALL in template:
-        return "hermes"
-    llama = any(sign in template for sign in ("<|start_header_id|>", "ipython", PYTHON_TAG))
-    return "llama3" if has_python_tag and llama else "generic"
+    def _compile(self, tools: Tools, answer: Constraint | None) -> Schemas:
+        return Schemas(tools, answer, self.format is LLAMA, self._writer, self._settings, self._schemas)

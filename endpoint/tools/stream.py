@@ -3,14 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from endpoint.events import Event, Finished, Started, Text, Token, ToolCall
+from endpoint.events import Event, Finished, Text, Token, ToolCall
 from endpoint.tools.parser import CallParser, Delta
 
 
 @dataclass
-class _Sample:
+class _Reading:
     parser: CallParser
-    drops_space: bool
     shown: list[str] = field(default_factory=list)
     # The bytes of tokens whose text has not come yet, because it may be the start of a stop string.
     awaited: bytes = b""
@@ -34,25 +33,20 @@ class _Sample:
 
 @dataclass
 class Translator:
-    """Holds one request's state."""
+    """Takes the events of one decoder, in order and from one thread, and returns those to pass on."""
 
     new_parser: Callable[[], CallParser]
     # The special tokens that are part of a call, by id.
     markers: Mapping[int, str]
-    # Whether the tokenizer starts a text with a space that is not part of it.
-    spaced: bool
     # Judges a reply without calls. None if any text will do.
     accepts_text: Callable[[str], bool] | None = None
-    warnings: tuple[str, ...] = ()
-    _samples: dict[int, _Sample] = field(default_factory=dict, init=False)
+    _samples: dict[int, _Reading] = field(default_factory=dict, init=False)
 
     def __call__(self, event: Event) -> list[Event]:
-        if isinstance(event, Started):
-            return [replace(event, warnings=event.warnings + self.warnings)]
         if not isinstance(event, Token | Text | Finished):
             return [event]
         if event.index not in self._samples:
-            self._samples[event.index] = _Sample(self.new_parser(), self.spaced)
+            self._samples[event.index] = _Reading(self.new_parser())
         sample = self._samples[event.index]
         if isinstance(event, Finished):
             return self._finish(self._samples.pop(event.index), event)
@@ -60,10 +54,7 @@ class Translator:
             sample.markers.append((len(sample.awaited), self.markers[event.token.id]))
         elif isinstance(event, Token) and not event.token.special:
             sample.awaited += event.token.piece
-        text = sample.with_markers(event.text)
-        if text and sample.drops_space:
-            text, sample.drops_space = text.removeprefix(" "), False
-        pieces = sample.parser.feed(text)
+        pieces = sample.parser.feed(sample.with_markers(event.text))
         events = _events(sample, event, pieces)
         if isinstance(event, Text):
             return events
@@ -71,13 +62,14 @@ class Translator:
             return [replace(event, text=events[0].text), *events[1:]]
         return [replace(event, text=""), *events]
 
-    def _finish(self, sample: _Sample, event: Finished) -> list[Event]:
+    def _finish(self, sample: _Reading, event: Finished) -> list[Event]:
         parser = sample.parser
         # A stop string removes what follows it, markers included.
         rest = sample.with_markers("", last=event.finish_reason != "stop_sequence")
         pieces = parser.feed(rest) + parser.finish(event.finish_reason == "eos_token")
         events = _events(sample, event, pieces)
-        text, valid = "".join(sample.shown), None
+        text = "".join(sample.shown)
+        valid = None
         if parser.failed or parser.calls:
             valid = not parser.failed and event.valid is not False
         elif self.accepts_text:
@@ -85,9 +77,10 @@ class Translator:
         return [*events, replace(event, generated_text=text, tool_calls=tuple(parser.calls), valid=valid)]
 
 
-def _events(sample: _Sample, source: Token | Text | Finished, pieces: list[str | Delta]) -> list[Event]:
+def _events(sample: _Reading, source: Token | Text | Finished, pieces: list[str | Delta]) -> list[Event]:
     events: list[Event] = []
-    item, index = source.item, source.index
+    item = source.item
+    index = source.index
     for piece in pieces:
         if isinstance(piece, Delta):
             events.append(

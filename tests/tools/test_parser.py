@@ -7,9 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endpoint.request.tools import Tool
+from endpoint.tools.formats import FORMATS
 from endpoint.tools.forms import forms_of
 from endpoint.tools.parser import CallParser, Delta
+from endpoint.tools.transcript import written_calls
 
+STYLES = {style.name: style for style in FORMATS}
 TOOLS = [Tool(name, "", None) for name in ("f", "fg", "brave_search", "code_interpreter")]
 FRAGMENTS = [
     *("<tool_call>", "</tool_call>", "<tool_", "<|python_tag|>", "<function=", "f>", "</function>", "<"),
@@ -29,15 +32,27 @@ json_values = st.recursive(
 )
 
 
-def is_object(name, text):
-    try:
-        return isinstance(json.loads(text), dict)
-    except ValueError:
-        return False
+class AnyObject:
+    """Schemas under which arguments named `text` are strings, and any others may be anything."""
+
+    def accepts(self, name, text):
+        try:
+            return isinstance(json.loads(text), dict)
+        except ValueError:
+            return False
+
+    def types_of(self, name):
+        return self
+
+    def only_text(self, name):
+        return name == "text"
+
+    def allows(self, name, value):
+        return True
 
 
 def parse(style, text, step, ended=True):
-    parser = CallParser(forms_of(TOOLS, style), is_object)
+    parser = CallParser(STYLES[style], forms_of(TOOLS, STYLES[style]), AnyObject())
     pieces = [
         piece for start in range(0, len(text), step) for piece in parser.feed(text[start : start + step])
     ]
@@ -86,3 +101,33 @@ def test_any_arguments_survive_and_no_prefix_is_a_call(style, form, arguments, s
 def test_a_wrong_call_is_text_and_a_failure(inside):
     text = f"<tool_call>{inside}</tool_call>"
     assert parse("hermes", text, 3) == (text, [], True)
+
+
+plain_text = st.text(st.sampled_from("ab \n\"'\\{}[](),:=<|é"), max_size=8)
+plain_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | plain_text.map("x".__add__),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["k", "k2"]), inner),
+    max_leaves=6,
+)
+
+
+def written(style, *functions):
+    return "".join(getattr(part, "text", part) for part in written_calls(STYLES[style], functions))
+
+
+@pytest.mark.parametrize("style", STYLES)
+@settings(max_examples=30)
+@given(plain_text, plain_values, st.integers(1, 9))
+def test_every_format_reads_back_what_it_writes(style, text, value, step):
+    arguments = {"text": text, "value": value}
+    reply = written(style, {"name": "fg", "arguments": arguments}, {"name": "f", "arguments": {}})
+    assert parse(style, reply, step) == ("", [("fg", arguments), ("f", {})], False)
+
+
+@pytest.mark.parametrize("style", ["xml", "glm", "gemma4", "lfm2", "mistral", "harmony"])
+def test_a_call_that_is_cut_off_anywhere_is_given_back_whole(style):
+    reply = written(style, {"name": "fg", "arguments": {"text": "a", "value": [1, {"k": "b"}]}})
+    # A call in a list is whole before the list is.
+    whole = reply.removesuffix("]<|tool_call_end|>")
+    for length in range(len(whole)):
+        assert parse(style, whole[:length], 2)[:2] == (whole[:length], [])

@@ -5,22 +5,16 @@ from functools import cache
 
 import numpy as np
 import pytest
-from transformers import LlamaConfig
+from tokenizers import decoders
 
 from endpoint.errors import RequestError
 from endpoint.events import Finished, Scored, Text, Token, ToolCall
-from endpoint.grammar import regex as regex_syntax
-from endpoint.grammar.grammar import GrammarCache
-from endpoint.grammar.vocabulary import Vocabulary
-from endpoint.prompt.prompt import Prompter
-from endpoint.request import Request
+from endpoint.grammar import regex
 from endpoint.request.constraint import parse_constraint
 from endpoint.request.messages import parse_messages
-from endpoint.request.tools import parse_tools
-from endpoint.settings import Settings
-from endpoint.tools import ToolUse
-from endpoint.tools import arguments as schemas
+from endpoint.tools import arguments as tool_arguments
 from tests import templates, tiny
+from tests.scripted import Scripted
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 20}}, "required": ["city"]}
 WEATHER = {"name": "weather", "description": "The weather now", "parameters": CITY}
@@ -56,27 +50,15 @@ TAGGED = ["generic", "hermes", "hermes-special"]
 
 
 @cache
-class Setup:
-    def __init__(self, style, **options):
-        self.tokenizer, settings = TOKENIZERS[style](), Settings(**options)
-        size = len(self.tokenizer)
-        self.vocabulary = Vocabulary(self.tokenizer, size, [self.tokenizer.eos_token_id])
-        self.grammars = GrammarCache(self.vocabulary, settings)
-        self.prompter = Prompter(self.tokenizer, None, LlamaConfig(vocab_size=size), settings)
-        self.use = ToolUse(self.prompter, self.vocabulary, settings)
+class Setup(Scripted):
+    def __init__(self, style, **settings):
+        super().__init__(TOKENIZERS[style](), **settings)
 
-    def plan(self, choice="auto", tools=TOOLS, parallel=True, messages=None, grammar=None):
-        prompt = parse_messages(messages) if messages else "hi"
-        tools = parse_tools(tools, choice, parallel)
-        return self.use.prepare(Request(prompt, tools=tools, constraint=parse_constraint(grammar)))
+    def plan(self, choice="auto", tools=TOOLS, messages=None, **options):
+        return self.prepare(messages or "hi", tools, choice, **options)
 
     def allows(self, reply, **options):
-        matcher = self.grammars.get(self.plan(**options).constraint).matcher()
-        for token in self.tokenizer.encode(reply, add_special_tokens=False):
-            if not matcher.allowed()[token]:
-                return False
-            matcher.consume(token)
-        return matcher.complete
+        return super().allows(reply, **{"tools": TOOLS} | options)
 
     def token(self, token, text=None):
         piece, special = self.vocabulary.pieces[token], token in self.vocabulary.special
@@ -92,7 +74,8 @@ class Setup:
 def translated(plan, events, reason="eos_token", valid=True):
     """Also checks that the stream adds up to the result."""
     last = Finished(index=0, generated_text="", finish_reason=reason, generated_tokens=0, valid=valid)
-    *stream, finished = [out for event in [*events, last] for out in plan.translate(event)]
+    translate = plan.tools.new_translator()
+    *stream, finished = [out for event in [*events, last] for out in translate(event)]
     assert sum(isinstance(e, Token) for e in stream) == sum(isinstance(e, Token) for e in events)
     assert "".join(e.text for e in stream if isinstance(e, Token | Text)) == finished.generated_text
     deltas = [event for event in stream if isinstance(event, ToolCall)]
@@ -114,8 +97,8 @@ def summary(finished):
 
 @pytest.mark.parametrize("style", TOKENIZERS)
 def test_the_format_comes_from_the_template_unless_it_is_set(style):
-    assert Setup(style).use.format == style.partition("-")[0]
-    assert Setup(style, tool_format="generic").use.format == "generic"
+    assert Setup(style).preparer.info()["tool_format"] == style.partition("-")[0]
+    assert Setup(style, tool_format="generic").preparer.info()["tool_format"] == "generic"
 
 
 @pytest.mark.parametrize("style", TOKENIZERS)
@@ -197,12 +180,15 @@ def test_a_call_that_breaks_the_schema_is_never_good_even_without_the_grammar():
     assert summary(translated(setup.plan(), events)) == (reply, [], False)
 
 
-@pytest.mark.parametrize("choice", ["auto", "none"])
-def test_sentencepiece_s_first_space_is_not_part_of_the_answer(choice, monkeypatch):
-    setup = Setup("generic")
-    monkeypatch.setattr(setup.vocabulary, "strips_leading_space", True)
-    monkeypatch.setattr(setup, "use", ToolUse(setup.prompter, setup.vocabulary, Settings()))
-    assert setup.read(" hello world", choice=choice).generated_text == "hello world"
+@pytest.mark.parametrize("choice", ["auto", "none", "required"])
+def test_sentencepiece_s_first_space_is_not_part_of_the_answer(choice):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1)])
+    script = f" {CALL}" if choice == "required" else " hello world"
+    (sample,) = Scripted(tokenizer).reply(script, tools=TOOLS, choice=choice).samples
+    assert sample.tokens[0].token.piece.startswith(b" ")
+    expected = ("", 1) if choice == "required" else ("hello world", 0)
+    assert (sample.finished.generated_text, len(sample.finished.tool_calls)) == expected
 
 
 @pytest.mark.parametrize("style", TAGGED)
@@ -228,7 +214,7 @@ def test_a_json_grammar_applies_to_the_text_answer(style):
     assert summary(setup.read(OSLO, grammar=grammar)) == (OSLO, [], True)
     assert not setup.allows("Hello", grammar=grammar)
     assert not setup.allows(OSLO, grammar=grammar, choice="required")
-    assert setup.plan("none", grammar=grammar).constraint == parse_constraint(grammar)
+    assert setup.plan("none", grammar=grammar).request.constraint == parse_constraint(grammar)
 
 
 def test_a_marker_inside_a_json_answer_is_text():
@@ -242,7 +228,7 @@ def test_every_finished_walk_through_the_grammar_is_a_good_call(style):
     ascii_only = np.array([piece.isascii() for piece in setup.vocabulary.pieces])
     for _ in range(15):
         plan = setup.plan("required", tools=[*TOOLS, {"name": "wolfram_alpha"}], parallel=False)
-        matcher, events = setup.grammars.get(plan.constraint).matcher(), []
+        matcher, events = plan.task.grammar.matcher(), []
         while not matcher.complete:
             token = int(random.choice(np.flatnonzero(matcher.allowed() & ascii_only)))
             matcher.consume(token)
@@ -256,7 +242,7 @@ def test_what_cannot_go_with_tools_is_refused():
     with pytest.raises(RequestError, match="grammar: only a JSON schema"):
         setup.plan(grammar='root ::= "a"')
     with pytest.raises(RequestError, match="tools: need a chat"):
-        setup.use.prepare(Request("hi", template="raw", tools=parse_tools(TOOLS)))
+        setup.plan(template="raw")
     with pytest.raises(RequestError, match=r"tools\[1\].parameters: must describe an object"):
         setup.plan(tools=[WEATHER, {"name": "f", "parameters": {"type": "string"}}])
 
@@ -303,9 +289,9 @@ def test_the_generic_format_keeps_turns_alternating_and_results_as_text():
 
 def test_tools_that_are_sent_again_are_not_translated_again(monkeypatch):
     setup = Setup("generic")
-    first = setup.plan().constraint
-    monkeypatch.setattr(schemas, "Schema", None)
-    assert setup.plan().constraint == first
+    first = setup.plan().request.constraint
+    monkeypatch.setattr(tool_arguments, "Schema", None)
+    assert setup.plan().request.constraint == first
 
 
 def test_a_format_is_read_once_however_many_tools_use_it(monkeypatch):
@@ -315,7 +301,7 @@ def test_a_format_is_read_once_however_many_tools_use_it(monkeypatch):
 
     setup, tools = Setup("generic"), [tool(number) for number in range(4)]
     setup.plan(tools=tools[:1])
-    monkeypatch.setattr(regex_syntax, "_Parser", None)
+    monkeypatch.setattr(regex, "_Parser", None)
     for link, valid in (("https://a.org/b", True), ("a b", False)):
         call = f'<tool_call>{{"name": "f3", "arguments": {{"link3": "{link}"}}}}</tool_call>'
         assert setup.allows(call, tools=tools) == valid

@@ -1,0 +1,142 @@
+"""Closing a call that must be made before its token budget runs out."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from endpoint.decoding.closing import Closer
+from endpoint.decoding.protocol import Decoder
+from endpoint.decoding.questions import Pause
+from endpoint.decoding.task import Task
+from endpoint.grammar.matcher import Matcher
+from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.tools.formats import CallFormat
+from endpoint.tools.forms import pieces_of
+from endpoint.tools.notations import Bracketed, Tagged
+
+# An ending with more bytes than this for each token left is not going to fit.
+_BYTES_PER_TOKEN = 16
+_MOVES_BETWEEN_PAUSES = 24
+# The bytes that begin the shortest values come first, and whitespace and escapes last of all.
+_LIKED = b':,"nN0123456789[{fF@.-/'
+_DISLIKED = b" \t\r\n\\"
+# A byte that was taken this often in a row gives way to others, to get out of a loop in a pattern.
+_PATIENCE = 4
+
+
+@dataclass(frozen=True)
+class Moves:
+    """The texts that bring a call of some format closer to its end."""
+
+    string_ends: tuple[bytes, ...]
+    key_end: bytes
+    closers: tuple[bytes, ...]
+    # For each tool, how each key that it requires is written.
+    required_keys: Mapping[bytes, tuple[bytes, ...]]
+    # The markers that are special tokens.
+    tokens: Mapping[bytes, int]
+
+
+def moves_of(style: CallFormat, required: Mapping[str, list[str]], tokens: Mapping[str, int]) -> Moves:
+    notation = style.notation
+    string_ends = ['"']
+    key_end = '"'
+    key_forms = ['"%s":']
+    if isinstance(notation, Tagged):
+        string_ends += [notation.padding + notation.value_close, notation.value_close]
+        key_end = notation.key_close
+        key_forms.append(f"{notation.key_open}%s{notation.key_close}")
+    elif isinstance(notation, Bracketed):
+        string_ends = [notation.quote] if notation.quote else ['"', "'"]
+        key_end = notation.assign
+        key_forms.append(f"%s{notation.assign}")
+    closers = ["}", "]", ")", *pieces_of(style.calls[0].rpartition("ARGS")[2])]
+    if style.listing:
+        closers += pieces_of(style.listing[2])
+    required_keys = {
+        tool.encode(): tuple((form % key).encode() for key in keys for form in key_forms)
+        for tool, keys in required.items()
+    }
+    return Moves(
+        string_ends=tuple(end.encode() for end in string_ends),
+        key_end=key_end.encode(),
+        closers=tuple(closer.encode() for closer in closers),
+        required_keys=required_keys,
+        tokens={marker.encode(): token for marker, token in tokens.items()},
+    )
+
+
+class CallCloser(Closer):
+    def __init__(self, moves: Moves, task: Task) -> None:
+        super().__init__(task)
+        self._moves = moves
+        self._bytes = ByteView.of(task.vocabulary)
+
+    def ending(
+        self, matcher: Matcher, data: bytes, piece: bytes, room: int
+    ) -> Decoder[tuple[int, ...] | None]:
+        """Takes the move that closes most, again and again. Short, though not always the shortest."""
+        probe = matcher.copy()
+        found = b""
+        taken = Counter[bytes]()
+        while not probe.complete:
+            move = self._next_move(probe, data + piece + found, taken)
+            if move is None or len(found) > _BYTES_PER_TOKEN * room:
+                return None
+            if not all(takes(probe, self._bytes.token.get(byte, -1)) for byte in move):
+                return None
+            found += move
+            taken[move] += 1
+            if taken.total() % _MOVES_BETWEEN_PAUSES == 0:
+                yield (Pause(path=self._here),)
+        tokens = self._spell(found, matcher.copy())
+        return tokens if tokens is not None and len(tokens) <= room else None
+
+    def _next_move(self, matcher: Matcher, written: bytes, taken: Counter[bytes]) -> bytes | None:
+        allows = matcher.allows_text
+        for end in self._string_ends(written):
+            # Where any text may follow it, it has opened a string, or is a part of one.
+            if allows(end) and not allows(end + b"~"):
+                return end
+        # Only a key or a string may go on with either bracket.
+        if allows(b"}") and allows(b"]"):
+            move = b" " if allows(b"<") else self._moves.key_end
+            if allows(move):
+                return move
+        unwritten = (key for key in self._required_keys(written) if not taken[key])
+        if move := next(filter(allows, (*self._moves.closers, *unwritten)), b""):
+            return move
+        options = [bytes([byte]) for byte in self._bytes.among(matcher.allowed())]
+        return min(options, key=lambda byte: _rank(byte, written), default=None)
+
+    def _string_ends(self, written: bytes) -> Iterator[bytes]:
+        """The rest of an end that the model has begun, and then the whole ones."""
+        for end in self._moves.string_ends:
+            yield from (end[done:] for done in range(1, len(end)) if written.endswith(end[:done]))
+        yield from self._moves.string_ends
+
+    def _required_keys(self, written: bytes) -> tuple[bytes, ...]:
+        """Those of the tool that was named last."""
+        keys = self._moves.required_keys
+        return keys[max(keys, key=lambda tool: (written.rfind(tool), len(tool)))]
+
+    def _spell(self, text: bytes, matcher: Matcher) -> tuple[int, ...] | None:
+        """`text` with each marker as its special token, wherever the grammar takes that."""
+        special = self._moves.tokens
+        pattern = b"(%s)" % b"|".join(map(re.escape, special))
+        tokens: list[int] = []
+        for part in re.split(pattern, text) if special else [text]:
+            if part in special and takes(matcher, special[part]):
+                tokens.append(special[part])
+                continue
+            spelled = fewest_tokens(self._task.vocabulary, part)
+            if spelled is None or not all(takes(matcher, token) for token in spelled):
+                return None
+            tokens += spelled
+        return tuple(tokens) if matcher.complete else None
+
+
+def _rank(byte: bytes, written: bytes) -> tuple[bool, bool, int]:
+    liking = _LIKED.index(byte) if byte in _LIKED else len(_LIKED) + byte[0]
+    return byte in _DISLIKED, written.endswith(byte * _PATIENCE), liking

@@ -34,7 +34,6 @@ from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
 from endpoint.runners.cpu.linear import pack_model
 from endpoint.settings import VALIDATION_WORKERS, Settings
-from endpoint.tools import ToolUse
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -65,11 +64,12 @@ class Service:
         self.settings = settings
         self.loaded, self._packed_layers = _load(path, settings)
         loaded = self.loaded
-        self.prompter = Prompter(loaded.tokenizer, loaded.processor, loaded.model.config, settings)
+        self.prompter = Prompter(
+            loaded.tokenizer, loaded.processor, loaded.model.config, settings, loaded.facts.get("images_need")
+        )
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
         self.grammars = GrammarCache(self.vocabulary, settings)
         ids_by_piece(self.vocabulary)  # Built now, or the first request to need it would stall the others.
-        self.tool_use = ToolUse(self.prompter, self.vocabulary, settings)
         self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
         pictured = self.prompter.probe()
         self._engine = Engine(
@@ -87,7 +87,7 @@ class Service:
             slots=self._engine.backend.stats()["slots_total"],
             overlaps=self._engine.backend.overlaps,
         )
-        self.preparer = Preparer(loaded, settings, self.vocabulary, self.grammars, self.tool_use, capacity)
+        self.preparer = Preparer(loaded, settings, self.vocabulary, self.grammars, self.prompter, capacity)
 
     @property
     def healthy(self) -> bool:
@@ -144,7 +144,7 @@ class Service:
 
     def setup_of(self, request: Request) -> Setup:
         """Everything that the distribution of this request's samples depends on."""
-        prepared = self._prepare(request)
+        prepared = self._prepare(request).for_saved_trie()
         if prepared.task.alignment == "mask":
             raise RequestError("alignment", "mask learns nothing that could be kept; use asap, exact or smc")
         with self.loaded.adapters.lease(request.adapter) as lease:
@@ -168,6 +168,7 @@ class Service:
             **self.loaded.facts,
             **self.loaded.adapters.info(),
             "takes_images": self.loaded.processor is not None,
+            **self.preparer.info(),
             **self._engine.backend.info(),
             "packed_layers": self._packed_layers,
             "max_input_tokens": self.context_length - 1,
@@ -199,6 +200,8 @@ class Service:
         return self.preparer.prepare(request)
 
     def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None) -> Job:
+        if trie is not None:
+            prepared = prepared.for_saved_trie()
         seconds = prepared.request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
         task = replace(prepared.task, deadline=time.monotonic() + seconds)
 
@@ -206,13 +209,9 @@ class Service:
             with self._trie_for(prepared, task, lease, trie) as learned:
                 yield from answer(prepared.request, task, learned, emit)
 
-        def translated(event: Event) -> None:
-            for each in prepared.translate(event):
-                emit(each)
-
         def decoder() -> Decoder[None]:
-            translated((yield from _started(prepared, task, lease)))
-            yield from answer_with_trie(task, translated)
+            emit((yield from _started(prepared, task, lease)))
+            yield from prepared.decode(task, answer_with_trie, emit)
 
         def fail(error: Exception) -> None:
             try:
@@ -264,7 +263,7 @@ def _started(prepared: Prepared, task: Task, lease: Lease) -> Decoder[Started]:
         prompt_tokens=len(task.prompt),
         seed=task.seed if task.sampling.do_sample else None,
         prefill=prefill,
-        warnings=task.grammar.warnings if task.grammar else (),
+        warnings=prepared.warnings,
         adapter=lease.name,
         fingerprint=lease.fingerprint,
     )

@@ -19,6 +19,21 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS_FILE = "endpoint.toml"
 # The threads on which the server checks requests and compiles their grammars.
 VALIDATION_WORKERS = 8
+ToolFormat = Literal[
+    "auto",
+    "xml",
+    "glm",
+    "hermes",
+    "gemma4",
+    "harmony",
+    "mistral",
+    "mistral_list",
+    "deepseek_v3",
+    "deepseek_v31",
+    "lfm2",
+    "llama3",
+    "generic",
+]
 ResponseStyle = Literal["generated_text", "strings", "prediction"]
 # These are never shown, and never written into a folder that is to be uploaded.
 SECRETS = ("api_key", "admin_key")
@@ -61,7 +76,7 @@ class Settings:
     max_time: float = 30.0
     json_whitespace: int = 20
     image_splitting: bool = True
-    tool_format: Literal["auto", "hermes", "llama3", "generic"] = "auto"
+    tool_format: ToolFormat = "auto"
 
     # Ceilings on requests
     max_new_tokens_limit: int | None = None

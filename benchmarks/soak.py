@@ -1,6 +1,7 @@
 """Many clients, mixed requests and failing steps, against a tiny model on loopback.
 
     python -m benchmarks.soak
+    python -m benchmarks.soak --requests 100000 --mix long
 
 The faults come from PyTorch hooks that this script puts on the loaded model. A prompt with a poisoned token
 must fail, and no other request may notice. Exits with 1, and says why, if anything is amiss.
@@ -17,18 +18,20 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 import torch
 
-from benchmarks.traffic import POISONS, Traffic
+from benchmarks.traffic import ADMIN_KEY, MIXES, POISONS, VERSIONS, Traffic
 from endpoint.events import Ended, Failed
 from tests import tiny
-from tests.server import running
+from tests.server import models, running
 
 # Small, so that every cache is full and evicting before the warm-up is over.
 SETTINGS = {"cache_tokens": 1024, "grammar_cache_mb": 1, "trie_cache_mb": 0.25, "max_queue": 48}
-ROUNDS, WARM_UP_ROUNDS = 10, 2
+ROUNDS = 10
+WARM_UP_ROUNDS = 2
 ALLOWED_GROWTH = 0.03
 
 
@@ -48,15 +51,20 @@ class Report:
         ]
 
 
-def save_model(folder: str) -> str:
-    tokenizer = tiny.make_tokenizer()
+def save_model(folder: Path) -> str:
+    """With the versions of an adapter beside it. It thinks when it is asked to."""
+    tokenizer = tiny.make_tokenizer(tiny.CHATML + "{{ '<think>\n' if enable_thinking is true }}")
     tokenizer.add_tokens(list(POISONS), special_tokens=True)
-    return tiny.save(folder, tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    for seed, version in enumerate(VERSIONS, 1):
+        models.save_adapter(folder / version, tiny.make_model(vocab_size=len(tokenizer)), seed)
+    return tiny.save(folder / "model", tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
 
 
 def inject_faults(service, injected: Counter, seed: int) -> None:
     """Passes fail at their very end, when their keys and values have already been written."""
-    model, chance = service.loaded.model, random.Random(seed)
+    model = service.loaded.model
+    chance = random.Random(seed)
     poisons = error, memory, nan = service.loaded.tokenizer.convert_tokens_to_ids(list(POISONS))
     latest = {}
 
@@ -83,7 +91,8 @@ def inject_faults(service, injected: Counter, seed: int) -> None:
 
 def watch_endings(service) -> list[list[str]]:
     """For each request that the service accepts: its last event, and whatever came after that."""
-    endings, start = [], service.start
+    endings = []
+    start = service.start
 
     def watched(requests, deliver):
         own = [[] for _ in requests]
@@ -120,15 +129,18 @@ def leftovers(server, endings: list[list[str]]) -> list[str]:
     return [f"{name}: {count}" for name, count in found.items() if count]
 
 
-def soak(requests: int, clients: int, seed: int = 0, rounds: int = ROUNDS) -> Report:
+def soak(requests: int, clients: int, seed: int = 0, rounds: int = ROUNDS, mix: str = "even") -> Report:
     report = Report()
     with (
         tempfile.TemporaryDirectory() as folder,
-        running.serve(save_model(folder), **SETTINGS) as server,
+        running.serve(
+            save_model(Path(folder)), adapter_folder=folder, admin_key=ADMIN_KEY, **SETTINGS
+        ) as server,
         ThreadPoolExecutor(clients) as threads,
     ):
         inject_faults(server.service, report.injected, seed)
-        endings, traffic = watch_endings(server.service), Traffic(server, seed)
+        endings = watch_endings(server.service)
+        traffic = Traffic(server, seed, mix)
         for part in range(rounds):
             for outcome, problem in threads.map(traffic.one, range(part, requests, rounds)):
                 report.outcomes[outcome] += 1
@@ -150,10 +162,11 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mix", choices=MIXES, default="even", help="long makes costly requests rarer")
     args = parser.parse_args()
     logging.getLogger("endpoint").setLevel(logging.CRITICAL)  # Each injected fault would log a traceback.
     began = time.perf_counter()
-    report = soak(args.requests, args.clients, args.seed)
+    report = soak(args.requests, args.clients, args.seed, mix=args.mix)
     report.problems += report.memory_problems()
     print(json.dumps(vars(report) | {"seconds": round(time.perf_counter() - began)}, indent=1))
     return bool(report.problems)

@@ -19,8 +19,8 @@ from endpoint.server.loader import Loader, Ready
 from endpoint.settings import Settings
 from endpoint.values import shown
 
-# A plain response class keeps FastAPI from describing every reply as JSON of any shape.
-router = APIRouter(default_response_class=Response)
+# Without these, FastAPI would describe each reply as JSON of any shape, and add errors that we never send.
+router = APIRouter(default_response_class=Response, responses={"default": {"description": "An error"}})
 
 
 def _loader(request: Request) -> Loader:

@@ -33,11 +33,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=120, pause=0.1):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        time.sleep(pause)
 
 
 @contextmanager
@@ -104,9 +104,43 @@ def check_affinity(port):
     assert len(set(homes.values())) == 2
 
 
+def change_adapter(port, action, name, path=None):
+    body = {"lora_name": name, "lora_path": path}
+    with posted(port, body, f"/v1/{action}_lora_adapter", authorization="Bearer admin") as response:
+        return response.status, json.load(response)
+
+
+def weights_by_replica(port, model):
+    """The digest of the weights that answer to `model` on each replica, or the status of its refusal."""
+    found = {}
+    for prompt in PROMPTS:
+        with posted(port, {"prompt": prompt, "model": model, "max_tokens": 1}, "/v1/completions") as response:
+            found[response.headers["x-replica"]] = json.load(response).get(
+                "system_fingerprint", response.status
+            )
+    return found
+
+
+def check_adapter_changes(port):
+    """Returns the digest of the adapter "live". The adapter "gone" has been unloaded."""
+    replicas = weights_by_replica(port, "base").keys()
+    assert len(replicas) == 2
+    for name, path in (("gone", "sql"), ("live", "poems")):
+        status, reply = change_adapter(port, "load", name, path)
+        assert status == 200, reply
+        # The same replicas, so none was restarted for it.
+        assert weights_by_replica(port, name) == dict.fromkeys(replicas, reply["fingerprint"])
+    assert change_adapter(port, "load", "live", "model")[0] == 400
+    assert change_adapter(port, "unload", "gone")[0] == 200
+    assert weights_by_replica(port, "gone") == dict.fromkeys(replicas, 404)
+    return reply["fingerprint"]
+
+
 def two_replicas(folder):
     port = free_port()
-    with serving(folder, port, "--replicas", "2") as server:
+    admin = ("--adapter-folder", os.path.dirname(folder), "--admin-key", "admin")
+    with serving(folder, port, "--replicas", "2", *admin) as server:
+        fingerprint = check_adapter_changes(port)
         check_affinity(port)
         with posted(
             port, {"messages": [{"role": "user", "content": "hi"}], **BITS}, "/v1/chat/completions"
@@ -136,6 +170,11 @@ def two_replicas(folder):
         for prompt in PROMPTS:
             replica, text = stream(port, prompt, BITS)
             assert replica != dead and re.fullmatch("[01]{5}", text)
+
+        # The replica that takes its place starts with the changes.
+        until(lambda: len(weights_by_replica(port, "base")) == 2, 240, pause=2)
+        assert list(weights_by_replica(port, "live").values()) == [fingerprint] * 2
+        assert list(weights_by_replica(port, "gone").values()) == [404] * 2
     assert server.returncode == 0
 
 

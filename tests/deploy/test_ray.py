@@ -11,6 +11,7 @@ import pytest
 from endpoint.affinity import affinity_key
 from endpoint.cli import main
 from tests.deploy.needs import require
+from tests.server import models
 
 
 def isolation():
@@ -25,10 +26,12 @@ slow = pytest.mark.skipif(not os.environ.get("SLOW_TESTS"), reason="takes a minu
 
 
 @pytest.mark.parametrize("scenario", ["two_replicas", pytest.param("existing_cluster", marks=slow)])
-def test_replicas(scenario, tiny_folder):
+def test_replicas(scenario, tmp_path):
     require(find_spec("ray"), "the ray extra")
-    prefix, program = isolation(), Path(__file__).with_name("replicas.py")
-    done = subprocess.run([*prefix, sys.executable, program, scenario, tiny_folder, str(bool(prefix))])
+    folder, _ = models.with_adapters(tmp_path)
+    prefix = isolation()
+    program = Path(__file__).with_name("replicas.py")
+    done = subprocess.run([*prefix, sys.executable, program, scenario, folder, str(bool(prefix))])
     assert done.returncode == 0
 
 

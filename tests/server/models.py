@@ -37,14 +37,17 @@ _SCRIPTS = [
 ]
 
 
+def save_adapter(folder, model, seed):
+    torch.manual_seed(seed)
+    config = LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    get_peft_model(model, config).save_pretrained(folder)
+    return str(folder)
+
+
 def with_adapters(folder):
     adapters = {}
     for seed, name in enumerate(("sql", "poems"), 1):
-        model = tiny.make_model()
-        torch.manual_seed(seed)
-        config = LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
-        get_peft_model(model, config).save_pretrained(folder / name)
-        adapters[name] = str(folder / name)
+        adapters[name] = save_adapter(folder / name, tiny.make_model(), seed)
     return tiny.save(folder / "model"), adapters
 
 

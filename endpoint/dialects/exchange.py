@@ -114,8 +114,6 @@ class Exchange:
     streamer: Streamer | None = None
     # The client's own names for the fields that the service's errors may blame.
     field_names: Mapping[str, str] = field(default_factory=dict)
-    # Tokens that end a sample although the model's configuration does not say so.
-    end_tokens: frozenset[int] = frozenset()
     # The event for a fault in a stream that has begun, if that is not the protocol's usual error body.
     stream_error: Callable[[Fault], Json] | None = None
 

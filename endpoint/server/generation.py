@@ -12,7 +12,6 @@ from starlette.types import Receive, Scope, Send
 from endpoint.dialects.exchange import Deployment, Exchange, Fault, Json, Streamer, Wire
 from endpoint.events import Ended, Event, Failed, Started, collect
 from endpoint.server.body import parse_body, read_body
-from endpoint.server.cutoff import Cutoff
 from endpoint.server.faults import describe, encode, fault_response
 from endpoint.server.loader import Loader, Ready
 from endpoint.server.metrics import Metrics
@@ -108,9 +107,7 @@ class Generation(Response):
             payload = parse_body(body, self._loader.settings)
             exchange = self._exchange = self._parse(payload, ready.deployment)
             relay.eager = exchange.streamer is not None
-            extra_ends = exchange.end_tokens - ready.deployment.end_tokens
-            sink = Cutoff(exchange.requests, extra_ends, deliver) if extra_ends else deliver
-            relay.attach(ready.start(exchange.requests, sink))
+            relay.attach(ready.start(exchange.requests, deliver))
             tally.submitted = time.perf_counter()
         except Exception as error:
             relay.deliver(Failed(error=error))

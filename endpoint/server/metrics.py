@@ -12,12 +12,23 @@ from endpoint.events import Event, Finished, Started, Token
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
 _TOKENS = tuple(2**power for power in range(18))
-_VALIDITY = {True: "true", False: "false", None: "unchecked"}
+_LABELS = {True: "true", False: "false", None: "unchecked"}
 _GAUGES = {
     "tgi_queue_size": ("queued", "Sequences waiting to run"),
     "tgi_batch_current_size": ("running", "Sequences running"),
     "endpoint_cache_slots_used": ("slots_used", "Tokens in the key/value cache"),
     "endpoint_cache_slots_total": ("slots_total", "Tokens that the key/value cache can hold"),
+}
+_COUNTERS = {
+    "endpoint_forward_passes": ("forward_passes", "Steps of the model"),
+    "endpoint_prompt_tokens": ("prompt_tokens", "Tokens in the prompts that were started"),
+    "endpoint_computed_tokens": ("computed_tokens", "Tokens that went through the model"),
+    "endpoint_prefix_hit_tokens": ("reused_tokens", "Tokens that were found in the key/value cache instead"),
+    "endpoint_drafted_tokens": ("drafted_tokens", "Tokens that were proposed ahead of the model"),
+    "endpoint_accepted_draft_tokens": (
+        "accepted_draft_tokens",
+        "Those of them that the model went on to choose",
+    ),
 }
 
 
@@ -31,8 +42,7 @@ class Tally:
         self.prompt_tokens = 0
         self.generated_tokens = 0
         self.started: Started | None = None
-        # For each finished sample, its finish reason and whether it is valid.
-        self.endings: list[tuple[str, bool | None]] = []
+        self.finished: list[Finished] = []
         self._observe_gap = observe_gap
         self._last_tokens: dict[tuple[int, int], float] = {}
 
@@ -49,11 +59,11 @@ class Tally:
             self.prompt_tokens += event.prompt_tokens
         elif isinstance(event, Finished):
             self.generated_tokens += event.generated_tokens
-            self.endings.append((event.finish_reason, event.valid))
+            self.finished.append(event)
 
     def figures(self, outcome: str) -> dict[str, object]:
         """For the request's line in the log."""
-        verdicts = [valid for _, valid in self.endings if valid is not None]
+        verdicts = [sample.valid for sample in self.finished if sample.valid is not None]
         figures: dict[str, object] = {
             "outcome": "invalid" if outcome == "ok" and not all(verdicts) else outcome,
             "prompt_tokens": self.prompt_tokens,
@@ -64,10 +74,10 @@ class Tally:
         if self.started is not None:
             figures["adapter"] = self.started.adapter
             figures["weights"] = self.started.fingerprint[:12]
-        if self.endings:
-            figures["finish_reason"] = ",".join(sorted({reason for reason, _ in self.endings}))
+        if self.finished:
+            figures["finish_reason"] = ",".join(sorted({sample.finish_reason for sample in self.finished}))
         if verdicts:
-            figures["valid"] = _VALIDITY[all(verdicts)]
+            figures["valid"] = _LABELS[all(verdicts)]
         return figures
 
     def answered_by(self) -> dict[str, str]:
@@ -106,9 +116,8 @@ class _EngineCollector(Collector):
         stats = self._stats()
         for name, (key, meaning) in _GAUGES.items():
             yield GaugeMetricFamily(name, meaning, stats.get(key, 0))
-        yield CounterMetricFamily(
-            "endpoint_forward_passes", "Steps of the model", stats.get("forward_passes", 0)
-        )
+        for name, (key, meaning) in _COUNTERS.items():
+            yield CounterMetricFamily(name, meaning, stats.get(key, 0))
 
 
 class Metrics:
@@ -136,6 +145,15 @@ class Metrics:
         self._replies = Counter(
             "endpoint_replies", "Finished samples", ["adapter", "finish_reason", "valid"], registry=registry
         )
+        self._aligned = Counter(
+            "endpoint_aligned_samples",
+            "Samples of the aligned methods",
+            ["method", "exact"],
+            registry=registry,
+        )
+        self._attempts = Counter(
+            "endpoint_aligned_attempts", "Attempts or particles spent on them", ["method"], registry=registry
+        )
         self._first_token = Histogram(
             "endpoint_time_to_first_token_seconds",
             "Seconds from a request's arrival to its first token",
@@ -157,8 +175,8 @@ class Metrics:
         if tally.first_token is not None:
             self._first_token.observe(tally.first_token - tally.began)
         if tally.started is not None:
-            for finish_reason, valid in tally.endings:
-                self._replies.labels(tally.started.adapter, finish_reason, _VALIDITY[valid]).inc()
+            for sample in tally.finished:
+                self._count(tally.started.adapter, sample)
         if outcome != "ok":
             self._failures.labels(outcome).inc()
             return
@@ -167,6 +185,12 @@ class Metrics:
         self._output.observe(tally.generated_tokens)
         for name, value in tally.seconds().items():
             self._times[name].observe(value)
+
+    def _count(self, adapter: str, sample: Finished) -> None:
+        self._replies.labels(adapter, sample.finish_reason, _LABELS[sample.valid]).inc()
+        if aligned := sample.alignment:
+            self._aligned.labels(aligned.method, _LABELS[aligned.exact]).inc()
+            self._attempts.labels(aligned.method).inc(aligned.attempts)
 
     def render(self) -> bytes:
         # TGI's counters lack the suffix that the library insists on.

@@ -49,6 +49,40 @@ def test_the_first_token_and_each_gap_are_timed(tiny, logged):
     assert [tiny.metric(name) for name in names] == [first + 1, gaps + 2 * 4]
 
 
+def growth(server, names, action):
+    before = [server.metric(name) for name in names]
+    result = action()
+    return result, [server.metric(name) - count for name, count in zip(names, before, strict=True)]
+
+
+def test_a_repeated_prompt_counts_as_prefix_hits(tiny, logged):
+    names = ("endpoint_prompt_tokens_total", "endpoint_prefix_hit_tokens_total")
+    body = {"prompt": list(range(300, 100, -1)), "max_tokens": 1}
+    assert growth(tiny, names, lambda: logged("/v1/completions", body))[1] == [200, 0]
+    _, (prompt, hits) = growth(tiny, names, lambda: logged("/v1/completions", body))
+    assert prompt == 200 and 180 < hits < 200
+
+
+def test_drafts_and_their_acceptance_are_counted(scripted):
+    """The model writes x for ever, and the prompt suggests that a y follows soon."""
+    names = ("endpoint_drafted_tokens_total", "endpoint_accepted_draft_tokens_total")
+    _, (drafted, accepted) = growth(
+        scripted, names, lambda: scripted.complete("axxxxxyzzzzaxxx", max_tokens=40)
+    )
+    assert drafted > accepted > 0
+
+
+def test_the_acceptance_of_exact_is_counted(tiny, logged):
+    names = (
+        'endpoint_aligned_samples_total{exact="true",method="exact"}',
+        'endpoint_aligned_attempts_total{method="exact"}',
+    )
+    body = {"inputs": "a", "grammar": "root ::= [01] [01]", "alignment": "exact", "n": 3, "seed": 1}
+    _, counted = growth(tiny, names, lambda: logged("/", body))
+    attempts = sum(item["alignment"]["attempts"] for item in tiny.call("/", body).json)
+    assert counted == [3, attempts] and attempts > 3
+
+
 def test_the_log_names_the_field_or_the_path_at_fault(logged):
     assert logged("/generate", {"inputs": "a", "parameters": {"top_p": 7}}).endswith(" field=top_p")
     assert logged("/tokenize", {"inputs": 7}).endswith(" field=inputs")

@@ -79,6 +79,10 @@ def exchange(
     if echo and at_cursor:
         raise RequestError("echo", "cannot be used with suffix; remove one")
     scored = alternatives is not None
+    stop_tokens = set(requests[0].stop_token_ids)
+    # A grammar decides for itself where the text ends.
+    if at_cursor and requests[0].constraint is None:
+        stop_tokens |= deployment.infill.end_tokens - deployment.end_tokens
 
     def shaped(request: Request) -> Request:
         # The text of a prompt that came as token ids is only known from its scored tokens.
@@ -86,23 +90,19 @@ def exchange(
         return replace(
             request,
             n=best_of,
+            stop_token_ids=tuple(sorted(stop_tokens)),
             logprobs=0 if best_of > n and not scored else alternatives,
             prompt_logprobs=request.prompt_logprobs or (echo and (scored or spells_prompt)),
         )
 
     requests = [shaped(request) for request in requests]
-    # A grammar decides for itself where the text ends.
-    end_tokens = deployment.infill.end_tokens if at_cursor and not requests[0].constraint else frozenset()
-    if requests[0].distinct and end_tokens:
-        raise RequestError("distinct", "needs a grammar when completing at a cursor; send one or remove it")
     head = envelope.head("cmpl", "text_completion", model)
-    unlisted = deployment.end_tokens | end_tokens | set(requests[0].stop_token_ids)
-    completion = _Completion(head, requests, n, echo, scored, unlisted)
+    completion = _Completion(head, requests, n, echo, scored, deployment.end_tokens | stop_tokens)
     names = body.field_names | {"inputs": "prompt"}
     if not stream:
-        return Exchange(requests, completion.render, None, names, end_tokens)
+        return Exchange(requests, completion.render, field_names=names)
     streamer = envelope.Chunks(head, completion.pieces, len(requests), body.wants_usage, requests[0].distinct)
-    return Exchange(requests, None, streamer, names, end_tokens)
+    return Exchange(requests, streamer=streamer, field_names=names)
 
 
 def _alternatives_asked(body: OpenAIBody) -> int | None:

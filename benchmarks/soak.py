@@ -53,9 +53,8 @@ class Report:
 
 def save_model(folder: Path) -> str:
     """With the versions of an adapter beside it. It thinks when it is asked to."""
-    tokenizer = tiny.make_tokenizer(tiny.CHATML + "{{ '<think>\n' if enable_thinking is true }}")
+    tokenizer = models.thinking_tokenizer()
     tokenizer.add_tokens(list(POISONS), special_tokens=True)
-    tokenizer.add_tokens(["<think>", "</think>"])
     for seed, version in enumerate(VERSIONS, 1):
         models.save_adapter(folder / version, tiny.make_model(vocab_size=len(tokenizer)), seed)
     return tiny.save(folder / "model", tiny.make_model(vocab_size=len(tokenizer)), tokenizer)

@@ -111,20 +111,24 @@ def change_adapter(port, action, name, path=None):
 
 
 def weights_by_replica(port, model):
-    """The digest of the weights that answer to `model` on each replica, or the status of its refusal."""
+    """The digest of the weights that answer to `model` on both replicas, or the status of a refusal."""
     found = {}
-    for prompt in PROMPTS:
-        with posted(port, {"prompt": prompt, "model": model, "max_tokens": 1}, "/v1/completions") as response:
-            found[response.headers["x-replica"]] = json.load(response).get(
-                "system_fingerprint", response.status
-            )
+
+    def both_answered():
+        for prompt in PROMPTS[:8]:
+            body = {"prompt": f"{prompt} {time.monotonic()}", "model": model, "max_tokens": 1}
+            with posted(port, body, "/v1/completions") as response:
+                weights = json.load(response).get("system_fingerprint", response.status)
+                assert found.setdefault(response.headers["x-replica"], weights) == weights
+        return len(found) == 2
+
+    until(both_answered, 240, pause=1)
     return found
 
 
 def check_adapter_changes(port):
     """Returns the digest of the adapter "live". The adapter "gone" has been unloaded."""
     replicas = weights_by_replica(port, "base").keys()
-    assert len(replicas) == 2
     for name, path in (("gone", "sql"), ("live", "poems")):
         status, reply = change_adapter(port, "load", name, path)
         assert status == 200, reply
@@ -172,7 +176,6 @@ def two_replicas(folder):
             assert replica != dead and re.fullmatch("[01]{5}", text)
 
         # The replica that takes its place starts with the changes.
-        until(lambda: len(weights_by_replica(port, "base")) == 2, 240, pause=2)
         assert list(weights_by_replica(port, "live").values()) == [fingerprint] * 2
         assert list(weights_by_replica(port, "gone").values()) == [404] * 2
     assert server.returncode == 0

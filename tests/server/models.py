@@ -51,6 +51,13 @@ def with_adapters(folder):
     return tiny.save(folder / "model"), adapters
 
 
+def thinking_tokenizer():
+    """Its template opens a thought only when it is asked to."""
+    tokenizer = tiny.make_tokenizer(tiny.CHATML + "{{ '<think>\n' if enable_thinking is true }}")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    return tokenizer
+
+
 def scripted_tokenizer():
     tokenizer = tiny.make_tokenizer(_TEMPLATE)
     tokenizer.add_special_tokens({"bos_token": _SPECIAL[0], "eos_token": "<|eot_id|>"})

@@ -39,6 +39,20 @@ def test_images_count_as_image_tokens(llava):
     assert two - one == pictures.TOKENS_PER_IMAGE
 
 
+def test_a_response_sees_the_image_that_a_chat_does(llava):
+    replies = set()
+    for colour in ("red", "blue"):
+        url = "data:image/png;base64," + drawn(colour)
+        parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "hello"}]
+        options = {"model": "any", "temperature": 0, "max_output_tokens": 12}
+        text = llava.openai.responses.create(
+            input=[{"role": "user", "content": parts}], **options
+        ).output_text
+        assert text == llava.chat(showing(url), temperature=0, max_tokens=12).choices[0].message.content
+        replies.add(text)
+    assert len(replies) == 2
+
+
 def test_a_text_model_refuses_an_image(tiny):
     with pytest.raises(openai.BadRequestError, match="only text"):
         tiny.chat(showing("data:image/png;base64," + "A" * 300_000), stream=True)

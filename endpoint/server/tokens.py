@@ -23,7 +23,7 @@ def tokenize_chat(payload: object, ready: Ready) -> Json:
 
 
 def _tokens(request: Request, ready: Ready) -> tuple[list[Json], str]:
-    prompt = ready.service.tool_use.prepare(request).prompt
+    prompt = ready.service.preparer.prompt(request)
     encoding = ready.tokenizer(
         prompt.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
     )

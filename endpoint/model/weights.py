@@ -53,8 +53,6 @@ def bars_only_on_a_terminal() -> Iterator[None]:
 
 def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     facts = plan.facts()
-    if settings.native == "on":
-        _require_native(plan, settings)
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
     model = _load_base(plan, settings)
     device = _input_device(model)
@@ -96,11 +94,6 @@ def _logits_width(model: Any, plan: LoadPlan) -> int:
         raise SetupError("the model's numbers overflow in float16; set dtype to bfloat16 or float32")
     # Some models drop the padding of their output layer.
     return logits.shape[-1]
-
-
-def _require_native(plan: LoadPlan, settings: Settings) -> None:
-    if plan.precision.device != "cpu" or plan.precision.dtype != torch.float32 or not settings.packed_weights:
-        raise SetupError("native is on, which needs a CPU, float32 and packed_weights; set native to auto")
 
 
 def _attach_adapters(model: Any, plan: LoadPlan, settings: Settings) -> AdapterRegistry:

@@ -104,6 +104,15 @@ def test_a_prompt_is_run_under_the_grammar(check, tiny_folder):
     assert "the reply is not valid" in report["warning"]
 
 
+def test_a_grammar_that_fights_the_model_is_warned_of(check, tmp_path):
+    sure = tiny.make_model()
+    sure.lm_head.weight.data *= 100
+    _, report = check(
+        "--model", tiny.save(tmp_path, sure), "--prompt", "hi", "--choice", "Zq7", "--choice", "Xj9"
+    )
+    assert re.search("the model hardly writes this language.*it wanted to", report["warning"])
+
+
 def test_the_slow_engine_path_is_explained(check, tiny_folder):
     status, report = check("--model", tiny_folder, "--engine", "generate")
     assert status == 0

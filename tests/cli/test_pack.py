@@ -261,7 +261,7 @@ def test_an_edited_module_that_is_now_stale_is_named_and_never_lost(adapter, cap
     ],
 )
 def test_the_deploy_command_is_for_a_host_that_can_load_it(adapter, capsys, model, options, obstacle):
-    write_config(adapter / "base", {"model_type": "llama"} | model)
+    write_config(adapter / "base", {"model_type": "llama", "num_hidden_layers": 1} | model)
     lora.edit_json(adapter, **options)
     assert pack(adapter, "--base-model", adapter / "base") == 0
     hosts, _, command = capsys.readouterr().out.partition("Deploy it")
@@ -275,20 +275,20 @@ def test_the_deploy_command_is_for_a_host_that_can_load_it(adapter, capsys, mode
 
 
 @pytest.mark.parametrize(
-    ("layers", "flags", "machine"),
+    ("width", "flags", "machine"),
     [
-        (32, [], "gpu --instance-type nvidia-l4 --instance-size x1"),
-        (64, [], "gpu --instance-type nvidia-l40s --instance-size x1"),
+        (280_000, [], "gpu --instance-type nvidia-l4 --instance-size x1"),
+        (560_000, [], "gpu --instance-type nvidia-l40s --instance-size x1"),
         (
-            64,
+            560_000,
             ["--quantization", "4bit", "--device", "cuda:0"],
             "gpu --instance-type nvidia-l4 --instance-size x1",
         ),
-        (2, ["--device", "cpu"], "cpu --instance-type intel-spr --instance-size x8"),
+        (14_336, ["--device", "cpu"], "cpu --instance-type intel-spr --instance-size x8"),
     ],
 )
-def test_the_deploy_command_is_for_a_machine_that_holds_it(tmp_path, capsys, layers, flags, machine):
-    write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": layers})
+def test_the_deploy_command_is_for_a_machine_that_holds_it(tmp_path, capsys, width, flags, machine):
+    write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 2, "intermediate_size": width})
     assert pack(tmp_path, *flags) == 0
     assert f"--accelerator {machine} " in capsys.readouterr().out
 

@@ -87,13 +87,21 @@ class AdapterRegistry(InstalledAdapters):
         # Reentrant, because the garbage collector may close a request, and so release, at any point.
         self._lock = threading.RLock()
         self._changing = threading.Lock()
-        self._on_model_thread: ModelThread = _call_now
-        self._changed: Callable[[], None] = lambda: None
+        self.connect(_call_now, changed=lambda: None)
 
-    def connect(self, on_model_thread: ModelThread, changed: Callable[[], None]) -> None:
-        """From now on the model is changed only on its thread, which then calls `changed`."""
+    def connect(
+        self,
+        on_model_thread: ModelThread,
+        changed: Callable[[], None],
+        freed: Callable[[str], None] = lambda key: None,
+    ) -> None:
+        """From now on the model is changed only on its thread, which then calls `changed`.
+
+        `freed` is called there with the key of each version that has left the model.
+        """
         self._on_model_thread = on_model_thread
         self._changed = changed
+        self._freed = freed
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -231,6 +239,7 @@ class AdapterRegistry(InstalledAdapters):
         try:
             for version in unused:
                 self._remove(version.key)
+                self._freed(version.key)
             self._changed()
         except Exception:
             # Nobody waits for this, and the load that may have led here has succeeded.

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from endpoint.decoding.closing import Closer
@@ -72,11 +72,19 @@ class CallCloser(Closer):
         super().__init__(task)
         self._moves = moves
         self._bytes = ByteView.of(task.vocabulary)
+        # The ending found last, if it began by closing a string: as text, and as tokens.
+        self._from_string: tuple[bytes, tuple[int, ...]] | None = None
 
     def ending(
         self, matcher: Matcher, data: bytes, piece: bytes, room: int
     ) -> Decoder[tuple[int, ...] | None]:
         """Takes the move that closes most, again and again. Short, though not always the shortest."""
+        string_end = self._string_end(matcher, data + piece)
+        # While a string goes on, the same ending will do.
+        if string_end and self._from_string:
+            text, known = self._from_string
+            if text.startswith(string_end) and len(known) <= room and matcher.completed_by(text):
+                return known
         probe = matcher.copy()
         found = b""
         taken = Counter[bytes]()
@@ -91,14 +99,13 @@ class CallCloser(Closer):
             if taken.total() % _MOVES_BETWEEN_PAUSES == 0:
                 yield (Pause(path=self._here),)
         tokens = self._spell(found, matcher.copy())
+        self._from_string = (found, tokens) if string_end and tokens else None
         return tokens if tokens is not None and len(tokens) <= room else None
 
     def _next_move(self, matcher: Matcher, written: bytes, taken: Counter[bytes]) -> bytes | None:
         allows = matcher.allows_text
-        for end in self._string_ends(written):
-            # Where any text may follow it, it has opened a string, or is a part of one.
-            if allows(end) and not allows(end + b"~"):
-                return end
+        if end := self._string_end(matcher, written):
+            return end
         # Only a key or a string may go on with either bracket.
         if allows(b"}") and allows(b"]"):
             move = b" " if allows(b"<") else self._moves.key_end
@@ -110,11 +117,15 @@ class CallCloser(Closer):
         options = [bytes([byte]) for byte in self._bytes.among(matcher.allowed())]
         return min(options, key=lambda byte: _rank(byte, written), default=None)
 
-    def _string_ends(self, written: bytes) -> Iterator[bytes]:
-        """The rest of an end that the model has begun, and then the whole ones."""
-        for end in self._moves.string_ends:
-            yield from (end[done:] for done in range(1, len(end)) if written.endswith(end[:done]))
-        yield from self._moves.string_ends
+    def _string_end(self, matcher: Matcher, written: bytes) -> bytes | None:
+        """What would close the string that is open: the rest of an end that is begun, or a whole one."""
+        ends = self._moves.string_ends
+        rests = [end[done:] for end in ends for done in range(1, len(end)) if written.endswith(end[:done])]
+        for end in (*rests, *ends):
+            # Where any text may follow it, it has opened a string, or is a part of one.
+            if matcher.allows_text(end) and not matcher.allows_text(end + b"~"):
+                return end
+        return None
 
     def _required_keys(self, written: bytes) -> tuple[bytes, ...]:
         """Those of the tool that was named last."""

@@ -2,16 +2,19 @@
 
 import statistics
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from transformers import AutoTokenizer
 
 from benchmarks.jobs import Job, Prompt, UnavailableError
+from benchmarks.release import unpack
 from benchmarks.workers import Worker
 
 OURS, UNDRAFTED = "ours", "ours, no drafting"
 PLAIN, BATCHING, LLAMA = "plain generate", "transformers batching", "llama.cpp"
+RELEASE = "release"
 NOT_RUN = "not run"
 WARM_UP_TOKENS = 4
 
@@ -27,7 +30,9 @@ class Case:
 class Bench:
     """Starts each engine when it is first needed, and keeps it until the end."""
 
-    def __init__(self, model, gguf, settings, threads, rounds, tokens):
+    def __init__(self, model, gguf, settings, threads, rounds, tokens, release):
+        self.release = release
+        self._release_folder = tempfile.TemporaryDirectory()
         self.model, self.rounds, self.tokens = model, rounds, tokens
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self.workers, self.unavailable = {}, {}
@@ -36,6 +41,10 @@ class Bench:
         self._engines = {
             OURS: ("benchmarks.our_engine:Ours", {"model": model, "settings": settings}),
             UNDRAFTED: ("benchmarks.our_engine:Ours", {"model": model, "settings": undrafted}),
+            RELEASE: (
+                "benchmarks.release:released_engine",
+                {"folder": self._release_folder.name, "model": model, "settings": settings},
+            ),
             PLAIN: ("benchmarks.transformers_peers:Plain", {"model": model}),
             BATCHING: ("benchmarks.transformers_peers:ContinuousBatching", {"model": model}),
             LLAMA: ("benchmarks.llama_peer:LlamaCpp", {"gguf": gguf}),
@@ -50,6 +59,8 @@ class Bench:
     def fresh_worker(self, engine):
         """The caller closes it."""
         progress(f"loading {engine}")
+        if engine == RELEASE:
+            unpack(self.release, self._release_folder.name)
         engine_class, options = self._engines[engine]
         return Worker(engine_class, self._threads, **options)
 
@@ -79,6 +90,7 @@ class Bench:
     def close(self):
         for worker in self.workers.values():
             worker.close()
+        self._release_folder.cleanup()
 
 
 def progress(message):

@@ -52,6 +52,7 @@ def parse_arguments(workloads):
     parser.add_argument(
         "--only", nargs="+", choices=workloads, default=workloads, help="the workloads to run"
     )
+    parser.add_argument("--release", default="8a04faa", metavar="COMMIT", help="for the workload `release`")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--tokens", type=positive, default=96, help="the length of a chat reply")
     parser.add_argument("--threads", type=positive, default=usable_cores(), help="for every engine")
@@ -83,7 +84,7 @@ def main():
     )
     print("Peak MB is the most resident memory that the engine's process has had so far, loading included.\n")
     with closing(
-        Bench(args.model, args.gguf, dict(args.set), args.threads, args.rounds, args.tokens)
+        Bench(args.model, args.gguf, dict(args.set), args.threads, args.rounds, args.tokens, args.release)
     ) as bench:
         for name in args.only:
             WORKLOADS[name](bench)

@@ -17,6 +17,7 @@ from benchmarks.pairing import (
     LLAMA,
     OURS,
     PLAIN,
+    RELEASE,
     UNDRAFTED,
     WARM_UP_TOKENS,
     Case,
@@ -135,7 +136,7 @@ def is_person(text):
     return True
 
 
-def extraction(bench):
+def extraction_case(bench, engine):
     def jobs(number):
         texts = [f"{tag(passage, number)}. {passage}" for passage in prompts.PASSAGES]
         chats = [bench.prompt(text, prompts.EXTRACT_PERSON) for text in texts]
@@ -144,7 +145,11 @@ def extraction(bench):
             for chat in chats
         ]
 
-    results = bench.measure([Case(engine, "extraction", jobs) for engine in (OURS, LLAMA, UNDRAFTED)])
+    return Case(engine, "extraction", jobs)
+
+
+def extraction(bench):
+    results = bench.measure([extraction_case(bench, engine) for engine in (OURS, LLAMA, UNDRAFTED)])
     print("## JSON extraction\n\nOne client, greedy, a shared system prompt and a new passage each time.\n")
     print_valid_rates(results, is_person, "objects")
     drafted, undrafted = (
@@ -153,13 +158,17 @@ def extraction(bench):
     print(f"Drafting left every object as it was: {drafted == undrafted}.\n")
 
 
-def samples(bench):
+def samples_case(bench, engine):
     def jobs(number):
         chat = bench.prompt(f"{tag('samples', number)}. {prompts.BIOGRAPHY}")
         options = {"seed": number * SAMPLES, "may_end": True, "gbnf": prompts.BIOGRAPHY_GBNF}
         return [Job([chat], STRUCTURED_TOKENS, UNTRUNCATED, samples=SAMPLES, **options)]
 
-    results = bench.measure([Case(engine, "samples", jobs) for engine in (OURS, LLAMA)])
+    return Case(engine, "samples", jobs)
+
+
+def samples(bench):
+    results = bench.measure([samples_case(bench, engine) for engine in (OURS, LLAMA)])
     print(f"## Many samples from one grammar\n\n{SAMPLES} samples of one prompt, masked, at temperature 1.\n")
     print_valid_rates(results, lambda text: bool(re.fullmatch(prompts.BIOGRAPHY_REGEX, text)), "samples")
 
@@ -261,7 +270,27 @@ def accuracy(bench):
     )
 
 
+def release(bench):
+    makers = [
+        lambda engine: chat_case(bench, engine, "1 stream", 1, CHAT),
+        lambda engine: chat_case(bench, engine, f"{STREAMS} streams", STREAMS, CHAT),
+        lambda engine: extraction_case(bench, engine),
+        lambda engine: samples_case(bench, engine),
+    ]
+    results = bench.measure([make(engine) for make in makers for engine in (OURS, RELEASE)])
+    rows = []
+    for work in dict.fromkeys(work for _, work in results):
+        now, then = results[OURS, work], results[RELEASE, work]
+        seconds_now = [result.seconds for result in now]
+        seconds_then = [result.seconds for result in then]
+        same = all(new.texts == old.texts for new, old in zip(now, then, strict=True))
+        speed = ratio(seconds_then, seconds_now)
+        rows.append([work, median(seconds_now, ".2f"), median(seconds_then, ".2f"), speed, same])
+    print(f"## Against {bench.release}\n")
+    print_table(["Work", "Seconds", f"At {bench.release}", "Speed", "Same texts"], rows)
+
+
 WORKLOADS = {
     workload.__name__: workload
-    for workload in (streams, grammar, extraction, samples, first_token, contexts, accuracy)
+    for workload in (streams, grammar, extraction, samples, first_token, contexts, accuracy, release)
 }

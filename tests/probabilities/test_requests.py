@@ -163,12 +163,16 @@ def test_a_real_models_choices_match_plain_forward_passes(real, plain):
 def test_a_real_models_boolean_matches_a_plain_forward_pass(real, plain):
     model, tokenizer = plain
     chat = [{"role": "user", "content": 'Is 91 prime? Reply like {"ok": ...}.'}]
-    [item] = real({"inputs": chat, "probabilities": True} | schema(FLAG))
-    before = item["generated_text"].partition(":")[0] + ":"
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    [item] = real({"inputs": chat, "probabilities": True, "details": True} | schema(FLAG))
+    ids = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    for token in item["details"]["tokens"]:
+        if token["text"].strip() in ("true", "false"):
+            break
+        ids.append(token["id"])
+    space = " " * token["text"].startswith(" ")
+    words = tokenizer.encode(f"{space}true") + tokenizer.encode(f"{space}false")
     with torch.no_grad():
-        logits = model(torch.tensor([tokenizer.encode(prompt + before)])).logits[0, -1]
-    true, false = logits[tokenizer.encode(" true false")].softmax(-1).tolist()
+        true, false = model(torch.tensor([ids])).logits[0, -1, words].softmax(-1).tolist()
     assert item["fields"]["/ok"]["probabilities"] == pytest.approx({"true": true, "false": false}, abs=0.005)
 
 

@@ -6,14 +6,16 @@ from collections import Counter
 from functools import cache
 
 import numpy as np
+import torch
 from scipy import stats
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from endpoint.decoding import reference
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
 from endpoint.decoding.task import Task
+from endpoint.engine.device.torch_sampler import TorchSampler
+from endpoint.engine.sampler import HostSampler
 from endpoint.events import Started, collect
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.vocabulary import Vocabulary
@@ -22,10 +24,12 @@ from endpoint.request.constraint import parse_constraint
 from endpoint.settings import Settings
 
 END = 0
+SAMPLERS = {"numpy": HostSampler(), "torch": TorchSampler()}
 
 
 class Toy:
-    def __init__(self, pieces, spread=1.0):
+    def __init__(self, pieces, spread=1.0, sampler="numpy"):
+        self._sampler = SAMPLERS[sampler]
         self.pieces, self.spread, self.calls = ["<end>", *pieces], spread, 0
         backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(self.pieces)}, []))
         backend.decoder = decoders.ByteLevel()
@@ -33,6 +37,7 @@ class Toy:
         self.vocabulary = Vocabulary(self.tokenizer, len(self.pieces), [END])
         self.grammars = GrammarCache(self.vocabulary, Settings())
         self.logits = cache(self._logits)
+        self._row = cache(lambda path: self._sampler.rows(torch.from_numpy(self.logits(path))[None])[0])
 
     def _logits(self, path):
         rng = np.random.default_rng(zlib.crc32(bytes(path)))
@@ -72,10 +77,9 @@ class Toy:
         return collect(events)[0]
 
     def answer(self, questions):
-        asked = [(each, self.logits(tuple(each.path))) for each in questions if each.answer is None]
+        asked = [(each, self._row(tuple(each.path))) for each in questions if each.answer is None]
         self.calls += len({question.path for question, _ in asked})
-        for question, logits in asked:
-            reference.answer(question, logits)
+        self._sampler.answer(asked)
 
     def drive(self, decoder, steps=math.inf):
         """Returns the decoder's result, if it ends within `steps`."""

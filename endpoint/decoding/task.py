@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from endpoint.decoding.logits import Ids
+from endpoint.decoding.logits import Floats, Ids
 from endpoint.decoding.stops import StopEndings
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask, TokenPath
 from endpoint.grammar.grammar import Grammar
@@ -86,6 +86,12 @@ class Task:
     @cached_property
     def end_ids(self) -> Ids:
         return np.array(sorted(self.ending_tokens), dtype=np.intp)
+
+    @cached_property
+    def logit_bias(self) -> tuple[Ids, Floats]:
+        """The biased tokens, and their biases."""
+        pairs = self.sampling.logit_bias
+        return np.array([token for token, _ in pairs], np.intp), np.array([bias for _, bias in pairs])
 
     @cached_property
     def drawable(self) -> TokenMask:

@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from endpoint.decoding.questions import ScorePrompt
 from endpoint.engine import scoring
+from endpoint.engine.device.trial import choose_sampler
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
-from endpoint.engine.sampler import Asked, HostSampler, LogitRow, Sampler
+from endpoint.engine.sampler import Asked, HostSampler, LogitRow
 from endpoint.engine.scheduler import Row, Scheduler
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.interface import Runner, Segment
@@ -39,9 +42,9 @@ class Batching:
         self._paths_off = paths_off
         self.context_length = context_length
         self.width = width
-        self._sampler: Sampler = HostSampler()
+        self._sampler, self._sampler_info = choose_sampler(loaded.device, loaded.vocab_size, settings.triton)
         # Masks are computed while a pass runs, except on a CPU, where the pass keeps every core busy.
-        self.overlaps = loaded.device.type != "cpu"
+        self.overlaps = loaded.device.type != "cpu" or self._sampler.looks_ahead
         self._tree = PrefixTree(runner.capacity)
         self._scheduler = Scheduler(
             self._tree,
@@ -69,7 +72,12 @@ class Batching:
 
     def info(self) -> dict[str, Any]:
         paths = {**self._paths_off, **self._runner.info()}
-        return {"engine": "batching", **paths, "cache_tokens": self._tree.capacity}
+        return {
+            "engine": "batching",
+            **paths,
+            "sampler": self._sampler_info,
+            "cache_tokens": self._tree.capacity,
+        }
 
     def stats(self) -> dict[str, int]:
         return {
@@ -138,6 +146,10 @@ class Batching:
         if row.is_last_chunk:
             own = logits[-1 - len(row.draft)]
             job.receive(question.path, self._sampler.copy(own) if question.is_start else own)
+            path = question.path
+            for earlier in reversed(logits[len(logits) - 1 - row.chain : -1]):
+                path = path.parent
+                job.receive(path, earlier)
         if isinstance(question, ScorePrompt):
             if row.is_last_chunk:
                 question.answer = question.so_far  # This step's answers will complete it.
@@ -159,12 +171,13 @@ class Batching:
         try:
             return self._sampler.answer(asked, fresh)
         except Exception:
-            log.exception("sampling failed, so each request is tried alone")
-        finite = self._sampler.answer([], fresh)
+            log.exception("sampling failed, so each request is tried alone on the host")
+        host = HostSampler()
+        finite = host.answer([], [_on_host(row) for row in fresh])
         for job in jobs:
-            still_open = [each for each in job.asked() + extra.get(job, []) if each[0].answer is None]
-            if not job.done:
-                job.work(partial(self._sampler.answer, still_open))
+            pairs = [] if job.done else job.asked() + extra.get(job, [])
+            still_open = [(question, _on_host(row)) for question, row in pairs if question.answer is None]
+            job.work(partial(host.answer, still_open))
         return finite
 
     def _emit(self, jobs: list[Job]) -> None:
@@ -175,6 +188,10 @@ class Batching:
         for job in awake:
             if not (job.done or job.missing):
                 job.take_turn(answer_now)
+
+
+def _on_host(row: LogitRow) -> LogitRow:
+    return torch.as_tensor(row).cpu().numpy()
 
 
 def _segment(row: Row) -> Segment:

@@ -68,7 +68,8 @@ class Fallback:
         """Each call reads the model as it is."""
 
     def info(self) -> dict[str, Any]:
-        paths = {"compile": "off", "triton": "off: the model runs through generate"}
+        why = "the model runs through generate"
+        paths = {"compile": "off", "triton": f"off: {why}", "sampler": f"host: {why}"}
         return {"engine": "generate", "engine_reason": self._reason, **paths}
 
     def stats(self) -> dict[str, int]:

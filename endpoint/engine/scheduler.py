@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from endpoint.decoding.questions import Question, ScorePrompt
+from endpoint.decoding.questions import Question, Score, ScorePrompt
 from endpoint.decoding.tokens import TokenPath
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import PrefixTree, Sequence
@@ -21,6 +21,10 @@ _SCORED_PER_STEP = 256
 _LONGEST_JUMP = 64
 
 
+# The paths to run, each with how many of the paths just before it are served along with it.
+Chains = dict[TokenPath, int]
+
+
 @dataclass(slots=True)
 class Row:
     """The next `count` tokens of a sequence, on the way to the logits that `question` needs."""
@@ -33,6 +37,8 @@ class Row:
     logit_rows: int = 1
     # The drafted tokens, which are the last of `count`.
     draft: tuple[int, ...] = ()
+    # How many of the paths just before the question's get their logits from this row too.
+    chain: int = 0
 
     @property
     def end(self) -> int:
@@ -66,9 +72,10 @@ class Scheduler:
 
     def plan(self, jobs: list[Job]) -> list[Row]:
         """The rows of one step. Earlier jobs come first."""
+        chains = {job: _chains(job) for job in jobs}
         for job in jobs:
-            self._follow(job)
-        rows = self._choose_rows(jobs)
+            self._follow(job, chains[job])
+        rows = self._choose_rows(chains)
         # Extra tokens are nearly free only while the whole pass is small.
         room = self._draft_tokens + 1 - sum(row.count for row in rows)
         if not rows or room < len(rows):
@@ -77,34 +84,33 @@ class Scheduler:
             self._add_draft(row, room // len(rows))
         return [row for row in rows if not row.job.done]
 
-    def _choose_rows(self, jobs: list[Job]) -> list[Row]:
+    def _choose_rows(self, chains: dict[Job, Chains]) -> list[Row]:
         rows: list[Row] = []
         prefill_left = self._chunk
         scoring_left = _SCORED_PER_STEP
         admitting = True
         starts: set[Hashable] = set()
-        for job, path in _in_turn(jobs):
+        for job, path in _in_turn(chains):
             if len(rows) == self._max_rows:
                 break
             sequence, question = self._sequences[job][path], job.wanted[path]
-            # A cached token has no logits, so a prompt reuses only what it has scored already.
-            scored = len(question.so_far) - 1 if isinstance(question, ScorePrompt) else None
+            scores_prompt = isinstance(question, ScorePrompt)
             is_new = not sequence.slots
-            if (is_new and not admitting) or (scored is not None and scoring_left <= 0):
+            if (is_new and not admitting) or (scores_prompt and scoring_left <= 0):
                 continue
-            reused = self._tree.reuse(sequence, scored)
-            has_images = sequence.cached < job.prompt.media_end
-            if has_images:
-                self._tree.release(sequence)
-                reused = 0
+            # A cached token has no logits, so reuse ends at the first token whose logits are needed.
+            first_needed = len(sequence.tokens) - 1 - chains[job][path]
+            if isinstance(question, ScorePrompt):
+                first_needed = len(question.so_far) - 1
+            reused = self._reuse(job, sequence, first_needed)
             count = len(sequence.tokens) - sequence.cached
-            if count > _WORTH_SHARING:
+            is_long = first_needed - sequence.cached >= _WORTH_SHARING
+            if is_long:
                 start = sequence.link(), *sequence.tokens[sequence.cached : sequence.cached + _WORTH_SHARING]
-                if prefill_left <= 0 or (start in starts and scored is None):
+                if prefill_left <= 0 or start in starts:
                     self.reused_tokens += reused
                     continue
                 starts.add(start)
-                count = min(count, prefill_left)
             if not self._tree.allocate(sequence, _ROOM_TO_GROW * len(rows) if reused or is_new else 0):
                 if rows:
                     self._tree.release(sequence)
@@ -112,17 +118,30 @@ class Scheduler:
                     continue
                 self._make_room(sequence)
             self.reused_tokens += reused
-            if has_images:
-                count = len(job.prompt.ids)  # Images go through the model with their whole prompt.
-            elif scored is not None:
-                count = min(count, scored - sequence.cached + scoring_left)
             row = Row(job, question, sequence, count)
-            if scored is not None:
-                row.logit_rows = max(1, row.end - scored)
+            if row.has_images:
+                row.count = len(job.prompt.ids)  # Images go through the model with their whole prompt.
+            elif is_long and prefill_left <= first_needed - sequence.cached:
+                row.count = prefill_left
+            elif scores_prompt:
+                row.count = min(count, first_needed - sequence.cached + min(scoring_left, self._chunk))
+            row.logit_rows = max(1, row.end - first_needed)
+            if scores_prompt:
                 scoring_left -= row.logit_rows
-            prefill_left -= count - 1
+            else:
+                row.chain = row.logit_rows - 1
+            prefill_left -= row.count - 1
             rows.append(row)
         return rows
+
+    def _reuse(self, job: Job, sequence: Sequence, up_to: int) -> int:
+        if sequence.cached > up_to:
+            self._tree.release(sequence, keep=up_to)
+        reused = self._tree.reuse(sequence, up_to)
+        if sequence.cached >= job.prompt.media_end:
+            return reused
+        self._tree.release(sequence)
+        return 0
 
     def _add_draft(self, row: Row, room: int) -> None:
         speculator = row.question.speculator
@@ -137,19 +156,19 @@ class Scheduler:
         self._tree.allocate(row.sequence)
         self.drafted_tokens += len(row.draft)
 
-    def _follow(self, job: Job) -> None:
+    def _follow(self, job: Job, chains: Chains) -> None:
         """Matches the job's sequences to the paths it now wants."""
         old = self._sequences.get(job, {})
         new = {path: old.pop(path) for path in job.wanted if path in old}
-        for path in job.wanted:
-            if path not in new and (sequence := self._continue(job, path, old)):
+        for path in [*chains, *job.wanted]:
+            if old and path not in new and (sequence := self._continue(job, path, old)):
                 new[path] = sequence
-        for path in job.missing:
+        for path in chains:
             end = len(job.prompt.ids) + len(path)
             if (sequence := new.get(path)) is None:
                 new[path] = Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
-            elif len(sequence.tokens) > end or sequence.cached == end:
-                # A later sample wants a path whose sequence has been run, perhaps on into a draft.
+            elif len(sequence.tokens) > end:
+                # A later sample wants a path whose sequence has been run on into a draft.
                 del sequence.tokens[end:]
                 self._tree.release(sequence, keep=end - 1)
         for sequence in old.values():
@@ -193,11 +212,23 @@ def _common_length(first: list[int], second: list[int]) -> int:
     return length
 
 
-def _in_turn(jobs: list[Job]) -> Iterator[tuple[Job, TokenPath]]:
+def _chains(job: Job) -> Chains:
+    """Scores of paths that go on from one another token by token need only the longest to run."""
+    chains = dict.fromkeys(job.missing, 0)
+    if len(chains) > 1:
+        scored = {path: None for path in chains if path and isinstance(job.wanted[path], Score)}
+        for path in sorted(scored, key=len):
+            if path.parent in scored and path.parent in chains:
+                chains[path] = chains.pop(path.parent) + 1
+    return chains
+
+
+def _in_turn(chains: dict[Job, Chains]) -> Iterator[tuple[Job, TokenPath]]:
     """One path from each job, then a second from each, so that a large `n` cannot crowd others out."""
+    queues = [(job, list(paths)) for job, paths in chains.items()]
     for turn in itertools.count():
-        jobs = [job for job in jobs if len(job.missing) > turn]
-        if not jobs:
+        queues = [(job, paths) for job, paths in queues if len(paths) > turn]
+        if not queues:
             return
-        for job in jobs:
-            yield job, job.missing[turn]
+        for job, paths in queues:
+            yield job, paths[turn]

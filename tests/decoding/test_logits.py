@@ -22,27 +22,31 @@ WARPERS = {
 }
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"temperature": 0.3},
-        {"top_k": 7},
-        {"top_p": 0.9},
-        {"top_p": 0.0},
-        {"min_p": 0.05},
-        {"typical_p": 0.6},
-        {"temperature": 1.7, "top_k": 200, "top_p": 0.8, "min_p": 0.01, "typical_p": 0.9},
-    ],
-)
+WARPINGS = [
+    {"temperature": 0.3},
+    {"top_k": 7},
+    {"top_p": 0.9},
+    {"top_p": 0.0},
+    {"min_p": 0.05},
+    {"typical_p": 0.6},
+    {"temperature": 1.7, "top_k": 200, "top_p": 0.8, "min_p": 0.01, "typical_p": 0.9},
+]
+
+
+def assert_warped_as_in_transformers(ours, logits, options):
+    expected = logits[None]
+    for name, value in options.items():
+        expected = WARPERS[name](value)(None, expected)
+    assert torch.equal(ours.isfinite(), expected[0].isfinite())
+    torch.testing.assert_close(ours.softmax(0), expected[0].softmax(0))
+
+
+@pytest.mark.parametrize("options", WARPINGS)
 @pytest.mark.parametrize("seed", range(3))
 def test_warping_equals_transformers(options, seed):
     logits = (3 * np.random.default_rng(seed).normal(size=2000)).astype(np.float32)
-    expected = torch.tensor(logits)[None]
-    for name, value in options.items():
-        expected = WARPERS[name](value)(None, expected)
-    ours = torch.tensor(warp(logits, Sampling(**options)))
-    assert torch.equal(ours.isfinite(), expected[0].isfinite())
-    torch.testing.assert_close(ours.softmax(0), expected[0].softmax(0))
+    ours = warp(logits, Sampling(**options))
+    assert_warped_as_in_transformers(torch.tensor(ours), torch.tensor(logits), options)
 
 
 def test_repetition_penalty_equals_transformers():

@@ -12,7 +12,7 @@ from endpoint.decoding.decode import decode
 from endpoint.decoding.protocol import TimeUp
 from endpoint.events import Finished, Started, collect
 from endpoint.request import Sampling
-from tests.toy import END, Toy, distance, fit, texts
+from tests.toy import END, SAMPLERS, Toy, distance, fit, texts
 
 
 def strings(alphabet, lengths):
@@ -53,16 +53,25 @@ BUDGET, DRAWS = 6, 2000
 BITS = "root ::= [01] [01] [01]"
 
 
-@pytest.fixture(params=CASES, scope="module")
+# The samplers differ in how a node learns of the tokens that it does not list, so torch's gets that case.
+ON_TORCH = ["uneven lengths", "more tokens than a node lists"]
+
+
+@pytest.fixture(
+    params=[(name, "numpy") for name in CASES] + [(name, "torch") for name in ON_TORCH],
+    ids="-".join,
+    scope="module",
+)
 def case(request):
-    pieces, grammar, language = CASES[request.param]
-    toy = Toy(pieces)
+    name, sampler = request.param
+    pieces, grammar, language = CASES[name]
+    toy = Toy(pieces, sampler=sampler)
     return toy, grammar, toy.truth(language, BUDGET)
 
 
-@pytest.fixture(scope="module")
-def bits():
-    return Toy(["0", "1", "00", "01", "10", "11", "x"])
+@pytest.fixture(params=SAMPLERS, scope="module")
+def bits(request):
+    return Toy(["0", "1", "00", "01", "10", "11", "x"], sampler=request.param)
 
 
 def test_exact_fits_the_truth_and_mask_does_not(case):
@@ -140,8 +149,9 @@ def test_requests_that_share_a_trie_stay_exact(bits):
         for step in itertools.count():
             if step == 2:
                 others[seed % 3].close()
-            for decoder, questions in list(decoders.items()):
-                bits.answer(questions)
+            # As in an engine, all are answered before any goes on, so the trie changes under an answer.
+            bits.answer([question for questions in decoders.values() for question in questions])
+            for decoder in list(decoders):
                 try:
                     decoders[decoder] = next(decoder)
                 except StopIteration:

@@ -1,0 +1,1 @@
+"""Sampling in torch, on the device that holds the logits."""

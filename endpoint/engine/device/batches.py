@@ -1,0 +1,236 @@
+"""One batch for each kind of question. Making it starts the device's work, and `finish` reads the results."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from endpoint.decoding.logits import IMPOSSIBLE, Ids, log_sum, take_uniforms
+from endpoint.decoding.questions import (
+    LISTED_AT_FIRST,
+    Draw,
+    Outcome,
+    Ranking,
+    Score,
+    Scores,
+    StepRecord,
+    Survey,
+)
+from endpoint.decoding.reference import LEAST_LOGIT
+from endpoint.decoding.tokens import TokenPath
+from endpoint.engine.device import operations
+from endpoint.engine.device.operations import flat_ids, forbidden, upload, without
+
+# The tensors of a batch's `results`, on the host and in float64.
+Arrays = Mapping[str, NDArray[np.float64]]
+
+
+class DrawBatch:
+    def __init__(self, questions: Sequence[Draw], logits: Tensor) -> None:
+        self._questions = questions
+        tasks = [question.task for question in questions]
+        ruled_out = forbidden([question.mask for question in questions], logits)
+        scores = without(operations.penalized(logits, questions), ruled_out)
+        if ruled_out is not None:
+            # The grammar outranks `min_new_tokens`, and a model that rules out every legal token.
+            is_stuck = scores.amax(1, keepdim=True) == IMPOSSIBLE
+            scores = torch.where(is_stuck, without(logits.clamp(min=LEAST_LOGIT), ruled_out), scores)
+        tokens = self._choose(scores)
+        self.results = {"token": tokens}
+        records = ruled_out is not None and any(task.records for task in tasks)
+        if records or any(task.scored for task in tasks):
+            own = logits.log_softmax(1)
+            self.results["logprob"] = own.gather(1, tokens[:, None])[:, 0]
+            self.results |= _alternatives(own, questions)
+            if records:
+                self.results["favourite_logprob"], self.results["favourite"] = own.max(1)
+                self.results["legal_mass"] = without(own, ruled_out).logsumexp(1)
+
+    def _choose(self, scores: Tensor) -> Tensor:
+        options = [question.task.sampling for question in self._questions]
+        samples = np.array([bool(each.do_sample) for each in options])
+        if not samples.any():
+            return scores.argmax(1)
+        uniforms = upload(np.array([question.uniforms for question in self._questions]), scores.device)
+        rows = torch.arange(len(scores), device=scores.device)
+        tokens = operations.drawn(operations.warped(scores, options), rows, uniforms)
+        if samples.all():
+            return tokens
+        return torch.where(upload(samples, scores.device), tokens, scores.argmax(1))
+
+    def finish(self, arrays: Arrays) -> None:
+        tokens = arrays["token"].astype(np.intp).tolist()
+        for row, (question, token) in enumerate(zip(self._questions, tokens, strict=True)):
+            task, mask = question.task, question.mask
+            record = None
+            if task.records and mask is not None and (favourite := int(arrays["favourite"][row])) not in mask:
+                legal_mass = min(0.0, float(arrays["legal_mass"][row]))
+                record = StepRecord(legal_mass, favourite, float(arrays["favourite_logprob"][row]))
+            if task.scored or record:
+                top = _ranking(arrays, row, task.logprobs)
+                question.answer = Outcome(token, float(arrays["logprob"][row]), top, record)
+            else:
+                question.answer = Outcome(token)
+
+
+class ScoreBatch:
+    def __init__(self, questions: Sequence[Score], logits: Tensor) -> None:
+        self._questions = questions
+        own = logits.log_softmax(1)
+        listed = [np.array(question.tokens, np.intp) for question in questions]
+        if any(((ids < 0) | (ids >= own.shape[1])).any() for ids in listed):
+            raise IndexError("a token to score is outside the vocabulary")
+        legal = without(own, forbidden([question.mask for question in questions], own))
+        self.results = {"logprob": own.view(-1)[flat_ids(listed, own)], "mass": legal.logsumexp(1)}
+        self.results |= _top(legal, max(question.top for question in questions))
+
+    def finish(self, arrays: Arrays) -> None:
+        logprobs = iter(arrays["logprob"].tolist())
+        for row, question in enumerate(self._questions):
+            mass = 0.0 if question.mask is None else min(0.0, float(arrays["mass"][row]))
+            listed = [next(logprobs) for _ in question.tokens]
+            question.answer = Scores(listed, mass, _ranking(arrays, row, question.top))
+
+
+class SurveyBatch:
+    def __init__(self, questions: Sequence[Survey], logits: Tensor) -> None:
+        self._questions = questions
+        steerings = [question.steer(question.mask) for question in questions]
+        self._listed = [steering.tokens for steering in steerings]
+        scores = operations.penalized(logits, questions)
+        free = operations.normalized(operations.warped(scores, [each.task.sampling for each in questions]))
+        legal = without(free, forbidden([question.mask for question in questions], free)).clone()
+        weights = without(free, forbidden([steering.within for steering in steerings], free))
+        listed = flat_ids(self._listed, weights)
+        bias = np.concatenate([steering.bias for steering in steerings], dtype=np.float32)
+        weights.view(-1).index_add_(0, listed, upload(bias, logits.device))
+
+        self._row_of_draw = np.repeat(np.arange(len(questions)), [question.draws for question in questions])
+        rows = upload(self._row_of_draw, logits.device)
+        tokens = operations.drawn(weights, rows, upload(self._uniforms(logits.shape[1]), logits.device))
+        own = logits.log_softmax(1)
+        likeliest_legal, likeliest = legal.topk(min(LISTED_AT_FIRST, legal.shape[1]))
+        self.results = {
+            "mass": weights.logsumexp(1),
+            "drawn": torch.stack(
+                [tokens.double(), legal[rows, tokens].double(), own[rows, tokens].double()], 1
+            ),
+            "likeliest": likeliest,
+            "likeliest_legal": likeliest_legal,
+            "likeliest_own": own.gather(1, likeliest),
+            **_alternatives(own, questions),
+        }
+
+        # What is left after every token that a node could come to list: the draws of all on its path too.
+        self._peers = self._draws_on_the_same_path()
+        peers = upload(np.concatenate(self._peers), logits.device)
+        row_starts = flat_ids([np.zeros_like(draws) for draws in self._peers], legal)
+        legal.scatter_(1, likeliest, IMPOSSIBLE)
+        legal.view(-1).index_fill_(0, torch.cat([listed, row_starts + tokens[peers]]), IMPOSSIBLE)
+        self.results["rest"] = legal.logsumexp(1)
+
+    def _uniforms(self, size: int) -> NDArray[np.float64]:
+        pairs = [take_uniforms(each.rng, size) for each in self._questions for _ in range(each.draws)]
+        return np.array(pairs, np.float64).reshape(-1, 2)
+
+    def _draws_on_the_same_path(self) -> list[Ids]:
+        places = [(id(question.task), question.path) for question in self._questions]
+        draws: dict[tuple[int, TokenPath], list[int]] = {place: [] for place in places}
+        for draw, row in enumerate(self._row_of_draw.tolist()):
+            draws[places[row]].append(draw)
+        return [np.array(draws[place], np.intp) for place in places]
+
+    def finish(self, arrays: Arrays) -> None:
+        drawn = arrays["drawn"].tolist()
+        first_draw = 0
+        for row, question in enumerate(self._questions):
+            likeliest = arrays["likeliest"][row].astype(np.intp)
+            legal = arrays["likeliest_legal"][row]
+            odds = zip(legal.tolist(), arrays["likeliest_own"][row].tolist(), strict=True)
+            known = dict(zip(likeliest.tolist(), odds, strict=True))
+            for draw in self._peers[row].tolist():
+                token, legal_logprob, own_logprob = drawn[draw]
+                known[int(token)] = legal_logprob, own_logprob
+            question.answer = Summary(
+                draws=[int(token) for token, _, _ in drawn[first_draw : first_draw + question.draws]],
+                mass=float(arrays["mass"][row]),
+                likeliest=likeliest[legal > IMPOSSIBLE],
+                known=known,
+                listed=self._listed[row],
+                rest=float(arrays["rest"][row]),
+                top=_ranking(arrays, row, question.task.logprobs),
+            )
+            first_draw += question.draws
+
+
+class Summary:
+    """The findings of a survey, from the few numbers that left the device."""
+
+    def __init__(
+        self,
+        *,
+        draws: list[int],
+        mass: float,
+        likeliest: Ids,
+        known: Mapping[int, tuple[float, float]],
+        listed: Ids,
+        rest: float,
+        top: Ranking,
+    ) -> None:
+        """`known` gives `legal` and `logprob`. `rest` is of the legal tokens neither known nor `listed`."""
+        self._draws = iter(draws)
+        self._mass = mass
+        self._likeliest = likeliest
+        self._known = known
+        self._listed = listed
+        self._rest = rest
+        self._top = top
+
+    def draw(self) -> int | None:
+        token = next(self._draws)
+        return token if self._mass > IMPOSSIBLE else None
+
+    def mass(self) -> float:
+        return self._mass
+
+    def likeliest(self) -> Ids:
+        return self._likeliest
+
+    def legal(self, token: int) -> float:
+        return self._known[token][0] if token in self._known else IMPOSSIBLE
+
+    def logprob(self, token: int) -> float:
+        return self._known[token][1]
+
+    def unlisted(self, listed: Ids) -> float | None:
+        now, before = set(listed.tolist()), set(self._listed.tolist())
+        if not before <= now or not now - before <= self._known.keys():
+            return None  # Another request has changed the node since the survey.
+        left = [legal for token, (legal, _) in self._known.items() if token not in now]
+        return log_sum(np.array([self._rest, *left]))
+
+    def top(self) -> Ranking:
+        return self._top
+
+
+def _alternatives(own: Tensor, questions: Sequence[Draw] | Sequence[Survey]) -> dict[str, Tensor]:
+    count = max(question.task.logprobs or 0 for question in questions)
+    if not count:
+        return {}
+    return _top(without(own, forbidden([question.task.drawable for question in questions], own)), count)
+
+
+def _top(logprobs: Tensor, count: int) -> dict[str, Tensor]:
+    if not count:
+        return {}
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]))
+    return {"top_ids": ids, "top_logprobs": values}
+
+
+def _ranking(arrays: Arrays, row: int, count: int | None) -> Ranking:
+    if not count:
+        return ()
+    entries = zip(arrays["top_ids"][row, :count].tolist(), arrays["top_logprobs"][row].tolist(), strict=False)
+    return tuple((int(token), logprob) for token, logprob in entries if logprob > IMPOSSIBLE)

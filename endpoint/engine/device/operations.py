@@ -1,0 +1,186 @@
+"""The steps of decoding/logits.py for scores of [row, vocabulary]. Nothing here waits on the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from endpoint.decoding.logits import BLOCK, IMPOSSIBLE, Ids
+from endpoint.decoding.questions import Draw, Survey
+from endpoint.decoding.tokens import TokenMask
+from endpoint.request import Sampling
+
+_NO_IDS: Ids = np.zeros(0, np.intp)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(array)
+    # A copy from memory that is not pinned may wait for the pass that is still running.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def flat_ids(ids_by_row: Sequence[Ids], like: Tensor) -> Tensor:
+    """Each row's token ids, as places in `like.view(-1)`."""
+    starts = np.arange(len(ids_by_row)) * like.shape[1]
+    places = np.concatenate(ids_by_row) + np.repeat(starts, [len(ids) for ids in ids_by_row])
+    return upload(places.astype(np.int64, copy=False), like.device)
+
+
+def forbidden(masks: Sequence[TokenMask | None], like: Tensor) -> Tensor | None:
+    """True for each token outside its row's mask. None if no row has a mask."""
+    if not any(masks):
+        return None
+    size = like.shape[1]
+    everything = np.full(-(-size // 8), 255, np.uint8)
+    packed = np.concatenate([everything if mask is None else mask.bits for mask in masks])
+    shifts = torch.arange(8, dtype=torch.uint8, device=like.device)
+    bits = (upload(packed, like.device)[:, None] >> shifts) & 1
+    return bits.view(len(masks), -1)[:, :size] == 0
+
+
+def without(scores: Tensor, ruled_out: Tensor | None) -> Tensor:
+    return scores if ruled_out is None else scores.masked_fill(ruled_out, IMPOSSIBLE)
+
+
+def less_peak(scores: Tensor) -> Tensor:
+    """A row in which nothing is possible stays so."""
+    return scores - scores.amax(1, keepdim=True).nan_to_num(neginf=0.0)
+
+
+def normalized(scores: Tensor) -> Tensor:
+    return scores - scores.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
+
+
+def penalized(logits: Tensor, questions: Sequence[Draw] | Sequence[Survey]) -> Tensor:
+    """After biases, penalties and the tokens that may not be drawn. It may be `logits` itself."""
+    biases = [_biases(question) for question in questions]
+    has_biases = any(biases)
+    has_penalties = any(question.output is not None for question in questions)
+    if not (has_biases or has_penalties):
+        return logits
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    if has_biases:
+        places = flat_ids([_NO_IDS if bias is None else bias[0] for bias in biases], scores)
+        values = np.concatenate([bias[1] for bias in biases if bias is not None], dtype=np.float32)
+        scores.view(-1).index_add_(0, places, upload(values, scores.device))
+    if has_penalties:
+        _apply_penalties(scores, questions)
+    return scores
+
+
+def _biases(question: Draw | Survey) -> tuple[Ids, NDArray[np.float64]] | None:
+    task = question.task
+    banned = task.textless_ids
+    if task.is_too_short(question.path):
+        banned = np.concatenate([banned, task.end_ids])
+    if not (len(banned) or task.sampling.logit_bias):
+        return None
+    tokens, values = task.logit_bias
+    return np.concatenate([tokens, banned]), np.concatenate([values, np.full(len(banned), IMPOSSIBLE)])
+
+
+def _apply_penalties(scores: Tensor, questions: Sequence[Draw] | Sequence[Survey]) -> None:
+    """In place. A token that occurs twice is written twice, with the same value."""
+    options = [question.task.sampling for question in questions]
+    table = [
+        (each.repetition_penalty or 1, each.frequency_penalty or 0, each.presence_penalty or 0)
+        for each in options
+    ]
+    repetition, frequency, presence = upload(np.array(table, np.float32), scores.device).unbind(1)
+    outputs = [_NO_IDS if question.output is None else question.output for question in questions]
+    prompts = [
+        _NO_IDS if each.repetition_penalty in (None, 1) else question.task.prompt_ids
+        for each, question in zip(options, questions, strict=True)
+    ]
+    flat, size = scores.view(-1), scores.shape[1]
+    written = flat_ids(outputs, scores)
+    seen = torch.cat([written, flat_ids(prompts, scores)])
+    before, penalty = flat[seen], repetition[seen // size]
+    flat[seen] = torch.where(before < 0, before * penalty, before / penalty)
+    counts = torch.zeros_like(flat).index_add_(0, written, torch.ones_like(written, dtype=flat.dtype))
+    rows = written // size
+    flat[written] -= counts[written] * frequency[rows] + presence[rows]
+
+
+def warped(scores: Tensor, options: Sequence[Sampling]) -> Tensor:
+    """Temperature, then top-k, top-p, min-p and typical-p. A greedy row keeps its order. Not normalised."""
+    size = scores.shape[1]
+    table = np.array([_warpers(each, size) for each in options], np.float64)
+    _, counts, masses, floors, typical_masses = table.T
+    temperature, top_k, top_p, floor, typical_p = upload(table, scores.device).split(1, dim=1)
+    scores = less_peak(scores) / temperature.float()
+    is_truncated = (counts < size) | (masses < 1)
+    if is_truncated.any():
+        # Only top-p without top-k needs the whole order. It is exact however wide the nucleus is.
+        longest = int(counts[is_truncated].max())
+        ranked = scores.sort(descending=True).values if longest == size else scores.topk(longest).values
+        if (counts < size).any():
+            kth = ranked.gather(1, top_k.long().clamp(max=longest) - 1)
+            scores = without(scores, (scores < kth) & (top_k < size))
+        if (masses < 1).any():
+            total = scores.exp().sum(1, keepdim=True, dtype=torch.float64)
+            last = _first_reaching(ranked.exp(), top_p * total)
+            scores = without(scores, (scores < ranked.gather(1, last)) & (top_p < 1))
+    if (floors > IMPOSSIBLE).any():
+        scores = without(scores, scores < floor.float())
+    if (typical_masses < 1).any():
+        scores = without(scores, _atypical(scores, typical_p) & (typical_p < 1))
+    return scores
+
+
+def _warpers(options: Sampling, size: int) -> tuple[float, float, float, float, float]:
+    """Temperature, top-k, top-p, the log of min-p, and typical-p, each at its neutral value if it is off."""
+    if not options.do_sample:
+        return 1, size, 1, IMPOSSIBLE, 1
+    return (
+        options.temperature or 1,
+        options.top_k if options.top_k and 0 < options.top_k < size else size,
+        1 if options.top_p is None else options.top_p,
+        np.log(options.min_p) if options.min_p else IMPOSSIBLE,
+        options.typical_p or 1,
+    )
+
+
+def _atypical(scores: Tensor, mass: Tensor) -> Tensor:
+    logs = normalized(scores)
+    odds = logs.exp()
+    distance = (logs - (odds * logs).nansum(1, keepdim=True)).abs()
+    ranked, order = distance.sort()
+    return distance > ranked.gather(1, _first_reaching(odds.gather(1, order), mass))
+
+
+def _in_blocks(weights: Tensor) -> Tensor:
+    """[row, block, id in the block]. A running sum over a whole row is slow on a device too."""
+    if padding := -weights.shape[1] % BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, padding))
+    return weights.reshape(len(weights), -1, BLOCK)
+
+
+def _search(totals: Tensor, target: Tensor) -> Tensor:
+    return torch.searchsorted(totals, target.contiguous()).clamp(max=totals.shape[1] - 1)
+
+
+def _first_reaching(weights: Tensor, target: Tensor) -> Tensor:
+    """[row, 1]: the first place at which the running sum of the weights reaches `target`."""
+    blocks = _in_blocks(weights)
+    sums = blocks.sum(2, dtype=torch.float64)
+    totals = sums.cumsum(1)
+    block = _search(totals, target)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, BLOCK))[:, 0]
+    place = _search(inside.cumsum(1, dtype=torch.float64), target - (totals - sums).gather(1, block))
+    return (block * BLOCK + place).clamp(max=weights.shape[1] - 1)
+
+
+def drawn(logs: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
+    """For each of `rows`, a token in proportion to exp(logs), picked by two uniform numbers."""
+    blocks = _in_blocks(less_peak(logs).exp_())
+    first, second = (1 - uniforms).split(1, dim=1)
+    totals = blocks.sum(2).cumsum(1, dtype=torch.float64)[rows]
+    block = _search(totals, first * totals[:, -1:])[:, 0]
+    totals = blocks[rows, block].cumsum(1, dtype=torch.float64)
+    place = _search(totals, second * totals[:, -1:])[:, 0]
+    # A row of NaN must not lead to an index outside it, which would be fatal on a GPU.
+    return (block * BLOCK + place).clamp(max=logs.shape[1] - 1)

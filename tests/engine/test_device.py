@@ -43,7 +43,9 @@ def on_host(tiny_folder):
 @pytest.fixture(scope="module")
 def on_device(tiny_folder):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(batching, "choose_sampler", lambda device, size, _: trial.choose_sampler(device, size, "on"))
+        patch.setattr(
+            batching, "choose_sampler", lambda device, size, _: trial.choose_sampler(device, size, "on")
+        )
         handler = EndpointHandler(tiny_folder, device="cpu")
     with handler:
         assert handler.info()["sampler"] == "device"

@@ -6,14 +6,15 @@ from weakref import WeakKeyDictionary
 from endpoint.decoding.protocol import Decoder
 from endpoint.decoding.questions import Pause
 from endpoint.decoding.task import Task
+from endpoint.decoding.text import string_state
 from endpoint.decoding.tokens import TokenPath
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.grammar.spelling import ByteView, fewest_tokens
 
 Tokens = tuple[int, ...]
 
-_QUOTE, _BACKSLASH = b'"\\'
+_QUOTE = ord('"')
 _ALPHANUMERIC = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _BETWEEN_STRINGS = b'}]:,"n0123456789[{ft-'
 # Padding with blanks adds the least. A pattern or format may want punctuation instead.
@@ -23,6 +24,7 @@ _BYTES_PER_TOKEN = 6
 # Part of a word may take this many more tokens than all of it.
 _CUT_WORD_TOKENS = 6
 _MOST_FAILED_SEARCHES = 3
+_TRIED_WITHOUT_A_MASK = 7
 _BYTES_BETWEEN_PAUSES = 24
 # First tokens and budgets with no ending. That search is the longest, and most samples start alike.
 _hopeless: WeakKeyDictionary[Grammar, set[tuple[int, int]]] = WeakKeyDictionary()
@@ -33,14 +35,16 @@ class Closer:
     """Follows one sample. Searching is costly, so it looks ahead less often the more room there is."""
 
     def __init__(self, task: Task) -> None:
-        vocabulary, grammar, self._task = task.vocabulary, task.grammar, task
-        assert grammar is not None
-        self._vocabulary, self._hopeless = vocabulary, _hopeless.setdefault(grammar, set())
-        self._view = ByteView.of(vocabulary)
+        assert task.grammar is not None
+        self._task = task
+        self._vocabulary = task.vocabulary
+        self._hopeless = _hopeless.setdefault(task.grammar, set())
+        self._view = ByteView.of(task.vocabulary)
         # The ending found last, and its tokens.
         self._last: tuple[bytes, Tokens] = b"", ()
         self._here = task.start
-        self._wait = self._failures = 0
+        self._wait = 0
+        self._failures = 0
         self._lost = False
 
     def is_due(self, token: int) -> bool:
@@ -54,13 +58,15 @@ class Closer:
     ) -> Decoder[Tokens | None]:
         """The ending to write now, if after `token` none would fit in `room` tokens."""
         if data or (token, room) not in self._hopeless:
-            self._here, after = path, matcher.copy()
+            self._here = path
+            after = matcher.copy()
             piece = after.text_of(token)
             after.consume(token)
             ending = yield from self.ending(after, data, piece, room - 1)
             if ending is not None:
                 self._last = b"".join(self._vocabulary.pieces[each] for each in ending), ending
-                self._lost, slack = False, room - 1 - len(ending)
+                self._lost = False
+                slack = room - 1 - len(ending)
                 self._wait = slack // 4 if slack > 64 else 0
                 return None
             # This token can have put an ending out of reach only if one was in reach before.
@@ -69,7 +75,9 @@ class Closer:
             if not data and len(self._hopeless) < _MOST_REMEMBERED:
                 self._hopeless.add((token, room))
         # The model may yet take a shorter way than the search did.
-        self._failures, self._wait, self._lost = self._failures + 1, room // 3, True
+        self._failures += 1
+        self._wait = room // 3
+        self._lost = True
         return None
 
     def _adapted(self, matcher: Matcher, piece: bytes, room: int) -> Tokens | None:
@@ -82,6 +90,7 @@ class Closer:
         return tokens if text and len(tokens) <= room and matcher.completed_by(text) else None
 
     def ending(self, matcher: Matcher, data: bytes, piece: bytes, room: int) -> Decoder[Tokens | None]:
+        """At most `room` tokens that complete the text. `matcher` has taken `data` and then `piece`."""
         if matcher.complete:
             return ()
         if adapted := self._adapted(matcher, piece, room):
@@ -99,52 +108,47 @@ class Closer:
 
     def _search(self, matcher: Matcher, data: bytes, room: int, attempt: int) -> Decoder[bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
-        found, state, used = bytearray(), _string_state(data), Counter[int]()
-        limit, recount, forced = _BYTES_PER_TOKEN * room, room, False
+        found = bytearray()
+        state = string_state(data)
+        used = Counter[int]()
         pause_at = _BYTES_BETWEEN_PAUSES
-        while not matcher.complete and len(found) < limit:
+        recount_at = room
+        while not matcher.complete and len(found) < _BYTES_PER_TOKEN * room:
             if len(found) >= pause_at:
                 pause_at += _BYTES_BETWEEN_PAUSES
                 yield (Pause(path=self._here),)
-                if len(found) >= recount:
+                if len(found) >= recount_at:
                     spent = len(fewest_tokens(self._vocabulary, bytes(found)) or ())
                     if spent > room + _CUT_WORD_TOKENS:
                         break
-                    recount = len(found) * 5 // 4
+                    recount_at = len(found) * 5 // 4
             # Keys come in any order, and only a required one brings the end nearer.
-            if state and (key := matcher.key_ahead(required=True)) and matcher.consume_text(key):
-                found += key
-                state = 0
-                continue
-            byte = _QUOTE
-            # Inside a string a mask is dear, and the closing quote is usually allowed. In a key it is not.
-            may_close = state and not (forced and found[-1] != _QUOTE) and byte in self._view.token
-            if not (may_close and takes(matcher, self._view.token[byte])):
-                allowed = self._view.among(matcher.allowed())
-                if not allowed:
-                    break
-                byte, forced = allowed[0], len(allowed) == 1
-                if not forced:
-                    liked = _IN_STRINGS[attempt] if state else _BETWEEN_STRINGS
-                    # The second attempt varies its bytes, to get out of a loop in a pattern.
-                    byte = min(
-                        allowed,
-                        key=lambda b: (used[b] * attempt * bool(state) * (b != _QUOTE), _rank(liked, b)),
-                    )
-                matcher.consume(self._view.token[byte])
-            used[byte] += 1
-            found.append(byte)
-            state = _string_state(bytes([byte]), state)
+            text = matcher.key_ahead(required=True) if state else b""
+            text = text or self._best_byte(matcher, bool(state), attempt, used)
+            if not text or not matcher.consume_text(text):
+                break
+            used[text[0]] += 1
+            found += text
+            state = string_state(text, state)
         return bytes(found)
+
+    def _best_byte(self, matcher: Matcher, in_string: bool, attempt: int, used: Counter[int]) -> bytes:
+        liked = _IN_STRINGS[attempt] if in_string else _BETWEEN_STRINGS
+        # One of the first few is nearly always allowed, and asking about each costs far less than a mask.
+        for byte in liked[: 1 if in_string else _TRIED_WITHOUT_A_MASK]:
+            if byte in self._view.token and matcher.allows_text(bytes([byte])):
+                return bytes([byte])
+
+        def cost(byte: int) -> tuple[int, int]:
+            # The second attempt varies its bytes, to get out of a loop in a pattern.
+            return used[byte] if attempt and in_string else 0, _rank(liked, byte)
+
+        allowed = self._view.among(matcher.allowed())
+        return bytes([min(allowed, key=cost)]) if allowed else b""
 
 
 def _rank(liked: bytes, byte: int) -> int:
     """Unlisted bytes come after the listed ones, and whitespace and escapes last of all."""
-    return liked.index(byte) if byte in liked else 1000 if byte in b" \t\r\n\\" else 256 + byte
-
-
-def _string_state(data: bytes, state: int = 0) -> int:
-    """0 between strings, 1 inside one, 2 after a backslash."""
-    for byte in data:
-        state = 1 if state == 2 else 1 - state if byte == _QUOTE else 2 if byte == _BACKSLASH else state
-    return state
+    if byte in liked:
+        return liked.index(byte)
+    return 1000 if byte in b" \t\r\n\\" else 256 + byte

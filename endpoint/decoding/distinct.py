@@ -1,18 +1,52 @@
-"""Taking the texts already drawn out of a language."""
+"""Taking the texts already drawn out of a language. Under a JSON Schema, it takes out their values."""
+
+import json
+from collections.abc import Hashable
+from decimal import Decimal
+from typing import Any
 
 from endpoint.decoding.task import Task
+from endpoint.decoding.text import JSON_BLANKS, string_state
 from endpoint.decoding.tokens import TokenMask
 from endpoint.grammar.spelling import ids_by_piece
+
+_DIGITS = frozenset(b"0123456789")
+_IN_NUMBERS = _DIGITS | frozenset(b".eE+-")
+_SPACE = ord(" ")
 
 
 class _Prefix:
     """A node in the byte trie of drawn texts. It is spent once every string that starts with it is drawn."""
 
-    __slots__ = ("drawn", "next", "spent")
+    __slots__ = ("drawn", "following", "next", "past_blank", "spent")
 
     def __init__(self) -> None:
         self.next: dict[int, _Prefix] = {}
-        self.drawn = self.spent = False
+        # The bytes that the grammar allows here.
+        self.following: set[int] = set()
+        # Where a blank leads if it means nothing, as between the parts of a JSON value.
+        self.past_blank: _Prefix | None = None
+        self.drawn = False
+        self.spent = False
+
+    def after(self, byte: int) -> "_Prefix | None":
+        return self.past_blank if self.past_blank and byte in JSON_BLANKS else self.next.get(byte)
+
+    def ignore_blanks(self, in_number: bool) -> None:
+        self.past_blank = self
+        if in_number:
+            # A blank ends the number, so less can follow it, and that may be spent sooner.
+            self.past_blank = _Prefix()
+            self.past_blank.next = self.next
+            self.past_blank.past_blank = self.past_blank
+
+    def update(self, is_whole: bool) -> None:
+        open_bytes = {byte for byte in self.following if not (byte in self.next and self.next[byte].spent)}
+        is_open = is_whole and not self.drawn
+        self.spent = not (is_open or open_bytes)
+        if self.past_blank and self.past_blank is not self:
+            self.past_blank.drawn = self.drawn
+            self.past_blank.spent = not (is_open or open_bytes - _IN_NUMBERS)
 
 
 class Drawn:
@@ -20,32 +54,23 @@ class Drawn:
 
     def __init__(self, task: Task) -> None:
         self._task = task
-        self._texts: set[str] = set()
+        self._seen: set[Hashable] = set()
         self._root = _Prefix()
+        if task.json:
+            self._root.ignore_blanks(in_number=False)
 
     @property
     def exhausted(self) -> bool:
         return self._root.spent
 
     def add(self, text: str, *, in_language: bool) -> bool:
-        """Whether `text` was new."""
-        if text in self._texts:
-            return False
-        self._texts.add(text)
-        if in_language and self._task.grammar and not self._task.token_grammar:
-            data, trail = text.encode(), [self._root]
-            for byte in data:
-                trail.append(trail[-1].next.setdefault(byte, _Prefix()))
-            trail[-1].drawn = True
-            for node, (following, whole) in zip(
-                trail[::-1], self._task.grammar.branches(data)[::-1], strict=True
-            ):
-                if (whole and not node.drawn) or not all(
-                    b in node.next and node.next[b].spent for b in following
-                ):
-                    break
-                node.spent = True
-        return True
+        """Whether `text` was new. Another spelling of a known value is not, but is ruled out from now on."""
+        key = _value_of(text) if self._task.json and in_language else text
+        is_new = key not in self._seen
+        self._seen.add(key)
+        if in_language and not self._task.token_grammar:
+            self._rule_out(text.encode())
+        return is_new
 
     def spent(self, data: bytes) -> bool:
         node = self._find(data)
@@ -53,35 +78,70 @@ class Drawn:
 
     def restrict(self, data: bytes, mask: TokenMask, is_first: bool) -> TokenMask:
         """`mask` without the tokens that could only lead from `data` to a text already drawn."""
-        if (start := self._find(data)) is None:
+        if (start := self._find(data)) is None or not self._seen:
             return mask
-        allowed, ids = mask.flags.copy(), ids_by_piece(self._task.vocabulary)
+        allowed = mask.flags.copy()
+        ids = ids_by_piece(self._task.vocabulary)
         if start.drawn:
             allowed[self._task.end_ids] = False
+        # The first token's space is then not part of the text.
+        drops_space = is_first and self._task.strip_leading_space
         pending = [(start, b"")]
-        if is_first and self._task.strip_leading_space and b" " in ids:
-            # The first token's space is not part of the text.
-            pending = [
-                (start, b" "),
-                *(
-                    (child, bytes([byte]))
-                    for byte, child in start.next.items()
-                    if byte != 32 and bytes([byte]) in ids
-                ),
-            ]
         while pending:
             node, piece = pending.pop()
             if node.spent:
                 allowed[ids[piece]] = False
-            for byte, child in node.next.items():
-                if (longer := piece + bytes([byte])) in ids:
+            blanks = JSON_BLANKS if node.past_blank else ()
+            children = {byte: node.after(byte) for byte in (*node.next, *blanks)}
+            if drops_space and not piece:
+                children[_SPACE] = node
+            for byte, child in children.items():
+                if child and (longer := piece + bytes([byte])) in ids:
                     pending.append((child, longer))
         return TokenMask.of(allowed)
 
-    def _find(self, data: bytes) -> _Prefix | None:
-        node = self._root
-        for byte in data:
+    def _rule_out(self, data: bytes) -> None:
+        assert self._task.grammar is not None
+        branches = self._task.grammar.branches(data)
+        node, state = self._root, 0
+        trail: dict[_Prefix, bool] = {}
+        for place, (following, is_whole) in enumerate(branches):
+            node.following |= following - JSON_BLANKS if node.past_blank else following
+            trail[node] = trail.get(node, False) or is_whole
+            if place == len(data) or (node.past_blank and data[place] in JSON_BLANKS):
+                continue
+            byte = data[place]
+            state = string_state(bytes([byte]), state)
             if byte not in node.next:
-                return None
+                node.next[byte] = _Prefix()
+                if self._task.json and not state:
+                    node.next[byte].ignore_blanks(in_number=byte in _DIGITS)
             node = node.next[byte]
+        node.drawn = True
+        for node, is_whole in reversed(trail.items()):
+            node.update(is_whole)
+
+    def _find(self, data: bytes) -> _Prefix | None:
+        node: _Prefix | None = self._root
+        for byte in data:
+            if node is None:
+                break
+            node = node.after(byte)
         return node
+
+
+def _value_of(text: str) -> Hashable:
+    """Equal for texts that differ only in blanks, escapes, the order of keys or the spelling of numbers."""
+    try:
+        return _frozen(json.loads(text, parse_float=Decimal, parse_int=Decimal))
+    except (ValueError, ArithmeticError, RecursionError):
+        return text
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _frozen(entry)) for key, entry in value.items())
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+    # With its type, because Python takes true for 1.
+    return type(value), value

@@ -14,7 +14,6 @@ from endpoint.decoding.questions import Question
 Result = TypeVar("Result")
 Questions = Sequence[Question[Any]]
 Decoder = Generator[Questions, None, Result]
-Steps = Decoder[None]
 
 
 class TimeUp(Exception):

@@ -2,13 +2,8 @@
 
 from collections.abc import Sequence
 
-from endpoint.decoding.protocol import Decoder, ask
 from endpoint.decoding.questions import Score, ScorePrompt
 from endpoint.engine.sampler import Asked, LogitRow
-
-
-def score_prompt(*_: object, **__: object) -> Decoder[list[float | None]]:
-    return ask(ScorePrompt())
 
 
 def ask_about_chunk(

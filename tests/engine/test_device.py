@@ -52,6 +52,21 @@ def on_device(tiny_folder):
         yield handler
 
 
+class Reads(HostReads):
+    """Notes how each tensor was read, and how many numbers it held."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        before = self.count
+        result = super().__torch_function__(function, types, args, kwargs)
+        if self.count > before:
+            self.seen.append((function.__name__, args[0].numel()))
+        return result
+
+
 def numbers(item):
     details = item["details"]
     tokens = [*details["tokens"], *details["prefill"][1:], *np.ravel(details.get("top_tokens", []))]
@@ -62,26 +77,32 @@ def numbers(item):
 def test_a_step_reads_once_and_the_replies_are_numpys(on_host, on_device, monkeypatch, name):
     payload = {"inputs": "abba baab ab", "max_new_tokens": 16, "seed": 1, "details": True} | PAYLOADS[name]
     expected = on_host(payload)
-    step, copy, reads, sizes = batching.Batching.step, torch.Tensor.cpu, [], []
+    runner = type(on_device.service._engine.backend._runner)
+    step, run, steps = batching.Batching.step, runner.run, []
 
-    def counted_step(engine, *arguments):
-        with HostReads() as counter:
+    def watched_step(engine, *arguments):
+        with Reads() as reads:
             step(engine, *arguments)
-        reads.append(counter.count)
+        steps.append(reads.seen)
 
-    run = type(on_device.service._engine.backend._runner).run
+    answer, questions = TorchSampler.answer, [0]
 
-    def uncounted_run(runner, segments):
+    def counted_answer(sampler, asked, fresh):
+        questions[0] += len(asked)
+        return answer(sampler, asked, fresh)
+
+    def unwatched_run(*arguments):
+        """The CPU's runner reads what it likes. The GPU's has a test of its own."""
         with torch._C.DisableTorchFunction():
-            return run(runner, segments)
+            return run(*arguments)
 
-    monkeypatch.setattr(batching.Batching, "step", counted_step)
-    monkeypatch.setattr(type(on_device.service._engine.backend._runner), "run", uncounted_run)
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: sizes.append(tensor.numel()) or copy(tensor))
+    monkeypatch.setattr(batching.Batching, "step", watched_step)
+    monkeypatch.setattr(TorchSampler, "answer", counted_answer)
+    monkeypatch.setattr(runner, "run", unwatched_run)
     found = on_device(payload)
     settled(on_device)
-    assert max(reads) == 2, "one copy to the host, and its view as an array"
-    assert name in ("smc", "exact") or max(sizes) < on_device.service.vocabulary.size
+    assert {tuple(read for read, _ in seen) for seen in steps if seen} == {("cpu", "numpy")}
+    assert sum(seen[0][1] for seen in steps if seen) < 64 * questions[0], "a vocabulary has 384"
     assert [item["generated_text"] for item in found] == [item["generated_text"] for item in expected]
     for ours, theirs in zip(found, expected, strict=True):
         assert numbers(ours) == pytest.approx(numbers(theirs), abs=1e-4)
@@ -91,7 +112,7 @@ def test_a_step_reads_once_and_the_replies_are_numpys(on_host, on_device, monkey
 
 def test_drafted_tokens_are_drawn_in_the_same_read(on_device):
     before = settled(on_device)
-    payload = {"inputs": "hi", "logit_bias": {"100": 100}, "temperature": 1, "max_new_tokens": 60}
+    payload = {"inputs": "hi", "logit_bias": {"70": 100}, "temperature": 1, "max_new_tokens": 60}
     [item] = on_device(payload | {"grammar": {"type": "regex", "value": ".*"}, "details": True})
     spent = {name: count - before[name] for name, count in settled(on_device).items()}
     assert len(token_ids(item)) == 60

@@ -1,30 +1,20 @@
 import json
+import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from endpoint.cli import main
+from endpoint.cli.batch import feeder
 from tests import tiny
+from tests.cli.commands import records, signal_when
 
 BITS = ["--regex", "[01]{3}", "--alignment", "exact"]
-
-
-@pytest.fixture
-def generate(tiny_folder, capsys):
-    def run(*arguments, model=tiny_folder):
-        code = main(["generate", "--model", model, *map(str, arguments)])
-        return code, *capsys.readouterr()
-
-    return run
-
-
-def records(text):
-    return [json.loads(line) for line in text.splitlines()]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -123,21 +113,67 @@ def test_state_is_refused_with_the_reason(generate, tmp_path):
         assert state.read_bytes() == data
 
 
-def test_ctrl_c_loses_no_finished_sample(generate, tiny_folder, tmp_path):
-    output, arguments = tmp_path / "out", ["hi", *BITS, "--state", str(tmp_path / "state")]
-    command = [sys.executable, "-m", "endpoint", "generate", "--model", tiny_folder, *arguments]
-    with subprocess.Popen(
-        [*command, "-n", "100000000", "--output", output], stderr=subprocess.PIPE, text=True
-    ) as process:
-        while process.poll() is None and not (output.exists() and output.stat().st_size > 20_000):
-            time.sleep(0.05)
-        process.send_signal(signal.SIGINT)
-        errors = process.communicate(timeout=60)[1]
+def test_ctrl_c_loses_no_finished_sample(generate, tmp_path):
+    output, arguments = tmp_path / "out", ["hi", *BITS, "--state", tmp_path / "state"]
+    with signal_when(lambda: output.exists() and output.stat().st_size > 20_000, signal.SIGINT):
+        code, _, errors = generate(*arguments, "-n", 100_000_000, "--output", output)
     found = records(output.read_text())
-    assert process.returncode == 130
+    assert code == 130
     assert [record["index"] for record in found] == list(range(len(found)))
     assert f" {len(found)}/100000000" in errors
     resumed = records(generate(*arguments, "--output", "-")[1])[0]
     assert (
         resumed["alignment"]["valid_probability"][1] <= found[-1]["alignment"]["valid_probability"][1] * 1.001
     )
+
+
+def test_a_running_job_keeps_its_files_to_itself_and_its_state_outlives_sigkill(
+    generate, tiny_folder, tmp_path
+):
+    output, state = tmp_path / "out", tmp_path / "state"
+    arguments = ["hi", *BITS, "--state", state, "--output", output]
+    command = [sys.executable, "-m", "endpoint", "generate", "--model", tiny_folder, *arguments]
+    with subprocess.Popen([*command, "-n", "100000000"], stderr=subprocess.DEVNULL) as process:
+        try:
+            while process.poll() is None and not (output.exists() and output.read_text().count("\n") > 2000):
+                time.sleep(0.05)
+            (link := tmp_path / "link").symlink_to(output)
+            for flag, file in (("--output", output), ("--output", link), ("--state", state)):
+                code, _, errors = generate("hi", *BITS, flag, file)
+                assert (code, f"{file}: is in use by another run" in errors) == (1, True)
+        finally:
+            process.kill()
+    assert len(load_file(state)["nodes"]) > 1
+
+    whole, _, _ = output.read_text().rpartition("\n")
+    output.write_text(whole + '\n{"index": 12, "genera')
+    assert generate(*arguments)[0] == 0
+    *before, added = records(output.read_text())
+    assert before == records(whole)
+    assert added["alignment"]["valid_probability"][1] < before[0]["alignment"]["valid_probability"][1]
+
+
+def test_an_unread_pipe_holds_up_the_model_and_sigterm_ends_the_wait(generate, monkeypatch):
+    delivered, deliver = [], feeder._Feeder._deliver
+    monkeypatch.setattr(feeder._Feeder, "_deliver", lambda *a: (deliver(*a), delivered.append(1)))
+    monkeypatch.setattr(feeder, "_MOST_EVENTS", 16)
+
+    def has_stalled():
+        count = len(delivered)
+        time.sleep(0.5)
+        return 500 < count == len(delivered)
+
+    reader, writer = os.pipe()
+    with open(reader) as unread:
+        with open(writer, "w") as pipe, redirect_stdout(pipe), signal_when(has_stalled, signal.SIGTERM):
+            assert generate("hi", "--choice", "x", "-n", 100_000_000, "--output", "-")[0] == 130
+        found = records(unread.read())
+    assert [record["index"] for record in found] == list(range(len(found)))
+
+
+def test_a_closed_stdout_is_said_and_a_file_needs_none(generate, tmp_path):
+    with redirect_stdout(None):
+        code, _, errors = generate("hi", "--choice", "x")
+        assert (code, errors.count("\n"), "stdout: is closed" in errors) == (1, 1, True)
+        assert generate("hi", "--choice", "x", "--output", tmp_path / "out")[0] == 0
+    assert records((tmp_path / "out").read_text())[0]["generated_text"] == "x"

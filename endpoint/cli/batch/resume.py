@@ -1,0 +1,111 @@
+"""Going on from the lines that an interrupted job has written.
+
+The output itself says which lines are finished. A marker beside it holds the job's digest for as long as the
+job is unfinished.
+"""
+
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from endpoint.cli.batch.orders import LABEL_KEYS, Order
+from endpoint.cli.batch.sinks import beside, parse_record, unwritable
+
+if TYPE_CHECKING:
+    from endpoint.service import Service
+
+# The settings that change what a request gives and are in no model's fingerprint. The others, such as a
+# smaller batch after running out of memory, may differ between the runs of one job.
+_DEFINING_SETTINGS = (
+    "chat_template",
+    "template",
+    "alignment",
+    "max_new_tokens",
+    "max_time",
+    "max_total_tokens",
+    "json_whitespace",
+    "image_splitting",
+    "tool_format",
+)
+
+
+def job_digest(orders: Sequence[Order], service: "Service") -> str:
+    """Changes with any prompt, option, kept cell or weight."""
+    settings = [getattr(service.settings, name) for name in _DEFINING_SETTINGS]
+    digest = hashlib.sha256(ascii(settings).encode())
+    for order in orders:
+        fingerprint = service.loaded.fingerprints.get(order.request.adapter or service.loaded.adapters.default)
+        shape = (order.call.details, order.call.return_full_text)
+        digest.update(ascii((order.label, order.kept, asdict(order.request), shape, fingerprint)).encode())
+    return digest.hexdigest()
+
+
+class Marker:
+    def __init__(self, output: Path) -> None:
+        self._output = output
+        self._file = beside(output, "unfinished")
+
+    def holds(self, digest: str) -> bool:
+        return self._output.exists() and self._file.exists() and self._file.read_bytes() == digest.encode()
+
+    def begin(self, digest: str) -> None:
+        """In this order, a kill at any point leaves no job's marker beside another job's lines."""
+        try:
+            self.remove()
+            self._output.write_bytes(b"")
+            self._file.write_text(digest)
+        except OSError as error:
+            raise unwritable(self._output, error) from None
+
+    def remove(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+
+def written_records(output: Path) -> Iterator[dict[str, Any]]:
+    with output.open("rb") as file:
+        for line in file:
+            if (record := parse_record(line)) is not None:
+                yield record
+
+
+def remaining_orders(output: Path, orders: Sequence[Order]) -> list[Order]:
+    """Cuts the output back to what the job can build on, and returns the orders that lack samples."""
+    by_label = {_key(order.label): order for order in orders}
+    counts: Counter[str] = Counter()
+    size = 0
+    last_key = ""
+    last_start = 0
+    try:
+        with output.open("rb") as file:
+            for line in file:
+                record = parse_record(line)
+                if record is None or not line.endswith(b"\n") or _key(record) not in by_label:
+                    break
+                if _key(record) != last_key:
+                    last_key = _key(record)
+                    last_start = size
+                counts[last_key] += 1
+                size += len(line)
+        last = by_label[last_key].request if last_key in by_label else None
+        if last and last.distinct and counts[last_key] < last.n:
+            # New samples would not be held apart from those in the file, so this order starts again.
+            del counts[last_key]
+            size = last_start
+        os.truncate(output, size)
+    except OSError as error:
+        raise unwritable(output, error) from None
+
+    remaining = []
+    for key, order in by_label.items():
+        ran_out = order.request.distinct and counts[key] > 0
+        if counts[key] < order.request.n and not ran_out:
+            remaining.append(replace(order, written=counts[key]))
+    return remaining
+
+
+def _key(labelled: Mapping[str, Any]) -> str:
+    return repr([labelled.get(name) for name in LABEL_KEYS])

@@ -1,0 +1,57 @@
+"""A job's records as a CSV file for a spreadsheet."""
+
+import csv
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from endpoint.cli.batch.sinks import beside, unwritable
+
+# A spreadsheet runs a cell that begins like this as a formula.
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
+
+
+def write_sheet(path: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
+    """Replaces the file in one step. The records are read twice, first for the names of the columns."""
+    columns: dict[str, None] = {}
+    for record in records():
+        columns |= dict.fromkeys(_flat(record))
+    draft = beside(path, "draft")
+    try:
+        # Excel reads UTF-8 only after a byte order mark.
+        with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
+            # With every cell in quotes, no choice of separator can make a formula of part of one.
+            writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+            writer.writerow(map(_cell, columns))
+            for record in records():
+                cells = _flat(record)
+                writer.writerow(_cell(cells.get(name)) for name in columns)
+        os.replace(draft, os.path.realpath(path))
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise unwritable(path, error) from None
+
+
+def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
+    cells = {key: value for key, value in record.items() if key not in ("probabilities", "fields")}
+    if odds := record.get("probabilities"):
+        cells["probability"] = odds.get(record["generated_text"])
+        cells |= {f"probability {choice}": share for choice, share in odds.items()}
+    for pointer, found in record.get("fields", {}).items():
+        cells[pointer or "/"] = found["value"]
+        cells[f"probability {pointer or '/'}"] = found["probability"]
+    return cells
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    if _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value

@@ -1,0 +1,65 @@
+"""`--state`: what aligned sampling learns, kept in a file between runs."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from endpoint.cli.batch.notes import say
+from endpoint.decoding.aligned.file import load_trie, save_trie
+from endpoint.decoding.aligned.trie import Trie
+from endpoint.errors import GenerationError, RequestError
+from endpoint.request import Request
+from endpoint.service import Service
+
+# Most is learned at the start, so the first saves come quickly and the pause then doubles.
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 60.0
+
+
+@contextmanager
+def kept_trie(service: Service, request: Request, file: Path) -> Iterator[Trie]:
+    """Closes the service when it ends."""
+    if request.distinct:
+        raise RequestError("--state", "cannot be combined with --distinct, which prunes what it learns")
+    setup = service.setup_of(request)
+    with service.tries.use(None) as trie:
+        if file.exists():
+            load_trie(file, trie, setup)
+        # This run is counted from the start, so that after a crash the same seed draws new samples.
+        runs = trie.runs + 1
+
+        def save() -> None:
+            save_trie(file, trie, setup, runs)
+
+        save()
+        ended = threading.Event()
+        saver = threading.Thread(target=_repeat, args=(lambda: service.call(save), ended), daemon=True)
+        saver.start()
+        try:
+            yield trie
+        finally:
+            ended.set()
+            saver.join()
+            service.close()  # The trie is the model thread's until that ends.
+            runs = trie.runs
+            save()
+
+
+def _repeat(save: Callable[[], None], ended: threading.Event) -> None:
+    pause = _FIRST_PAUSE
+    warned = False
+    while not ended.wait(pause):
+        began = time.monotonic()
+        try:
+            # If the engine has stopped, the job itself reports that.
+            with suppress(GenerationError):
+                save()
+        except RequestError as error:
+            if not warned:
+                say(f"warning: {error}")
+            warned = True
+        # Saving a large trie holds up the model, and gets a small share of the time at most.
+        cost = time.monotonic() - began
+        pause = min(2 * pause, max(_LONGEST_PAUSE, 20 * cost))

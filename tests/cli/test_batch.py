@@ -107,7 +107,10 @@ def test_a_full_disk_gives_one_line_and_leaves_whole_lines(generate, job):
             code, _, errors = generate(*arguments)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert (code, errors.splitlines()[-1]) == (1, f"endpoint generate: {output}: cannot be written: File too large")
+    assert (code, errors.splitlines()[-1]) == (
+        1,
+        f"endpoint generate: {output}: cannot be written: File too large",
+    )
     before = output.read_text()
     assert before.endswith("}\n") and len(before) < 1000
     assert generate(*arguments)[0] == 0
@@ -141,7 +144,9 @@ def test_own_columns_get_one_short_message_and_keep_carries_them(generate, tmp_p
     assert (code, out, errors.count("\n")) == (1, "", 1)
     assert "--keep" in errors and len(errors) < 200
 
-    code, out, errors = generate("--input", file, "--choice", "x", "--keep", "id,expected", "--keep", "index,inputs")
+    code, out, errors = generate(
+        "--input", file, "--choice", "x", "--keep", "id,expected", "--keep", "index,inputs"
+    )
     assert (code, "kept as input_index" in errors) == (0, True)
     kept = {"id": 7, "expected": {"a": [7]}, "input_index": "mine", "inputs": "hi", "index": 0, "line": 8}
     assert records(out)[7].items() >= kept.items()

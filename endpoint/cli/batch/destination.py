@@ -45,7 +45,9 @@ class Destination:
 
 
 @contextmanager
-def open_destination(name: str, form: Form, *, resumable: bool, append: bool = False) -> Iterator[Destination]:
+def open_destination(
+    name: str, form: Form, *, resumable: bool, append: bool = False
+) -> Iterator[Destination]:
     """`-` is stdout. Called before the model loads, so that a second run on a file is refused at once."""
     path = Path(name)
     if name == "-":

@@ -64,7 +64,7 @@ def run_orders(
 
 @contextmanager
 def _interruption() -> Iterator[threading.Event]:
-    """An event that Ctrl-C and SIGTERM set, so that a job can stop between two lines. A second signal raises."""
+    """An event that Ctrl-C and SIGTERM set, so that a job stops between two lines. A second signal raises."""
     stop = threading.Event()
 
     def interrupt(*_: object) -> None:
@@ -108,7 +108,7 @@ class _Feeder:
         *,
         resumable: bool,
     ) -> None:
-        """A `resumable` job writes nothing past an order that was cut, so that the next run keeps the order."""
+        """A `resumable` job writes nothing past an order that was cut, so its lines stay in sequence."""
         self._service = service
         self._trie = trie
         self._write = write
@@ -251,7 +251,9 @@ def _about(order: Order, message: str) -> str:
     return f"{order.label['adapter']}: {message}" if "adapter" in order.label else message
 
 
-def _progress_bar(orders: Sequence[Order], remaining: Sequence[Order], destination: Destination) -> "tqdm[Any]":
+def _progress_bar(
+    orders: Sequence[Order], remaining: Sequence[Order], destination: Destination
+) -> "tqdm[Any]":
     """A log gets a line of it now and then, unless the results go to stdout and may share that log."""
     total = sum(order.request.n for order in orders)
     left = sum(order.request.n - order.written for order in remaining)

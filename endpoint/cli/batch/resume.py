@@ -38,7 +38,9 @@ def job_digest(orders: Sequence[Order], service: "Service") -> str:
     settings = [getattr(service.settings, name) for name in _DEFINING_SETTINGS]
     digest = hashlib.sha256(ascii(settings).encode())
     for order in orders:
-        fingerprint = service.loaded.fingerprints.get(order.request.adapter or service.loaded.adapters.default)
+        fingerprint = service.loaded.fingerprints.get(
+            order.request.adapter or service.loaded.adapters.default
+        )
         shape = (order.call.details, order.call.return_full_text)
         digest.update(ascii((order.label, order.kept, asdict(order.request), shape, fingerprint)).encode())
     return digest.hexdigest()

@@ -126,6 +126,8 @@ class _Header:
 def _csv_rows(path: str, text: str, names: list[str], notes: Notes) -> list[InputRow]:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     header = _find_header(text, names)
+    if header is None:
+        raise _no_such_column(path, names[0], ())
     places = {}
     for name in names:
         found = matching(name, header.names)
@@ -161,8 +163,10 @@ def _csv_rows(path: str, text: str, names: list[str], notes: Notes) -> list[Inpu
     return rows
 
 
-def _records(text: str, separator: str, spaced: bool = False, after: int = 0) -> Iterator[tuple[int, list[str]]]:
-    """The records that are not blank, each with its first line. Those `after` a header must be well formed."""
+def _records(
+    text: str, separator: str, spaced: bool = False, after: int = 0
+) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not blank, each with its first line. After a header they must be valid CSV."""
     lines = itertools.islice(io.StringIO(text), after, None)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=after > 0)
     line = after + 1
@@ -175,7 +179,7 @@ def _records(text: str, separator: str, spaced: bool = False, after: int = 0) ->
         raise csv.Error(f"the row on line {line} is not valid CSV ({error})") from None
 
 
-def _find_header(text: str, names: list[str]) -> _Header:
+def _find_header(text: str, names: list[str]) -> _Header | None:
     """The row and the separator that give the most of the named columns. Knowing them, we need not guess."""
     candidates = []
     for separator in _SEPARATORS + _NO_SEPARATOR:
@@ -190,4 +194,4 @@ def _find_header(text: str, names: list[str]) -> _Header:
         found = sum(bool(matching(name, header.names)) for name in names)
         return found, len(header.names) > 1, -header.line, len(header.names)
 
-    return max(candidates, key=rank)
+    return max(candidates, key=rank, default=None)

@@ -1,0 +1,217 @@
+"""Whether each answer is right, field by field, and how sure the model was."""
+
+import json
+import math
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from endpoint.cli.batch.notes import Notes
+from endpoint.cli.batch.orders import Record
+from endpoint.cli.batch.rows import matching
+from endpoint.cli.evaluation.labels import Example
+from endpoint.values import as_bool, shown
+
+# The keys that lead to a field. With none it is the whole answer.
+KeyPath = tuple[str, ...]
+# The request failed, or its text is not valid.
+_NO_ANSWER = object()
+
+
+@dataclass(frozen=True)
+class FieldOutcome:
+    """Values are given as text, in one spelling for each."""
+
+    expected: str
+    # None if there is no answer.
+    found: str | None
+    confidence: float | None
+
+    @property
+    def right(self) -> bool:
+        return self.found == self.expected
+
+
+@dataclass(frozen=True)
+class Outcome:
+    example: Example
+    # By JSON Pointer: every field that some row labels.
+    fields: dict[str, FieldOutcome]
+    # None with no grammar.
+    valid: bool | None
+    cut_off: bool
+    # It is right, and has no other field.
+    exact: bool
+    confidence: float | None
+
+    @property
+    def right(self) -> bool:
+        return all(field.right for field in self.fields.values())
+
+
+def judge(
+    examples: Sequence[Example], names: Sequence[str], records: Sequence[Record], notes: Notes
+) -> dict[str, list[Outcome]]:
+    """Each adapter's outcome on each example. A row that it did not answer counts as wrong."""
+    by_order = {(record["line"], record["adapter"]): record for record in records}
+    paths = list(dict.fromkeys(path for example in examples for path in _paths(example.label)))
+    replies = {}
+    for name in names:
+        replies[name] = [_Answer(example, by_order.get((example.line, name), {})) for example in examples]
+    answers = [answer for name in names for answer in replies[name]]
+    kinds = {path: _kind_of(path, answers) for path in paths}
+
+    outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
+    for place, example in enumerate(examples):
+        expected = {}
+        for path in paths:
+            options = {option for name in names for option in replies[name][place].options(path)}
+            expected[path] = _read_label(example, path, kinds[path], sorted(options), notes)
+        for name in names:
+            outcomes[name].append(replies[name][place].outcome(expected))
+    return outcomes
+
+
+class _Answer:
+    def __init__(self, example: Example, record: Record) -> None:
+        self._example = example
+        self._record = record
+        self._odds: Mapping[str, Any] = record.get("fields") or {}
+        constraint = example.order.request.constraint
+        self._grammar = constraint.kind if constraint else None
+        self.value = self._parse()
+
+    def _parse(self) -> Any:
+        if not self._record or self._record.get("valid") is False:
+            return _NO_ANSWER
+        text = self._record["generated_text"]
+        if self._grammar != "json" and not isinstance(self._example.label, dict | list):
+            return text
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            return _NO_ANSWER
+
+    def options(self, path: KeyPath) -> list[str]:
+        """The values that the grammar allows there, if they are few and known."""
+        constraint = self._example.order.request.constraint
+        if constraint and constraint.kind == "choice" and not path:
+            return [_spelt(choice) for choice in json.loads(constraint.source)]
+        return [_spelt(option) for option in self._odds.get(_pointer(path), {}).get("probabilities", ())]
+
+    def outcome(self, expected: Mapping[KeyPath, str]) -> Outcome:
+        answered = self.value is not _NO_ANSWER
+        fields = {}
+        for path, label in expected.items():
+            found = _spelt(_at(self.value, path)) if answered else None
+            fields[_pointer(path)] = FieldOutcome(label, found, self._confidence([path]))
+        unlabelled = [path for path in _paths(self.value) if not _within(path, list(expected))]
+        return Outcome(
+            self._example,
+            fields,
+            valid=bool(self._record.get("valid")) if self._grammar else None,
+            cut_off=self._record.get("finish_reason") in ("length", "time"),
+            exact=all(field.right for field in fields.values()) and not unlabelled,
+            confidence=self._confidence(list(expected)),
+        )
+
+    def _confidence(self, paths: Sequence[KeyPath]) -> float | None:
+        """Each scalar's probability is given those before it, so their product is that of them all."""
+        if self.value is _NO_ANSWER:
+            return None
+        if choices := self._record.get("probabilities"):
+            return choices.get(self._record["generated_text"])
+        starts = tuple(f"{_pointer(path)}/" for path in paths)
+        factors = [odds["probability"] for at, odds in self._odds.items() if f"{at}/".startswith(starts)]
+        return math.prod(factors) if factors else None
+
+
+def _paths(value: Any, above: KeyPath = ()) -> Iterator[KeyPath]:
+    """The fields of a value. A list is one field."""
+    if not isinstance(value, dict):
+        yield above
+        return
+    if not value and above:
+        yield above
+    for key, part in value.items():
+        yield from _paths(part, (*above, key))
+
+
+def _within(path: KeyPath, others: Sequence[KeyPath]) -> bool:
+    return any(path[: len(other)] == other for other in others)
+
+
+def _at(value: Any, path: KeyPath) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _pointer(path: KeyPath) -> str:
+    return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path)
+
+
+def _spelt(value: Any) -> str:
+    """Null, an absent key and an empty cell are spelt alike, as a table cannot tell them apart."""
+    value = _normal(value)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+def _normal(value: Any) -> Any:
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value).strip()
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if isinstance(value, list):
+        return [_normal(part) for part in value]
+    if isinstance(value, dict):
+        return {key: _normal(part) for key, part in value.items()}
+    return value
+
+
+def _kind_of(path: KeyPath, answers: Sequence[_Answer]) -> str:
+    """What the answers hold there, which says how to read a label that is text."""
+    values = [_at(answer.value, path) for answer in answers if answer.value is not _NO_ANSWER]
+    types = {type(value) for value in values if value is not None}
+    if not types or str in types:
+        return "text"
+    if types == {bool}:
+        return "true or false"
+    return "a number" if types <= {int, float} else "JSON"
+
+
+def _read_label(example: Example, path: KeyPath, kind: str, options: Sequence[str], notes: Notes) -> str:
+    label = _spelt(_at(example.label, path))
+    if not label:
+        return label
+    name = f"the label of {_pointer(path)}" if path else "the label"
+    if kind != "text":
+        try:
+            label = _typed(label, kind)
+        except ValueError:
+            notes.warn(example.line, f"{name}, {shown(label)}, is not {kind}, so no answer can be right")
+            return label
+    if not options or not label:
+        return label
+    places = matching(label, options)
+    if len(places) == 1:
+        return options[places[0]]
+    notes.warn(example.line, f"{name}, {shown(label)}, is not in the grammar, so no answer can be right")
+    return label
+
+
+def _typed(label: str, kind: str) -> str:
+    """Spreadsheets write TRUE, 12.0 and 1E+03."""
+    if label == "null":
+        return ""
+    if kind == "true or false":
+        return _spelt(as_bool("label", label))
+    if kind == "JSON":
+        return _spelt(json.loads(label))
+    with suppress(ValueError):
+        return _spelt(int(label))
+    return _spelt(float(label))

@@ -1,0 +1,104 @@
+"""The right answer of each row, from one column or from a column for each field."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from endpoint.cli.batch.notes import Notes
+from endpoint.cli.batch.orders import Order
+from endpoint.cli.batch.rows import InputRow, matching
+from endpoint.errors import RequestError
+from endpoint.request.constraint import Constraint
+from endpoint.values import parse_json, shown
+
+
+@dataclass(frozen=True)
+class LabelColumn:
+    name: str
+    # The schema's property that it labels, if the command names one.
+    field: str | None = None
+
+
+@dataclass(frozen=True)
+class Example:
+    order: Order
+    line: int
+    # An object, or the whole answer. A value from a table is still text, whatever type the answers have.
+    label: Any
+
+
+def label_columns(names: Sequence[str]) -> list[LabelColumn]:
+    if not names:
+        raise RequestError("--expected", "is empty; name the column of right answers")
+    parts = [name.partition("=") for name in names]
+    return [LabelColumn(column.strip(), field.strip() or None) for column, _, field in parts]
+
+
+def examples_from(
+    orders: Sequence[Order], rows: Sequence[InputRow], columns: Sequence[LabelColumn], notes: Notes
+) -> list[Example]:
+    """A row with no label, or one that cannot be read, is reported and left out."""
+    cells_by_line = {row.line: row.cells for row in rows}
+    examples = []
+    for order in orders:
+        assert order.line is not None
+        cells = cells_by_line[order.line]
+        values = [cells.get(column.name) for column in columns]
+        if all(value is None or (isinstance(value, str) and not value.strip()) for value in values):
+            notes.fail(order.line, f"{columns[0].name}: is empty, so the row is left out")
+            continue
+        try:
+            label = _label(columns, values, _properties(order.request.constraint))
+        except RequestError as error:
+            if error.field == "--expected":
+                raise
+            notes.fail(order.line, str(error))
+        else:
+            examples.append(Example(order, order.line, label))
+    return examples
+
+
+def _label(columns: Sequence[LabelColumn], values: Sequence[Any], properties: Sequence[str]) -> Any:
+    first = columns[0]
+    if len(columns) == 1 and first.field is None:
+        value = values[0]
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = _as_object(first.name, value, required=bool(properties))
+        names_a_field = bool(matching(first.name, properties))
+        is_whole_object = isinstance(value, dict) and (not names_a_field or first.name in value)
+        if is_whole_object or not properties:
+            return value
+        if len(properties) == 1:
+            return {properties[0]: value}
+    return {_field(column, properties): value for column, value in zip(columns, values, strict=True)}
+
+
+def _as_object(column: str, text: str, *, required: bool) -> Any:
+    try:
+        return parse_json(column, text)
+    except RequestError:
+        if required:
+            raise
+        return text
+
+
+def _field(column: LabelColumn, properties: Sequence[str]) -> str:
+    name = column.field or column.name
+    if not properties:
+        return name
+    if places := matching(name, properties):
+        return properties[places[0]]
+    remedy = f"put JSON objects in the column, or write {column.name}=FIELD with one of {', '.join(properties)}"
+    raise RequestError("--expected", f"{shown(name)} is no field of the schema; {remedy}")
+
+
+@lru_cache(maxsize=16)
+def _properties(constraint: Constraint | None) -> tuple[str, ...]:
+    """The top-level properties of a schema that lists them."""
+    if constraint is None or constraint.kind != "json":
+        return ()
+    schema = json.loads(constraint.source)
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return tuple(properties) if isinstance(properties, dict) else ()

@@ -56,7 +56,7 @@ def judge(
 ) -> dict[str, list[Outcome]]:
     """Each adapter's outcome on each example. A row that it did not answer counts as wrong."""
     by_order = {(record["line"], record["adapter"]): record for record in records}
-    paths = list(dict.fromkeys(path for example in examples for path in _paths(example.label)))
+    paths = list(dict.fromkeys(path for example in examples for path in _paths(example.label))) or [()]
     replies = {}
     for name in names:
         replies[name] = [_Answer(example, by_order.get((example.line, name), {})) for example in examples]

@@ -90,7 +90,9 @@ def _field(column: LabelColumn, properties: Sequence[str]) -> str:
         return name
     if places := matching(name, properties):
         return properties[places[0]]
-    remedy = f"put JSON objects in the column, or write {column.name}=FIELD with one of {', '.join(properties)}"
+    remedy = (
+        f"put JSON objects in the column, or write {column.name}=FIELD with one of {', '.join(properties)}"
+    )
     raise RequestError("--expected", f"{shown(name)} is no field of the schema; {remedy}")
 
 

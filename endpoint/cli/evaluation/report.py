@@ -95,8 +95,4 @@ def _prompt(request: Request) -> str:
     content = turns[-1]["content"] if turns else ""
     if isinstance(content, str):
         return content
-    return " ".join(part if isinstance(part, str) else _part(part) for part in content)
-
-
-def _part(part: object) -> str:
-    return part.get("text", "(image)") if isinstance(part, Mapping) else "(image)"
+    return " ".join(part if isinstance(part, str) else "(image)" for part in content)

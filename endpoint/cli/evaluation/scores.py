@@ -103,11 +103,13 @@ def _reliability(outcomes: Sequence[Outcome | FieldOutcome]) -> list[ConfidenceB
     confidences = np.clip(np.array([outcome.confidence for outcome in rated]), 0, 1)
     columns = [np.ones(len(rated)), confidences, [float(outcome.right) for outcome in rated]]
     sums = stats.binned_statistic(confidences, columns, "sum", bins=_BINS, range=(0, 1)).statistic
-    return [ConfidenceBin(int(rows), sure / rows, right / rows) for rows, sure, right in sums.T.tolist() if rows]
+    return [
+        ConfidenceBin(int(rows), sure / rows, right / rows) for rows, sure, right in sums.T.tolist() if rows
+    ]
 
 
 def _calibration_error(outcomes: Sequence[Outcome | FieldOutcome]) -> float | None:
-    """The expected calibration error: the mean gap between confidence and accuracy, over bins of equal width."""
+    """The expected calibration error: the mean gap between confidence and accuracy, over equal bins."""
     bins = _reliability(outcomes)
     if not bins:
         return None

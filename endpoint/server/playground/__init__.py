@@ -1,4 +1,4 @@
-"""The /playground page: three static files, served as one document."""
+"""The /playground page: static files, served as one document."""
 
 import base64
 import hashlib
@@ -8,13 +8,14 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 
 _STATIC = Path(__file__).parent / "static"
+# These are joined into one module, so each can use what another declares. The last one starts the page.
+_SCRIPTS = ("dom", "examples", "drafts", "request", "editor", "answer", "odds", "page")
 
 
 def add_playground(app: FastAPI) -> None:
-    page, style, script = (
-        (_STATIC / name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "page.js")
-    )
-    page = page.replace("<style></style>", f"<style>{style}</style>")
+    style = _read("page.css")
+    script = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    page = _read("page.html").replace("<style></style>", f"<style>{style}</style>")
     page = page.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
     # The browser then runs only this script and talks only to this server, whatever a model writes.
     policy = (
@@ -26,6 +27,10 @@ def add_playground(app: FastAPI) -> None:
     async def playground() -> HTMLResponse:
         """A page for trying prompts and grammars."""
         return HTMLResponse(page, headers={"content-security-policy": policy, "cache-control": "no-cache"})
+
+
+def _read(name: str) -> str:
+    return (_STATIC / name).read_text(encoding="utf-8")
 
 
 def _hash(text: str) -> str:

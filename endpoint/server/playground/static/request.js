@@ -1,0 +1,87 @@
+// From the form to a request, and from the server's reply to events or a readable error.
+const ROOT = new URL(".", location.href).href;
+const NO_SERVER = "The server does not answer. Check that it is still running.";
+const CONNECTION_LOST = "The connection closed before the answer was complete.";
+
+// The chosen image, as a data URL.
+let image = null;
+
+function grammar() {
+  const type = $("kind").value;
+  const text = $("grammar").value;
+  if (type === "none" || !text.trim()) return undefined;
+  // A schema goes as text, so that the server's line numbers are the editor's.
+  return { type, value: type === "choice" ? text.split("\n").filter(Boolean) : text };
+}
+
+function payload(overrides = {}) {
+  const number = (id) => ($(id).value === "" ? undefined : Number($(id).value));
+  const constraint = grammar();
+  const alignment = (constraint && $("alignment").value) || undefined;
+  const parameters = {
+    grammar: constraint,
+    alignment,
+    temperature: number("temperature"),
+    max_new_tokens: number("max-tokens"),
+    seed: number("seed"),
+    adapter_id: $("adapter-row").hidden ? undefined : $("adapter").value,
+    images: image ? [image] : undefined,
+    enable_thinking: $("thinking").value ? $("thinking").value === "true" : undefined,
+  };
+  if (!constraint) parameters.answer_only = true;
+  if (constraint?.type === "json" && (alignment ?? "mask") === "mask") parameters.probabilities = true;
+  return { inputs: $("prompt").value, parameters: { ...parameters, ...overrides } };
+}
+
+function curl(body) {
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const key = $("key-row").hidden ? "" : ' -H "Authorization: Bearer $ENDPOINT_API_KEY"';
+  const command = `curl ${quoted(ROOT)} -H 'Content-Type: application/json'${key}`;
+  // On stdin, since an image is longer than an argument may be.
+  return `${command} -d @- <<'JSON'\n${JSON.stringify(body)}\nJSON`;
+}
+
+// The browser's own words for a broken connection, such as "Failed to fetch", name no cause.
+function orSay(message, promise) {
+  return promise.catch(() => {
+    throw new Error(message);
+  });
+}
+
+async function post(body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const key = $("key").value.trim();
+  if (/[^ -~]/.test(key)) throw new Error("This API key has a character that a browser cannot send. Check it above.");
+  if (key) headers.Authorization = `Bearer ${key}`;
+  const response = await orSay(NO_SERVER, fetch(ROOT, { method: "POST", headers, body: JSON.stringify(body), signal }));
+  if (response.ok) return response;
+  if (response.status === 401) {
+    $("key-row").hidden = false;
+    $("key").focus();
+    throw new Error(key ? "This API key is wrong. Check it above." : "This server needs its API key. Enter it above.");
+  }
+  const reply = await response.json().catch(() => ({}));
+  throw new Error(reply.error ?? `The server answered ${response.status}.`);
+}
+
+async function samplesFor(body, signal) {
+  const parameters = { ...body.parameters, response_style: "generated_text" };
+  const response = await post({ ...body, parameters }, signal);
+  return orSay(CONNECTION_LOST, response.json());
+}
+
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let rest = "";
+  while (true) {
+    const chunk = await orSay(CONNECTION_LOST, reader.read());
+    if (chunk.done) return;
+    const lines = (rest + chunk.value).split("\n");
+    rest = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const event = JSON.parse(line.slice(5));
+      if (event.error) throw new Error(event.error);
+      yield event;
+    }
+  }
+}

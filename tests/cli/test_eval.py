@@ -1,0 +1,138 @@
+import csv
+import json
+import re
+
+import pytest
+
+from endpoint import EndpointHandler
+from endpoint.cli import main
+from endpoint.cli.batch.notes import Notes
+from endpoint.cli.batch.orders import Recipe
+from endpoint.cli.batch.rows import InputRow
+from endpoint.cli.evaluation.judging import judge
+from endpoint.cli.evaluation.labels import examples_from, label_columns
+from endpoint.errors import RequestError
+from endpoint.settings import Settings
+from tests import lora
+from tests.cli.commands import records
+
+pytest.importorskip("scipy")
+
+MARKUP = "<script>alert(1)</script>"
+CHOICES = ["red", "car", MARKUP]
+PROPERTIES = {"team": {"enum": ["bug", "café"]}, "urgent": {"type": "boolean"}, "count": {"type": "number"}}
+SCHEMA = {"type": "json", "value": {"type": "object", "properties": PROPERTIES}}
+
+
+def scores_of(grammar, expected, cells, replies):
+    """The scores of these replies, one for each row of cells. None is a request that failed."""
+    from endpoint.cli.evaluation.scores import score
+
+    notes = Notes()
+    rows = [InputRow(line, {"prompt": "hi", **row}) for line, row in enumerate(cells, 1)]
+    orders = Recipe(Settings(), {"grammar": grammar}, prompt_column="prompt").orders_for_rows(rows, notes)
+    examples = examples_from(orders, rows, label_columns(expected), notes)
+    written = [{"line": line, "adapter": "a"} | reply for line, reply in enumerate(replies, 1) if reply]
+    return score(judge(examples, ["a"], written, notes)["a"])
+
+
+def chose(text, probability):
+    return {"generated_text": text, "valid": True, "probabilities": {text: probability}}
+
+
+def wrote(value, **probabilities):
+    fields = {f"/{key}": {"probability": probabilities.get(key, 1.0)} for key in value}
+    if "team" in value:
+        fields["/team"]["probabilities"] = dict.fromkeys(PROPERTIES["team"]["enum"], 0.5)
+    return {"generated_text": json.dumps(value), "valid": True, "fields": fields}
+
+
+def test_the_scores_are_those_worked_out_on_paper():
+    replies = [chose("a", 0.95)] * 5 + [chose("b", 0.95), chose("a", 0.65), chose("b", 0.55), chose("b", 0.55), None]
+    scores = scores_of({"type": "choice", "value": ["a", "b"]}, ["y"], [{"y": "a"}] * 10, replies)
+    assert (scores.rows, scores.valid, scores.accuracy, scores.exact_match) == (10, 0.9, 0.6, 0.6)
+    assert scores.accuracy_interval == pytest.approx((0.3127, 0.8318), abs=1e-4)
+    assert scores.calibration_error == pytest.approx((6 * (0.95 - 5 / 6) + 1 * 0.35 + 2 * 0.55) / 9)
+    # Rows of equal confidence go together, so a fifth cannot be handed over.
+    points = [(point.threshold, point.handed_over, point.accuracy) for point in scores.handover]
+    assert points == [(0, 0, 0.6), (0.55, 0.1, 6 / 9), (0.55, 0.1, 6 / 9), (0.65, 0.3, 6 / 7), (0.95, 0.4, 5 / 6)]
+
+
+@pytest.mark.parametrize(
+    ("expected", "cells"),
+    [
+        (["Team", "urgent", "n=count"], {"Team": " CAFE\u0301 ", "urgent": "TRUE", "n": "1.2E+01"}),
+        (["team", "urgent", "count"], {"team": "café", "urgent": True, "count": 12.0}),
+        (["y"], {"y": '{"count": 12.0, "urgent": true, "team": "caf\\u00e9"}'}),
+        (["y"], {"y": {"count": "12", "urgent": True, "team": "café"}}),
+    ],
+)
+def test_labels_as_spreadsheets_and_programs_spell_them(expected, cells, capsys):
+    right = {"team": "café", "urgent": True, "count": 12}
+    replies = [wrote(right), wrote(right | {"urgent": False}), wrote(right | {"count": 13, "urgent": False})]
+    scores = scores_of(SCHEMA, expected, [cells] * 3, replies)
+    found = {pointer: field.accuracy for pointer, field in scores.fields.items()}
+    assert (found, scores.accuracy) == ({"/team": 1, "/urgent": 1 / 3, "/count": 2 / 3}, 1 / 3)
+    assert capsys.readouterr().err == ""
+
+
+def test_only_labelled_fields_count_towards_accuracy_and_confidence():
+    reply = wrote({"team": "bug", "urgent": True, "count": 3}, team=0.9, urgent=0.5, count=0.01)
+    scores = scores_of(SCHEMA, ["team", "urgent"], [{"team": "bug", "urgent": "yes"}], [reply])
+    assert (scores.accuracy, scores.exact_match, scores.reliability[0].confidence) == (1, 0, 0.45)
+    assert scores.fields["/team"].calibration_error == pytest.approx(0.1)
+
+
+def test_nested_fields_lists_and_a_field_that_should_be_absent():
+    labels = [{"a": {"b/c": 1}, "tags": ["x", "y"]}, {"a": {"b/c": 1}}]
+    replies = [{"generated_text": json.dumps({"a": {"b/c": 1.0}, "tags": ["y", "x"]})}] * 2
+    scores = scores_of(None, ["y"], [{"y": label} for label in labels], replies)
+    assert {pointer: field.accuracy for pointer, field in scores.fields.items()} == {"/a/b~1c": 1, "/tags": 0}
+    assert (scores.valid, scores.calibration_error, scores.handover) == (None, None, [])
+
+
+def test_a_label_that_cannot_be_right_is_pointed_out(capsys):
+    cells = [{"team": "bugs", "count": "1"}, {"team": "bug", "count": "1,200"}, {"team": " "}]
+    scores = scores_of(SCHEMA, ["team", "count"], cells, [wrote({"team": "bug", "count": 1})] * 3)
+    errors = capsys.readouterr().err
+    assert (scores.rows, scores.accuracy) == (2, 0)
+    assert "line 1: warning: the label of /team, 'bugs', is not in the grammar" in errors
+    assert "line 2: warning: the label of /count, '1,200', is not a number" in errors
+    assert "line 3: team: is empty" in errors
+    with pytest.raises(RequestError, match=r"write label=FIELD with one of team, urgent, count"):
+        scores_of(SCHEMA, ["label"], [{"label": "bug"}], [None])
+
+
+def test_adapters_are_scored_as_each_answers_alone(tiny_folder, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    adapter = lora.save(tmp_path / "lora", tiny_folder, strength=0.3)
+    prompts = [f"{MARKUP} {word} {number}" for number in range(4) for word in ("fox", "dog", "hello")]
+    payload = {"inputs": prompts, "grammar": {"type": "choice", "value": CHOICES}, "probabilities": True}
+    with EndpointHandler(tiny_folder, adapters={"tuned": adapter}) as handler:
+        answers = {
+            name: [reply[0]["generated_text"] for reply in handler(payload | {"adapter_id": name})]
+            for name in ("base", "tuned")
+        }
+    labels = [MARKUP, *answers["tuned"][1:]]
+    with (file := tmp_path / "rows.csv").open("w", newline="") as table:
+        csv.writer(table, delimiter=";").writerows([("text", "label"), *zip(prompts, labels, strict=True)])
+    command = ["eval", "--model", tiny_folder, "--adapters", f"tuned={adapter}", "--input", str(file)]
+    command += ["--prompt-column", "text", "--expected", "label", *(f"--choice={text}" for text in CHOICES)]
+    report, output = tmp_path / "report.html", tmp_path / "answers.jsonl"
+
+    assert main([*command, "--compare", "base,tuned", "--json", f"--report={report}", f"--output={output}"]) == 0
+    scores = json.loads(capsys.readouterr().out)
+    for name, texts in answers.items():
+        right = sum(text == label for text, label in zip(texts, labels, strict=True))
+        assert (scores[name]["accuracy"], scores[name]["valid"]) == (right / 12, 1)
+        assert [r["generated_text"] for r in records(output.read_text()) if r["adapter"] == name] == texts
+    assert scores["base"]["accuracy"] < scores["tuned"]["accuracy"]
+
+    page = report.read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page
+    assert re.findall(r'(?:src|href)="(.{10})', page) == ["data:image"] * 2
+    matrices = re.findall(r'<table class="confusion.*?</table>', page, re.DOTALL)
+    assert [sum(map(int, re.findall(r">(\d+)</td>", matrix))) for matrix in matrices] == [12, 12]
+
+    assert main([*command, "--compare", "base,v2"]) == 1
+    assert "'v2' is not being served; use one of" in capsys.readouterr().err

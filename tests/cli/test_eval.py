@@ -48,14 +48,26 @@ def wrote(value, **probabilities):
 
 
 def test_the_scores_are_those_worked_out_on_paper():
-    replies = [chose("a", 0.95)] * 5 + [chose("b", 0.95), chose("a", 0.65), chose("b", 0.55), chose("b", 0.55), None]
+    replies = [chose("a", 0.95)] * 5 + [
+        chose("b", 0.95),
+        chose("a", 0.65),
+        chose("b", 0.55),
+        chose("b", 0.55),
+        None,
+    ]
     scores = scores_of({"type": "choice", "value": ["a", "b"]}, ["y"], [{"y": "a"}] * 10, replies)
     assert (scores.rows, scores.valid, scores.accuracy, scores.exact_match) == (10, 0.9, 0.6, 0.6)
     assert scores.accuracy_interval == pytest.approx((0.3127, 0.8318), abs=1e-4)
     assert scores.calibration_error == pytest.approx((6 * (0.95 - 5 / 6) + 1 * 0.35 + 2 * 0.55) / 9)
     # Rows of equal confidence go together, so a fifth cannot be handed over.
     points = [(point.threshold, point.handed_over, point.accuracy) for point in scores.handover]
-    assert points == [(0, 0, 0.6), (0.55, 0.1, 6 / 9), (0.55, 0.1, 6 / 9), (0.65, 0.3, 6 / 7), (0.95, 0.4, 5 / 6)]
+    assert points == [
+        (0, 0, 0.6),
+        (0.55, 0.1, 6 / 9),
+        (0.55, 0.1, 6 / 9),
+        (0.65, 0.3, 6 / 7),
+        (0.95, 0.4, 5 / 6),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -120,7 +132,9 @@ def test_adapters_are_scored_as_each_answers_alone(tiny_folder, tmp_path, capsys
     command += ["--prompt-column", "text", "--expected", "label", *(f"--choice={text}" for text in CHOICES)]
     report, output = tmp_path / "report.html", tmp_path / "answers.jsonl"
 
-    assert main([*command, "--compare", "base,tuned", "--json", f"--report={report}", f"--output={output}"]) == 0
+    assert (
+        main([*command, "--compare", "base,tuned", "--json", f"--report={report}", f"--output={output}"]) == 0
+    )
     scores = json.loads(capsys.readouterr().out)
     for name, texts in answers.items():
         right = sum(text == label for text, label in zip(texts, labels, strict=True))

@@ -1,15 +1,17 @@
 """The page in headless Chromium, against real servers."""
 
+import ast
 import json
 import os
 import re
 import shutil
 import subprocess
+from datetime import date
 from importlib.util import find_spec
 
 import pytest
 
-from tests import pictures
+from tests import pictures, tiny
 from tests.deploy.needs import require
 from tests.server import models, running
 
@@ -66,6 +68,22 @@ def generate(page):
     return page.text_content("#output")
 
 
+def compare(page, samples):
+    page.fill("#samples", str(samples))
+    page.click("#compare")
+    expect(page.locator("#compare")).to_be_enabled()
+    return page.locator("[role=rowheader]").all_text_contents()
+
+
+def write(page, kind, text):
+    page.select_option("#kind", kind)
+    page.fill("#grammar", text)
+
+
+def selection(page):
+    return page.locator("#grammar").evaluate("e => e.value.slice(e.selectionStart, e.selectionEnd)")
+
+
 def test_every_example_is_accepted(visit, server):
     page = visit(server)
     assert not page.is_visible("#image")
@@ -77,15 +95,26 @@ def test_every_example_is_accepted(visit, server):
         assert page.locator(".error:visible").count() == 0
 
 
+def test_the_examples_end_and_make_sense_whatever_the_model(visit, server):
+    page = visit(server)
+    for name, read in (("Arithmetic", ast.parse), ("Date", date.fromisoformat)):
+        page.select_option("#example", name)
+        body = json.loads(page.text_content("#curl").splitlines()[1])
+        for sample in server.call("/", body | {"n": 60, "seed": 1, "temperature": 5, "alignment": "mask"}).json:
+            assert sample["finish_reason"] == "eos_token"
+            read(sample["generated_text"])
+
+
 def test_output_is_text_and_never_markup(visit, server):
     page = visit(server)
-    page.select_option("#kind", "choice")
-    page.fill("#grammar", MARKUP)
+    write(page, "json", json.dumps({"const": {MARKUP: MARKUP}}))
+    generate(page)
+    assert page.text_content("#fields tbody").count("<img src=x") == 2
+    assert page.locator(".results img, .results b").count() == 0
+    write(page, "choice", MARKUP)
     assert generate(page) == MARKUP
     assert page.text_content("#verdict .good") == "valid"
-    page.fill("#samples", "2")
-    page.click("#compare")
-    expect(page.locator("[role=rowheader]")).to_have_text(MARKUP)
+    assert compare(page, 2) == [MARKUP]
     assert page.locator(".results img, .results b").count() == 0
 
 
@@ -102,22 +131,128 @@ def test_output_streams_and_stop_cancels(visit, server):
     running.until(lambda: server.service.stats()["running"] == 0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "text", "selected"),
-    [("ebnf", 'root ::= a\n\na ::= "🦜" )', ")"), ("json", '{\n\n"type": object}', "o")],
-)
-def test_an_error_is_shown_at_its_line(visit, server, kind, text, selected):
+def test_an_error_is_marked_and_in_view(visit, server):
     page = visit(server)
-    page.select_option("#kind", kind)
-    page.fill("#grammar", text)
+    properties = {name: {"type": "string"} for name in "abc"} | {"a b/c": {"anyOf": [{}, {"type": "interger"}]}}
+    schema = json.dumps({"properties": properties}, indent=2)
+    unclosed = 'root ::= a b c d\na ::= "x\nb ::= "y"\nc ::= "z"\nd ::= "w"\ne ::= "v"'
+    for kind, text, line, selected in (
+        ("ebnf", 'root ::= a\n\na ::= "🦜" )', 3, ")"),
+        ("ebnf", unclosed, 2, '"'),
+        ("json", '{\n\n"type": object}', 3, "o"),
+        ("json", schema, 16, '"interger"'),
+    ):
+        write(page, kind, text)
+        generate(page)
+        assert (page.text_content("#lines .faulty"), selection(page)) == (str(line), selected)
+        editor, marked = page.locator("#editor").bounding_box(), page.locator(".faulty").bounding_box()
+        assert 0 <= marked["y"] - editor["y"] < editor["height"]
+        assert page.is_visible("#grammar-error")
+
+    write(page, "ebnf", "root ::=" + ' "a"' * 200 + " )" + ' "b"' * 200)
     generate(page)
-    assert "line 3" in page.text_content("#grammar-error")
-    assert page.text_content("#lines .faulty") == "3"
-    assert (
-        page.locator("#grammar").evaluate("e => e.value.slice(e.selectionStart, e.selectionEnd)") == selected
-    )
+    left, width, whole = page.locator("#grammar").evaluate("e => [e.scrollLeft, e.clientWidth, e.scrollWidth]")
+    assert left < whole / 2 < left + width
     page.fill("#grammar", "")
     assert page.locator(".faulty, .error:visible").count() == 0
+
+
+def test_choices_are_charted_by_their_computed_odds_and_stay_readable(visit, server):
+    page = visit(server)
+    start = "a long label that begins like the other one, " * 3
+    choices = ["red", "red ", start + "0", start + "1"]
+    page.fill("#prompt", "hello")
+    write(page, "choice", "\n".join(choices))
+    assert "Line 2" in page.text_content("#grammar-note")
+    generate(page)
+    body = {"inputs": "hello", "grammar": {"type": "choice", "value": choices}, "probabilities": True}
+    odds = server.call("/", body).json[0]["probabilities"]
+    labels = page.locator("[role=rowheader]").all_text_contents()
+    shares = [float(text.rstrip("%")) / 100 for text in page.locator("#chart .computed").all_text_contents()]
+    assert "red␣" in labels
+    assert shares == pytest.approx([odds[label.replace("␣", " ")] for label in labels], abs=0.002)
+    assert page.locator("[role=rowheader]").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+    assert len(compare(page, 4)) == 4
+    assert page.locator("#legend span").all_text_contents() == ["masked", "computed"]
+
+
+def test_each_field_has_its_confidence(visit, server):
+    page = visit(server)
+    schema = {"properties": {"hue": {"enum": ["red", "blue"]}, "ok": {"type": "boolean"}}}
+    write(page, "json", json.dumps(schema | {"type": "object", "required": ["hue", "ok"], "additionalProperties": False}))
+    generate(page)
+    fields = server.call("/", json.loads(page.text_content("#curl").splitlines()[1])).json[0]["fields"]
+    rows = [row.locator("td").all_text_contents() for row in page.locator("#fields tbody tr").all()]
+    assert sorted(row[0] for row in rows) == ["/hue", "/ok"]
+    for pointer, value, confidence, other in rows:
+        assert json.loads(value) == fields[pointer]["value"]
+        assert float(confidence.rstrip("%")) / 100 == pytest.approx(fields[pointer]["probability"], abs=0.002)
+        assert other.split()[0] in fields[pointer]["probabilities"].keys() - {value.strip('"')}
+
+
+def test_the_chart_shows_warnings_and_leaves_out_what_was_cut_off(visit, server):
+    page = visit(server)
+    write(page, "ebnf", 'root ::= "a" | bti\nbit ::= "b"')
+    compare(page, 2)
+    assert "bti" in page.text_content("#chart-warnings")
+    write(page, "json", '{"type": "array", "items": {"type": "string"}, "minItems": 1}')
+    page.fill("#max-tokens", "6")
+    page.fill("#seed", "1")
+    body = json.loads(page.text_content("#curl").splitlines()[1])
+    assert server.call("/", body).json[0].items() >= {"valid": True, "finish_reason": "length"}.items()
+    assert compare(page, 2) == []
+    assert "2 of 2 masked samples were cut off" in page.text_content("#chart-warnings")
+
+
+def test_a_time_limit_is_said(visit, server):
+    page = visit(server)
+    page.route(
+        f"{server.url}/", lambda route: route.continue_(post_data=route.request.post_data_json | {"max_time": 1e-6})
+    )
+    generate(page)
+    assert "cut off at the time limit" in page.text_content("#verdict")
+
+
+def test_results_are_stale_while_the_request_differs(visit, server):
+    page = visit(server)
+    write(page, "choice", "red\nblue")
+    generate(page)
+    for field, edit in (("#prompt", page.fill), ("#grammar", page.fill), ("#adapter", page.select_option)):
+        before = page.input_value(field)
+        edit(field, "sql")
+        assert (page.locator(".stale-mark:visible").count(), page.is_visible("#verdict .good")) == (2, False)
+        edit(field, before)
+        assert (page.locator(".stale-mark:visible").count(), page.is_visible("#verdict .good")) == (0, True)
+
+
+def test_own_texts_outlive_examples_and_reloads(visit, server):
+    page = visit(server)
+    page.fill("#prompt", "first")
+    write(page, "regex", "a+")
+    page.select_option("#example", "Date")
+    page.fill("#prompt", "second")
+    page.reload()
+    assert page.input_value("#prompt") == "second"
+    page.click("#forget")
+    page.reload()
+    assert "second" not in page.text_content("#example")
+    page.select_option("#example", label="Yours: first")
+    assert [page.input_value(field) for field in ("#prompt", "#kind", "#grammar")] == ["first", "regex", "a+"]
+
+
+def test_a_thought_is_shown_apart_from_the_answer(visit, tmp_path):
+    tokenizer = tiny.make_tokenizer(tiny.CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}")
+    tokenizer.add_tokens(["<think>", "</think>"])
+    with running.serve(tiny.save(tmp_path, tiny.make_model(vocab_size=len(tokenizer)), tokenizer)) as server:
+        page = visit(server)
+        page.fill("#max-tokens", "30")
+        for kind, answer in (("regex", "[01]{3}"), ("none", "")):
+            write(page, "regex", "[01]{3}")
+            page.select_option("#kind", kind)
+            assert re.fullmatch(answer, generate(page))
+            (reply,) = server.call("/", json.loads(page.text_content("#curl").splitlines()[1])).json
+            assert page.is_visible("#thought")
+            assert page.text_content("#thought") == reply["reasoning_content"] != ""
 
 
 def test_the_chart_shows_the_servers_samples(visit, server):
@@ -150,7 +285,7 @@ def test_the_curl_command_repeats_the_request_for_each_adapter(visit, server):
     assert len(outputs) == 3
 
 
-def test_an_image_and_a_key_are_sent(visit, tmp_path):
+def test_an_image_and_a_key_are_sent_and_a_dead_server_is_said(visit, tmp_path):
     import PIL.Image
 
     PIL.Image.new("RGB", (32, 32), "red").save(file := tmp_path / "red.png")
@@ -160,7 +295,10 @@ def test_an_image_and_a_key_are_sent(visit, tmp_path):
         page.set_input_files("#image", os.fspath(file))
         expect(page.locator("#preview")).to_be_visible()
         generate(page)
-        assert "API key" in page.text_content("#error")
+        assert "needs its API key" in page.text_content("#error")
+        page.fill("#key", "barley")
+        generate(page)
+        assert "key is wrong" in page.text_content("#error")
         page.fill("#key", "sesame")
         with page.expect_request(f"{server.url}/") as sent:
             assert re.fullmatch("[01]{5}", generate(page))
@@ -170,3 +308,5 @@ def test_an_image_and_a_key_are_sent(visit, tmp_path):
         copied = page.evaluate("navigator.clipboard.readText()")
         assert image.startswith("data:image/png;base64,") and image in copied
         assert "$ENDPOINT_API_KEY" in copied and "sesame" not in copied
+    generate(page)
+    assert "server does not answer" in page.text_content("#error")

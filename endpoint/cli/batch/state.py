@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from endpoint.cli.batch.notes import say
-from endpoint.decoding.aligned.file import load_trie, save_trie
+from endpoint.decoding.aligned.file import encode_trie, load_trie, save_trie, write_state
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.errors import GenerationError, RequestError
 from endpoint.request import Request
@@ -29,13 +29,13 @@ def kept_trie(service: Service, request: Request, file: Path) -> Iterator[Trie]:
             load_trie(file, trie, setup)
         # This run is counted from the start, so that after a crash the same seed draws new samples.
         runs = trie.runs + 1
+        save_trie(file, trie, setup, runs)
 
         def save() -> None:
-            save_trie(file, trie, setup, runs)
+            write_state(file, service.call(lambda: encode_trie(trie, setup, runs)))
 
-        save()
         ended = threading.Event()
-        saver = threading.Thread(target=_repeat, args=(lambda: service.call(save), ended), daemon=True)
+        saver = threading.Thread(target=_repeat, args=(save, ended), daemon=True)
         saver.start()
         try:
             yield trie
@@ -43,8 +43,7 @@ def kept_trie(service: Service, request: Request, file: Path) -> Iterator[Trie]:
             ended.set()
             saver.join()
             service.close()  # The trie is the model thread's until that ends.
-            runs = trie.runs
-            save()
+            save_trie(file, trie, setup, trie.runs)
 
 
 def _repeat(save: Callable[[], None], ended: threading.Event) -> None:

@@ -100,7 +100,9 @@ def test_the_examples_end_and_make_sense_whatever_the_model(visit, server):
     for name, read in (("Arithmetic", ast.parse), ("Date", date.fromisoformat)):
         page.select_option("#example", name)
         body = json.loads(page.text_content("#curl").splitlines()[1])
-        for sample in server.call("/", body | {"n": 60, "seed": 1, "temperature": 5, "alignment": "mask"}).json:
+        for sample in server.call(
+            "/", body | {"n": 60, "seed": 1, "temperature": 5, "alignment": "mask"}
+        ).json:
             assert sample["finish_reason"] == "eos_token"
             read(sample["generated_text"])
 
@@ -133,7 +135,9 @@ def test_output_streams_and_stop_cancels(visit, server):
 
 def test_an_error_is_marked_and_in_view(visit, server):
     page = visit(server)
-    properties = {name: {"type": "string"} for name in "abc"} | {"a b/c": {"anyOf": [{}, {"type": "interger"}]}}
+    properties = {name: {"type": "string"} for name in "abc"} | {
+        "a b/c": {"anyOf": [{}, {"type": "interger"}]}
+    }
     schema = json.dumps({"properties": properties}, indent=2)
     unclosed = 'root ::= a b c d\na ::= "x\nb ::= "y"\nc ::= "z"\nd ::= "w"\ne ::= "v"'
     for kind, text, line, selected in (
@@ -151,7 +155,9 @@ def test_an_error_is_marked_and_in_view(visit, server):
 
     write(page, "ebnf", "root ::=" + ' "a"' * 200 + " )" + ' "b"' * 200)
     generate(page)
-    left, width, whole = page.locator("#grammar").evaluate("e => [e.scrollLeft, e.clientWidth, e.scrollWidth]")
+    left, width, whole = page.locator("#grammar").evaluate(
+        "e => [e.scrollLeft, e.clientWidth, e.scrollWidth]"
+    )
     assert left < whole / 2 < left + width
     page.fill("#grammar", "")
     assert page.locator(".faulty, .error:visible").count() == 0
@@ -171,7 +177,9 @@ def test_choices_are_charted_by_their_computed_odds_and_stay_readable(visit, ser
     shares = [float(text.rstrip("%")) / 100 for text in page.locator("#chart .computed").all_text_contents()]
     assert "red␣" in labels
     assert shares == pytest.approx([odds[label.replace("␣", " ")] for label in labels], abs=0.002)
-    assert page.locator("[role=rowheader]").evaluate_all("all => all.every(e => e.scrollWidth <= e.clientWidth)")
+    assert page.locator("[role=rowheader]").evaluate_all(
+        "all => all.every(e => e.scrollWidth <= e.clientWidth)"
+    )
     assert len(compare(page, 4)) == 4
     assert page.locator("#legend span").all_text_contents() == ["masked", "computed"]
 
@@ -179,7 +187,11 @@ def test_choices_are_charted_by_their_computed_odds_and_stay_readable(visit, ser
 def test_each_field_has_its_confidence(visit, server):
     page = visit(server)
     schema = {"properties": {"hue": {"enum": ["red", "blue"]}, "ok": {"type": "boolean"}}}
-    write(page, "json", json.dumps(schema | {"type": "object", "required": ["hue", "ok"], "additionalProperties": False}))
+    write(
+        page,
+        "json",
+        json.dumps(schema | {"type": "object", "required": ["hue", "ok"], "additionalProperties": False}),
+    )
     generate(page)
     fields = server.call("/", json.loads(page.text_content("#curl").splitlines()[1])).json[0]["fields"]
     rows = [row.locator("td").all_text_contents() for row in page.locator("#fields tbody tr").all()]
@@ -207,7 +219,8 @@ def test_the_chart_shows_warnings_and_leaves_out_what_was_cut_off(visit, server)
 def test_a_time_limit_is_said(visit, server):
     page = visit(server)
     page.route(
-        f"{server.url}/", lambda route: route.continue_(post_data=route.request.post_data_json | {"max_time": 1e-6})
+        f"{server.url}/",
+        lambda route: route.continue_(post_data=route.request.post_data_json | {"max_time": 1e-6}),
     )
     generate(page)
     assert "cut off at the time limit" in page.text_content("#verdict")

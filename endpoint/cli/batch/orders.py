@@ -66,7 +66,8 @@ class Recipe:
         for row in rows:
             try:
                 payload = self._payload(row)
-                if strays := tuple(key for key in payload if not _is_option(key)):
+                strays = tuple(key for key in payload if payload[key] is not None and not _is_option(key))
+                if strays:
                     lines_by_strays[strays].append(row.line)
                     continue
                 call = self._parse(payload)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ from endpoint.cli.batch.feeder import run_orders
 from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.orders import Order, Recipe, Record
 from endpoint.cli.batch.rows import read_rows
-from endpoint.cli.batch.sinks import require_stdout, unwritable
+from endpoint.cli.batch.sinks import StreamSink, require_stdout, unwritable
 from endpoint.cli.evaluation.judging import judge
 from endpoint.cli.evaluation.labels import Example, LabelColumn, examples_from, label_columns
 from endpoint.errors import RequestError, SetupError
@@ -65,10 +66,8 @@ def run(args: argparse.Namespace) -> int:
         outcomes = judge(examples, names, records, notes)
 
     scores = {name: score(outcomes[name]) for name in names}
-    if args.json:
-        print(json.dumps({name: asdict(scores[name]) for name in names}, indent=2))
-    else:
-        print(as_text(scores))
+    as_data = {name: asdict(scores[name]) for name in names}
+    StreamSink(None).write(json.dumps(as_data, indent=2) if args.json else as_text(scores), threading.Event())
     if args.report:
         from endpoint.cli.evaluation.report import as_html
 

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from endpoint.cli.batch.notes import Notes
@@ -98,7 +99,7 @@ class _Answer:
         """The values that the grammar allows there, if they are few and known."""
         constraint = self._example.order.request.constraint
         if constraint and constraint.kind == "choice" and not path:
-            return [_spelt(choice) for choice in json.loads(constraint.source)]
+            return _choices(constraint.source)
         return [_spelt(option) for option in self._odds.get(_pointer(path), {}).get("probabilities", ())]
 
     def outcome(self, expected: Mapping[KeyPath, str]) -> Outcome:
@@ -126,6 +127,11 @@ class _Answer:
         starts = tuple(f"{_pointer(path)}/" for path in paths)
         factors = [odds["probability"] for at, odds in self._odds.items() if f"{at}/".startswith(starts)]
         return math.prod(factors) if factors else None
+
+
+@lru_cache(maxsize=16)
+def _choices(source: str) -> list[str]:
+    return [_spelt(choice) for choice in json.loads(source)]
 
 
 def _paths(value: Any, above: KeyPath = ()) -> Iterator[KeyPath]:

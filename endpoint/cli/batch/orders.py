@@ -30,7 +30,7 @@ _REPLY_KEYS |= {"probability", "probability_bounds", *LABEL_KEYS}
 class Order:
     """One request, and what its output lines begin with."""
 
-    call: handler.Call
+    call: handler.Payload
     request: Request
     label: dict[str, Any] = field(default_factory=dict)
     # The user's own columns.
@@ -102,7 +102,7 @@ class Recipe:
         columns = {keys[place] for name in row.cells for place in matching(name, keys)}
         return {key: value for key, value in row.value.items() if _is_option(key) or key not in columns}
 
-    def _parse(self, payload: dict[str, Any]) -> handler.Call:
+    def _parse(self, payload: dict[str, Any]) -> handler.Payload:
         """What a line says outranks the flags."""
         parts = [payload, *(part for key, part in payload.items() if canonical_name(key) == "parameters")]
         own = set()

@@ -122,7 +122,7 @@ def _read_examples(
 
 def _with_confidence(request: Request) -> Request:
     has_odds = request.constraint is not None and request.constraint.kind in ("choice", "json")
-    if has_odds and request.tools is None and request.alignment in (None, "mask") and not request.stop:
+    if has_odds and request.tools is None:
         return replace(request, probabilities=True)
     return request
 

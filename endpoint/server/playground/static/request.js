@@ -17,10 +17,9 @@ function grammar() {
 function payload(overrides = {}) {
   const number = (id) => ($(id).value === "" ? undefined : Number($(id).value));
   const constraint = grammar();
-  const alignment = (constraint && $("alignment").value) || undefined;
   const parameters = {
     grammar: constraint,
-    alignment,
+    alignment: (constraint && $("alignment").value) || undefined,
     temperature: number("temperature"),
     max_new_tokens: number("max-tokens"),
     seed: number("seed"),
@@ -29,7 +28,7 @@ function payload(overrides = {}) {
     enable_thinking: $("thinking").value ? $("thinking").value === "true" : undefined,
   };
   if (!constraint) parameters.answer_only = true;
-  if (constraint?.type === "json" && (alignment ?? "mask") === "mask") parameters.probabilities = true;
+  if (constraint?.type === "json") parameters.probabilities = true;
   return { inputs: $("prompt").value, parameters: { ...parameters, ...overrides } };
 }
 

@@ -33,28 +33,32 @@ function showError(message) {
 
 // The start and end in `text` of what the message points at, or null.
 function placeOf(message, text) {
-  const [, line, column = 1] = message.match(/\bline (\d+)(?:, column (\d+))?/) ?? [];
-  if (line) {
-    const lines = text.split("\n");
-    // The server counts characters, and JavaScript counts halves of some.
-    const before = [...(lines[line - 1] ?? "")].slice(0, column - 1).join("");
-    const start = [...lines.slice(0, line - 1), before].join("\n").length;
+  const inSchema = message.match(/(?:keyword '([^']+)' )?at #(\S*?)[:;,]?(?:\s|$)/);
+  if ($("kind").value === "json" && inSchema) {
+    const [, keyword = "", fragment] = inSchema;
+    return placeOfPointer(`${decodeURIComponent(fragment)}/${keyword}/`, text);
+  }
+  const [, character] = message.match(/, character (\d+):/) ?? [];
+  if ($("kind").value === "regex" && character) {
+    const start = firstCharacters(text, character - 1).length;
     return [start, start + 1];
   }
-  if ($("kind").value === "json" && message.includes("#/")) {
-    return placeOfPointer(message.slice(message.indexOf("#/") + 1), text);
-  }
-  return null;
+  const [, line, column = 1] = message.match(/\bline (\d+)(?:, column (\d+))?/) ?? [];
+  if (!line) return null;
+  const lines = text.split("\n");
+  const start = [...lines.slice(0, line - 1), firstCharacters(lines[line - 1] ?? "", column - 1)].join("\n").length;
+  return [start, start + 1];
 }
 
-// `words` begin with a JSON Pointer, whose keys may hold spaces. The longest that the text has is taken.
-function placeOfPointer(words, text) {
-  let best = null;
-  for (const [pointer, range] of jsonPlaces(text)) {
-    const fits = words.startsWith(pointer) && /^($|[/\s:;,.)'"])/.test(words.slice(pointer.length));
-    if (fits && pointer.length >= (best?.pointer.length ?? 1)) best = { pointer, range };
-  }
-  return best?.range ?? null;
+// The server counts characters, while a JavaScript string counts some of them twice.
+function firstCharacters(text, count) {
+  return [...text].slice(0, count).join("");
+}
+
+// The deepest value of the text that lies on the way to `target`.
+function placeOfPointer(target, text) {
+  const onTheWay = [...jsonPlaces(text)].filter(([pointer]) => target.startsWith(`${pointer}/`));
+  return onTheWay.at(-1)?.[1] ?? null;
 }
 
 // For each value in valid JSON text, its pointer and the range of its first token.

@@ -126,6 +126,8 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
             tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
             processor.chat_template = tokenizer.chat_template
 
+    generation = [each.json("generation_config.json") for each in sources]
+    end_tokens = _end_tokens(tokenizer, config, generation)
     adapters = dict(own)
     for adapter_name, location in settings.adapters.items():
         if adapter_name == BASE or adapter_name in own:
@@ -133,10 +135,15 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
                 f"adapters: the name {adapter_name!r} is taken by the deployment itself; choose another"
             )
         adapters[adapter_name] = read_named_adapter(
-            adapter_name, location, base=base, config=config, tokenizer=tokenizer, settings=settings
+            adapter_name,
+            location,
+            base=base,
+            config=config,
+            tokenizer=tokenizer,
+            end_tokens=end_tokens,
+            settings=settings,
         )
 
-    generation = [each.json("generation_config.json") for each in sources]
     return LoadPlan(
         name=settings.served_name or name,
         source=source,
@@ -149,7 +156,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         processor=processor,
         images_need=images_need,
         precision=precision,
-        end_tokens=_end_tokens(tokenizer, config, generation),
+        end_tokens=end_tokens,
         context_length=context_length(config, tokenizer),
         default_sampling=_stated_sampling(next(filter(None, generation), {})),
     )

@@ -46,16 +46,21 @@ class Precision:
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 
-    def quantization_options(self) -> dict[str, Any]:
+    def quantization_options(self, config: Any) -> dict[str, Any]:
         """For `from_pretrained`."""
         if self.prequantized or self.quantization == "none":
             return {}
-        if self.quantization == "8bit":
-            return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
-        nf4 = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
-        )
-        return {"quantization_config": nf4}
+        options: dict[str, Any] = {"load_in_8bit": True}
+        if self.quantization == "4bit":
+            options = {
+                "load_in_4bit": True,
+                "bnb_4bit_quant_type": "nf4",
+                "bnb_4bit_compute_dtype": self.dtype,
+            }
+        if config.model_type in ("mamba", "jamba") and not compat.OLD_STACK:
+            # These multiply by dt_proj's weight without calling the layer. A list replaces the usual lm_head.
+            options["llm_int8_skip_modules"] = ["dt_proj", "lm_head"]
+        return {"quantization_config": BitsAndBytesConfig(**options)}
 
     def device_map(self, weight_bytes: float) -> Any:
         if self.device != "auto":

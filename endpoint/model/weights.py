@@ -108,6 +108,7 @@ def _attach_adapters(model: Any, plan: LoadPlan, settings: Settings) -> AdapterR
             base=plan.base,
             config=plan.config,
             tokenizer=plan.tokenizer,
+            end_tokens=plan.end_tokens,
             settings=settings,
         ),
     )
@@ -129,7 +130,7 @@ def _load_base(plan: LoadPlan, settings: Settings) -> Any:
             output_loading_info=True,
             trust_remote_code=settings.trust_remote_code,
             **plan.base.options,
-            **plan.precision.quantization_options(),
+            **plan.precision.quantization_options(plan.config),
             **compat.dtype_option(plan.precision.dtype),
         )
     # transformers fills these with random numbers and carries on.

@@ -9,7 +9,7 @@ from endpoint.model.memory import cached_numbers, count_weights
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
 from tests import lora, tiny
-from tests.model.adapters.test_single import load, needs_cpu_quantization
+from tests.model.adapters.test_single import assert_close, load, logits, needs_cpu_quantization
 
 T4, L4 = (7, 5), (8, 9)
 
@@ -85,6 +85,15 @@ def test_the_size_of_4bit_weights_is_that_of_what_loads(tmp_path, caplog, model_
     scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
     assert counts.size(4, "4bit") == sum(tensor.nbytes for tensor in weights + scales)
     assert ("leaves this model's experts unquantized" in caplog.text) == bool(options)
+
+
+@needs_cpu_quantization
+def test_a_layer_whose_weight_the_model_reads_is_not_quantized(tmp_path):
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.02}
+    model = tiny.make_model("mamba", shape=shape)
+    loaded = load(tiny.save(tmp_path, model), quantization="4bit")
+    assert type(loaded.model.backbone.layers[0].mixer.in_proj).__name__ == "Linear4bit"
+    assert_close(logits(loaded.model), logits(model), 0.25)
 
 
 @pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")

@@ -15,7 +15,14 @@ _CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user
 
 
 def read_named_adapter(
-    name: str, location: str, *, base: Source, config: Any, tokenizer: Any, settings: Settings
+    name: str,
+    location: str,
+    *,
+    base: Source,
+    config: Any,
+    tokenizer: Any,
+    end_tokens: frozenset[int],
+    settings: Settings,
 ) -> SavedAdapter:
     """Reads its config and its tokenizer, and no weights."""
 
@@ -24,6 +31,7 @@ def read_named_adapter(
         if not settings.base_model:
             _check_base(adapter, base)
         _check_prompts(adapter, config, tokenizer, settings)
+        _check_end_tokens(adapter, tokenizer, end_tokens)
         return adapter
 
     return explained(f"the adapter {name!r} cannot be read", read)
@@ -63,6 +71,21 @@ def _check_prompts(adapter: SavedAdapter, config: Any, tokenizer: Any, settings:
         raise adapter.fault(
             "has another chat template than the deployment, and adapters share one; "
             "set chat_template to the one to use, or deploy this adapter as the model"
+        )
+
+
+def _check_end_tokens(adapter: SavedAdapter, tokenizer: Any, end_tokens: frozenset[int]) -> None:
+    stated = adapter.source.json("generation_config.json").get("eos_token_id")
+    own = list(stated) if isinstance(stated, list) else [stated]
+    name = adapter.source.json("tokenizer_config.json").get("eos_token")
+    if isinstance(name, str):
+        own.append(tokenizer.convert_tokens_to_ids(name))
+    if others := sorted({token for token in own if isinstance(token, int)} - end_tokens):
+        log.warning(
+            "%s ends replies with the token %d and the deployment does not, so they may run on; "
+            "send it in stop_token_ids, or deploy this adapter as the model",
+            adapter.source.location,
+            others[0],
         )
 
 

@@ -46,6 +46,8 @@ def test_a_model_is_described(check, tiny_folder):
     assert f"{2 * 2 * 2 * 16 * 4 * 1024 / 1000:.1f} kB of keys" in report["memory"]
     assert report["engine"].startswith("batching")
     assert report["engine"].endswith("\nnative CPU kernels on")
+    assert report["tool format"].startswith("generic: this project's own")
+    assert report["reasoning"].startswith("none")
     assert report["triton"].startswith("off: ")
     assert report["result"] == "no problems, no warnings"
 

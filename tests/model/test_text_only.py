@@ -12,6 +12,7 @@ from endpoint import EndpointHandler
 from endpoint.model import compat
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy
+from tests.runners.shapes import LINEAR_ATTENTION
 
 MARKS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -24,18 +25,15 @@ MARKS = {
 def save_qwen3_5(folder):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(list(MARKS.values()), special_tokens=True)
-    text = tiny.SHAPE | {
-        "vocab_size": len(tokenizer),
-        "head_dim": 16,
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
-        "eos_token_id": tokenizer.eos_token_id,
-        "initializer_range": 0.2,
-    }
+    text = (
+        tiny.SHAPE
+        | LINEAR_ATTENTION
+        | {
+            "vocab_size": len(tokenizer),
+            "eos_token_id": tokenizer.eos_token_id,
+            "initializer_range": 0.2,
+        }
+    )
     vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
     ids = {name: tokenizer.convert_tokens_to_ids(mark) for name, mark in MARKS.items()}
     config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, **ids)

@@ -50,13 +50,11 @@ def _engine_path(info: dict[str, Any], settings: Settings) -> str:
 
 def _describe_formats(info: dict[str, Any], report: Report) -> None:
     report.fact("triton", info["triton"])
-    if "tool_format" not in info:
-        return
     tools = info["tool_format"]
     if tools == "generic":
         tools = "generic: this project's own prompt and format, which the model was not trained on"
     report.fact("tool format", tools)
-    report.fact("reasoning", info.get("reasoning_format") or "none found in the template")
+    report.fact("reasoning", info["reasoning_format"] or "none found in the template")
 
 
 def _try_request(service: Service, request: Request, report: Report) -> None:

@@ -57,7 +57,7 @@ class PeftSwitch:
             self.adds_tokens |= config.is_prompt_learning or config.is_adaption_prompt
             self.adds_tokens |= bool(adapter.options.get("alora_invocation_tokens"))
             self._put(key, weights)
-        self.model = self.wrapped if self.adds_tokens else model
+        self.model: Any = self.wrapped if self.adds_tokens else model
         # A graph reads the tensors of this slot, whichever version they belong to.
         self._compiled_slot = self._slots.get(default, BASE)
 

@@ -87,7 +87,7 @@ class AdapterRegistry(InstalledAdapters):
         # Reentrant, because the garbage collector may close a request, and so release, at any point.
         self._lock = threading.RLock()
         self._changing = threading.Lock()
-        self.connect(_call_now, changed=lambda: None)
+        self.disconnect()
 
     def connect(
         self,
@@ -102,6 +102,10 @@ class AdapterRegistry(InstalledAdapters):
         self._on_model_thread = on_model_thread
         self._changed = changed
         self._freed = freed
+
+    def disconnect(self) -> None:
+        """An engine and its model hold each other, so only a garbage collection would free the weights."""
+        self.connect(_call_now, changed=lambda: None)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -26,6 +26,8 @@ _PLAIN_TEXT = re.compile(r'[^"\\]+')
 _CODE_POINT = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8}))")
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9a-fA-F]{2})")
 _LINE_BREAK = re.compile(r"\r\n?|\n")
+# A line break, and then what a line of a grammar starts with.
+_NEXT_LINE = re.compile(r"[\r\n]\s*+(?:\||[\w-]++\s*+::=)")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _MAX_WARNINGS = 20
@@ -52,6 +54,9 @@ class _Parser:
         self._numbers: dict[str, int] = {}
         self._first_seen: dict[str, int] = {}
         self._defined: dict[str, int] = {}
+        # Text and classes may hold line breaks, so a missing quote or bracket shows only further on. These
+        # are the openings that have run past their line, with the places that they reached.
+        self._multiline: dict[int, int] = {}
 
     def parse(self) -> ParsedGrammar:
         notes = []
@@ -75,6 +80,10 @@ class _Parser:
                 self._fail(f"rule {shown(name)} is not defined, and root matches no text; define it", place)
             reason = "root matches no text, because none of its alternatives can finish; add one that does"
             self._fail(reason, self._defined["root"])
+        if (opening := self._runaway()) is not None:
+            notes.append(
+                (opening, f"this {self._text[opening]} takes in the next line; is it closed too late?")
+            )
         for name, place in undefined.items():
             notes.append((place, f"rule {shown(name)} is never defined, so it matches nothing"))
         warnings = [f"grammar: {self._position(place)}: {note}" for place, note in notes[:_MAX_WARNINGS]]
@@ -168,10 +177,13 @@ class _Parser:
         parts = []
         while not self._text.startswith('"', self._at):
             if self._at == len(self._text):
-                self._fail('this " is never closed; write \\" for a quote inside text', opening)
+                first = next((place for place in self._multiline if self._text[place] == '"'), opening)
+                self._fail('this " is never closed; write \\" for a quote inside text', first)
             if plain := self._take(_PLAIN_TEXT):
                 # A file's line endings must not change its language.
                 parts.append(plain[0].replace("\r\n", "\n"))
+                if opening in self._multiline or _LINE_BREAK.search(plain[0]):
+                    self._multiline[opening] = self._at
                 continue
             place, point = self._at, self._character()
             if 0xD800 <= point <= 0xDFFF:
@@ -189,6 +201,8 @@ class _Parser:
             if self._at == len(self._text):
                 self._fail("this [ is never closed; add a ]", opening)
             place = self._at
+            if opening in self._multiline or self._text[place] in "\r\n":
+                self._multiline[opening] = place + 1
             low = high = self._character()
             if self._text.startswith("-", self._at) and self._text[self._at + 1 : self._at + 2] not in "]":
                 self._at += 1
@@ -236,9 +250,18 @@ class _Parser:
     def _skip_blanks(self) -> None:
         self._take(_BLANK)
 
+    def _runaway(self) -> int | None:
+        """The first quote or bracket that has swallowed what looks like the grammar's next line."""
+        spans = self._multiline.items()
+        return next((opening for opening, end in spans if _NEXT_LINE.search(self._text, opening, end)), None)
+
     def _position(self, place: int) -> str:
         lines = _LINE_BREAK.split(self._text[:place])
         return f"line {len(lines)}, column {len(lines[-1]) + 1}"
 
     def _fail(self, reason: str, place: int | None = None) -> NoReturn:
+        if (opening := self._runaway()) is not None:
+            missing = "a quote" if self._text[opening] == '"' else "a ]"
+            reason = f"this {self._text[opening]} is not closed on its line; {missing} is missing here"
+            place = opening
         raise RequestError("grammar", f"{self._position(self._at if place is None else place)}: {reason}")

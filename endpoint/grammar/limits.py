@@ -84,7 +84,7 @@ def compile_lark(lark: str, tokenizer: LLTokenizer, budget: Budget) -> LLMatcher
 
 def new_engine(lark: str, tokenizer: LLTokenizer) -> LLMatcher:
     """Unguarded, so only for Lark that `compile_lark` has taken."""
-    limits = LLParserLimits(**_LIMITS, verbose_errors=False)  # type: ignore[arg-type]
+    limits = LLParserLimits(**_LIMITS)  # type: ignore[arg-type]
     return LLMatcher(tokenizer, _HEADER + lark, log_level=0, limits=limits)
 
 

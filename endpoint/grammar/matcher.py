@@ -14,6 +14,7 @@ from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.key_order import KeyOrders
 from endpoint.grammar.program import TOO_COMPLEX, Program, Result, check_engine, feed
 from endpoint.grammar.repeats.guard import RepeatGuard
+from endpoint.grammar.repeats.place import RAW_QUOTE
 from endpoint.grammar.repeats.preview import OUTSIDE
 from endpoint.grammar.tokens import Mark, TokenTable
 from endpoint.grammar.vocabulary import Mask
@@ -151,7 +152,8 @@ class Matcher:
         if token in self._language.text_tokens:
             return self._feed(self.text_of(token), [self._table.twins[token]])
         if token in self._vocabulary.special:
-            return self._feed(b"", [token])
+            guard = self._language.guard
+            return self._feed(RAW_QUOTE if guard and token in guard.raw_quotes else b"", [token])
         text = self.text_of(token)
         if self._spaced_start:
             return self.allows_text(text) and self._feed(text, self._table.byte_tokens(text))
@@ -208,6 +210,7 @@ class Matcher:
 
     def _finished(self, engine_bits: bytes) -> NDArray[np.uint8]:
         """The mask over the model's own tokens, from llguidance's over the whole table."""
+        self._language.program.masks += 1
         size = self._vocabulary.size
         guard = self._language.guard
         bits = bytearray(engine_bits[: (size + 7) // 8])

@@ -5,6 +5,7 @@ mask renews, and once it hits a limit it refuses every byte for every copy. So w
 tries once more with a new lexer, which later users then get too.
 """
 
+import re
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -18,6 +19,9 @@ Result = TypeVar("Result")
 
 TOO_COMPLEX = "make its rules less ambiguous and its repeat counts smaller"
 _TOKENS_PER_REFUEL = 256
+# llguidance tells how much work its lexer has done only in the text of an error. The tables grow in step.
+_LEXER_WORK = re.compile(r'"lexer_cost": ([0-9]+)')
+_BYTES_PER_WORK = 1
 
 
 class Program:
@@ -26,6 +30,12 @@ class Program:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._start = compile_lark(lark, tokenizer, budget)
+        # Its next mask is not a remembered one, so computing it brings its figures up to date.
+        self._unused = self._start.deep_copy()
+        # Its users count their masks here, which tells when the lexer may have grown.
+        self.masks = 0
+        self._next_measurement = 0
+        self._lexer_bytes = 0
         # The first mask is often the dearest. Here it is paid once, and not on the model's thread.
         self._start.compute_bitmask()
         check_engine(self._start)
@@ -40,7 +50,19 @@ class Program:
             probe.compute_bitmask()
             if probe.is_error():
                 self._start = new_engine(self._lark, self._tokenizer)
+                self._unused = self._start.deep_copy()
             return self.start()
+
+    def lexer_bytes(self) -> int:
+        """An estimate of the tables that the lexer has built so far. Measuring costs a mask, so it is spaced."""
+        if self.masks >= self._next_measurement:
+            self._next_measurement = self.masks + min(max(self.masks // 8, 4), 256)
+            probe = self._unused.deep_copy()
+            probe.compute_bitmask()
+            probe.consume_token(self._tokenizer.vocab_size)
+            if work := _LEXER_WORK.search(probe.get_error()):
+                self._lexer_bytes = _BYTES_PER_WORK * int(work[1])
+        return self._lexer_bytes
 
     def run(self, use: Callable[[LLMatcher], Result]) -> Result:
         try:

@@ -50,6 +50,7 @@ _ANCHOR = re.compile(r"[$^]|\\[AZz]")
 _BOUNDARY = re.compile(r"\\[bB]")
 _CODE_POINT = re.compile(r"\\(?:x(\w{2})|u(\w{4})|U(\w{8})|[xu]\{(\w{1,8})\}|(0)(?![0-9]))", re.ASCII)
 _LOW_SURROGATE = re.compile(r"\\u([dD][c-fC-F][0-9a-fA-F]{2})")
+_CONTROL = re.compile(r"\\c([a-zA-Z])")
 _PROPERTY = re.compile(r"\\([pP])(?:\{([\w= -]{1,60})\}|([A-Z]))")
 _SET_SYNTAX = re.compile(r"\[:\^?[a-z]+:\]|(?:&&|--)\[")
 
@@ -198,6 +199,8 @@ class _Parser:
             if 0xD800 <= point < 0xDC00 and (second := self._take(_LOW_SURROGATE)):
                 return 0x10000 + ((point - 0xD800) << 10) + int(second[1], 16) - 0xDC00
             return point
+        if self._in_schema and (found := self._take(_CONTROL)):
+            return ord(found[1]) % 32
         letter = self._source[place + 1 : place + 2]
         self._at += 2
         if letter in ("s", "S"):

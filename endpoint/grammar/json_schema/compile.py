@@ -35,8 +35,7 @@ class Schema:
         self.writer = writer(self._validator, budget, settings.json_whitespace)
         try:
             reader = Reader(parse_json("grammar", source), settings, budget)
-            for pattern in reader.patterns():
-                self._validator.prepare(pattern, budget)
+            patterns = self._prepare_patterns(reader, budget)
             self._root = reader.root
             self.writer.has_sets = reader.has_sets()
             self.lark = _write(self.writer, Condition(reader.root), settings)
@@ -45,9 +44,19 @@ class Schema:
         listed = reader.listed_values()
         self.listed_values = tuple(value for value in listed if not isinstance(value, dict | list))
         # The texts that the schema spells out.
-        self.mentions = (json.dumps(listed, ensure_ascii=False), *reader.patterns())
+        self.mentions = (json.dumps(listed, ensure_ascii=False), *patterns)
         self.warnings = (*reader.warnings, *self.writer.warnings)
         self.pattern_count = self._validator.pattern_count
+
+    def _prepare_patterns(self, reader: Reader, budget: Budget) -> list[str]:
+        patterns = []
+        for node, keyword, pattern in reader.patterns():
+            try:
+                self._validator.prepare(pattern, budget)
+            except RequestError as error:
+                raise node.refusal(keyword, f"is refused: {error.reason}") from None
+            patterns.append(pattern)
+        return patterns
 
     def accepts(self, text: str) -> bool:
         """A second opinion on a text that the grammar has taken."""

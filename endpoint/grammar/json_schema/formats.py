@@ -7,15 +7,18 @@ from endpoint.grammar.regex import Group, parse_regex
 from endpoint.settings import Settings
 
 _HEX = "[0-9a-fA-F]"
+# Bounded, or a model in a loop would write nothing but digits.
+_DIGITS = "[0-9]{1,30}"
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 # No leap seconds: most parsers refuse them.
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_CLOCK})"
-_HOURS = r"T(\d+H(\d+M)?(\d+S)?|\d+M(\d+S)?|\d+S)"
-_DURATION = rf"P((\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)({_HOURS})?|{_HOURS}|\d+W)"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.{_DIGITS})?([zZ]|[+-]{_CLOCK})"
+# RFC 3339 lets no unit be skipped between two others.
+_HOURS = "T(#H(#M(#S)?)?|#M(#S)?|#S)"
+_DURATION = f"P((#Y(#M(#D)?)?|#M(#D)?|#D)({_HOURS})?|{_HOURS}|#W)".replace("#", _DIGITS)
 
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _IPV4 = rf"{_OCTET}(\.{_OCTET}){{3}}"
@@ -26,14 +29,20 @@ _SHORTENED = "|".join(f"(({_WORD}:){{0,{most}}}{_WORD})?::{end}" for most, end i
 _IPV6 = f"(({_WORD}:){{6}}{_LAST_TWO}|::({_WORD}:){{5}}{_LAST_TWO}|{_SHORTENED})"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
-_ATOM = r"[\w!#$%&'*+/=?^`{|}~-]+"
-_EMAIL = rf"{_ATOM}(\.{_ATOM})*@({_HOST}|\[{_IPV4}\])"
+# No pattern can tell valid Punycode from invalid, so a label may not claim to be Punycode.
+_HOSTNAME = rf"(?=.{{1,253}}$)(?!(.*\.)?[xX][nN]--){_HOST}"
 
 _BASE64 = "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 _POINTER = "(/([^/~]|~[01])*)*"
-_COUNT = "(0|[1-9][0-9]*)"
+_COUNT = "(0|[1-9][0-9]{0,29})"
 _STAGE = f"({_COUNT}|[0-9]*[a-zA-Z-][0-9a-zA-Z-]*)"
 _SEMVER = rf"{_COUNT}\.{_COUNT}\.{_COUNT}(-{_STAGE}(\.{_STAGE})*)?(\+[0-9a-zA-Z-]+(\.[0-9a-zA-Z-]+)*)?"
+
+
+def _email(letters: str) -> str:
+    """RFC 5321, with `letters` as further characters before the @."""
+    atom = rf"[\w!#$%&'*+/=?^`{{|}}~{letters}-]+"
+    return rf"(?=[^@]{{1,64}}@){atom}(\.{atom})*@({_HOST}|\[({_IPV4}|IPv6:{_IPV6})\])"
 
 
 def _address(letters: str, relative: bool) -> str:
@@ -63,6 +72,7 @@ def _uuid(version: str, variant: str) -> str:
 
 
 _INTERNATIONAL = r"\u00a0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U0001fffd\U00020000-\U0002fffd"
+_EMAIL = _email("")
 _IPV4_NETWORK = f"{_IPV4}(/(3[0-2]|[12]?[0-9]))?"
 _IPV6_NETWORK = f"{_IPV6}(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?"
 _BODIES = {
@@ -70,12 +80,12 @@ _BODIES = {
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
     "duration": _DURATION,
-    "email": _EMAIL,
-    "idn-email": _EMAIL,
+    "email": f"(?=.{{1,254}}$){_EMAIL}",
+    "idn-email": f"(?=.{{1,254}}$){_email(_INTERNATIONAL)}",
     "name-email": rf"{_EMAIL}|\w+( \w+)* <{_EMAIL}>",
-    "hostname": _HOST,
-    "host-name": _HOST,
-    "idn-hostname": _HOST,
+    "hostname": _HOSTNAME,
+    "host-name": _HOSTNAME,
+    "idn-hostname": rf"(?!(.*\.)?[^.]{{2}}--){_HOSTNAME}",
     "ipv4": _IPV4,
     "ip-address": _IPV4,
     "ipv6": _IPV6,
@@ -98,7 +108,7 @@ _BODIES = {
     "base64": _BASE64,
     "base64url": r"([\w-]{4})*([\w-]{2}(==)?|[\w-]{3}=?)?",
     "semver": _SEMVER,
-    "fraction": rf"-?{_COUNT}(/[1-9][0-9]*|\.[0-9]+)?",
+    "fraction": rf"-?{_COUNT}(/[1-9]({_DIGITS})?|\.{_DIGITS})?",
 }
 
 PATTERNS = {name: f"^({body})$" for name, body in _BODIES.items()}

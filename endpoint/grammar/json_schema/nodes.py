@@ -1,12 +1,17 @@
 """A schema once it is read: one draft's keywords, with every reference followed."""
 
+import re
 from collections.abc import Hashable
 from decimal import Decimal
 from typing import Any
+from urllib.parse import quote
 
 from endpoint.errors import RequestError
 
 KINDS = ("object", "array", "string", "number", "boolean", "null")
+_BREAKS_POINTER = re.compile(r"[\s%]")
+# A part that lies deeper is given the pointer of the part around it.
+_MAX_POINTER = 400
 
 
 class Node(dict[str, Any]):
@@ -33,8 +38,21 @@ class Node(dict[str, Any]):
         return self.path
 
     def refusal(self, keyword: str, reason: str) -> RequestError:
-        path = self.path if len(self.path) <= 120 else f"...{self.path[-117:]}"
-        return RequestError("grammar", f"the keyword {keyword!r} at {path} {reason}")
+        return RequestError("grammar", f"the keyword {keyword!r} at {self.path} {reason}")
+
+
+def pointers(document: Any) -> dict[int, str]:
+    """The JSON Pointer of each object and list, by `id`, as a URI fragment with no space in it."""
+    found = {id(document): "#"}
+    pending = [document] if isinstance(document, dict) else []
+    for parent in pending:
+        for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
+            if isinstance(child, dict | list):
+                step = str(key).replace("~", "~0").replace("/", "~1")
+                pointer = found[id(parent)] + "/" + _BREAKS_POINTER.sub(lambda match: quote(match[0]), step)
+                found[id(child)] = pointer if len(pointer) <= _MAX_POINTER else found[id(parent)]
+                pending.append(child)
+    return found
 
 
 def kind_of(value: object) -> str:

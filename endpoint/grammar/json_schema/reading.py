@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from referencing.jsonschema import DRAFT202012, specification_with
 
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema import formats
-from endpoint.grammar.json_schema.nodes import KINDS, Node, has_type, identity, kind_of
+from endpoint.grammar.json_schema.nodes import KINDS, Node, has_type, identity, kind_of, pointers
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.rules import MAX_COUNT, Item, survey
 from endpoint.settings import Settings
@@ -70,6 +70,7 @@ class Reader:
         self._settings = settings
         self._budget = budget
         self._nodes: dict[int, Node] = {}
+        self._pointers = pointers(schema)
         self._pending: list[tuple[Node, Any, Any, int]] = []
         if not isinstance(schema, dict | bool):
             raise RequestError("grammar", f"must be a JSON Schema object, not {shown(schema)}")
@@ -82,7 +83,7 @@ class Reader:
         with suppress(*_LOOKUP_ERRORS):
             registry = registry.crawl()
         self._top = registry.resolver(base)
-        self.root = self._node(schema, "#", self._top, 0)
+        self.root = self._node(schema, self._top, 0)
         for entry in self._pending:
             self._fill(*entry)
         self._check_references()
@@ -91,9 +92,12 @@ class Reader:
         for node in self._nodes.values():
             self._resolve_unevaluated(node)
 
-    def patterns(self) -> list[str]:
-        keywords = ("pattern", "patternProperties")
-        return [one for node in self._nodes.values() for keyword in keywords for one in node.get(keyword, ())]
+    def patterns(self) -> Iterator[tuple[Node, str, str]]:
+        """Each pattern, after the node and the keyword that hold it."""
+        for node in self._nodes.values():
+            for keyword in ("pattern", "patternProperties"):
+                for pattern in node.get(keyword, ()):
+                    yield node, keyword, pattern
 
     def has_sets(self) -> bool:
         return any(node.get("uniqueItems") for node in self._nodes.values())
@@ -103,12 +107,12 @@ class Reader:
         values = {key: value for node in self._nodes.values() for key, value in node.get("enum", {}).items()}
         return list(values.values())
 
-    def _node(self, schema: Any, path: str, resolver: Any, depth: int) -> Node:
+    def _node(self, schema: Any, resolver: Any, depth: int) -> Node:
         if depth > (limit := self._settings.max_schema_depth):
             reason = f"the schema nests more than {limit} deep (max_schema_depth); use $defs and $ref"
             raise RequestError("grammar", reason)
         if id(schema) not in self._nodes:
-            node = self._nodes[id(schema)] = Node(path)
+            node = self._nodes[id(schema)] = Node(self._pointers.get(id(schema), "#"))
             if schema is False:
                 node["enum"] = {}
             elif schema is not True:
@@ -116,23 +120,22 @@ class Reader:
         return self._nodes[id(schema)]
 
     def _fill(self, node: Node, schema: dict[str, Any], resolver: Any, depth: int) -> None:
-        def child(keyword: str, value: Any, step: object = None) -> Node:
+        def child(keyword: str, value: Any) -> Node:
             self._budget.check()
             if not isinstance(value, dict | bool):
                 raise node.refusal(keyword, f"must hold schemas, not {shown(value)}")
             inner = resolver
             with suppress(*_LOOKUP_ERRORS):
                 inner = resolver.in_subresource(self._draft.create_resource(value))
-            path = f"{node.path}/{keyword}" + ("" if step is None else f"/{step}")
-            return self._node(value, path[-200:], inner, depth + 1)
+            return self._node(value, inner, depth + 1)
 
         for keyword, value in self._modern(node, schema).items():
             if keyword in _SCHEMAS:
                 node[keyword] = child(keyword, value)
             elif keyword in _LISTS:
-                node[keyword] = [child(keyword, one, index) for index, one in enumerate(value)]
+                node[keyword] = [child(keyword, one) for one in value]
             elif keyword in _MAPS:
-                node[keyword] = {name: child(keyword, one, name) for name, one in value.items()}
+                node[keyword] = {name: child(keyword, one) for name, one in value.items()}
             elif keyword == "$ref":
                 node[keyword] = self._follow(node, value, resolver)
             elif keyword in ("enum", "const"):
@@ -190,7 +193,7 @@ class Reader:
             except _LOOKUP_ERRORS:
                 continue
             if isinstance(found.contents, dict | bool):
-                return self._node(found.contents, reference, found.resolver, 0)
+                return self._node(found.contents, found.resolver, 0)
         remedy = "correct it" if reference.startswith("#") else "nothing is fetched, so copy it into $defs"
         raise node.refusal("$ref", f"names {shown(reference)}, which is not in this schema; {remedy}")
 
@@ -265,10 +268,8 @@ def _apply_format(node: Node, schema: dict[str, Any]) -> None:
         return
     if name in formats.RANGES:
         low, high = formats.RANGES[name]
-        node["minimum"], node["maximum"] = (
-            max(low, node.get("minimum", low)),
-            min(high, node.get("maximum", high)),
-        )
+        node["minimum"] = max(low, node.get("minimum", low))
+        node["maximum"] = min(high, node.get("maximum", high))
     elif name in formats.PATTERNS:
         node["pattern"] = [*node.get("pattern", ()), formats.PATTERNS[name]]
     # Patterns define an unknown format, as in zod's schemas, which put several of them in allOf.

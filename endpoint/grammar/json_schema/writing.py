@@ -31,7 +31,7 @@ class Writer:
     A subclass may write another syntax. A shallow copy of a writer adds to the same grammar.
     """
 
-    # The matcher reads only JSON, so only JSON gets marks.
+    # Only what the matcher can read gets marks: JSON, and the dialects that repeats/place.py names.
     reads_as_json = True
 
     def __init__(self, validator: Validator, budget: Budget, whitespace: int) -> None:

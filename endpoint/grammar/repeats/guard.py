@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from endpoint.errors import RequestError
 from endpoint.grammar.pieces import PieceIndex, text_pieces
 from endpoint.grammar.program import check_engine, feed
-from endpoint.grammar.repeats.place import BLANKS, QUOTE, Phase, Place
+from endpoint.grammar.repeats.place import BARE_KEY_END, BLANKS, QUOTES, RAW_QUOTE, Phase, Place
 from endpoint.grammar.repeats.preview import Preview
 from endpoint.grammar.tokens import TokenTable
 
@@ -19,7 +19,9 @@ LONG_STRING = 16
 # Before anything may not be repeated, a token has to write that thing as well.
 _SELF_CONTAINED = rb'[\[{]\s*["0-9\[{tfn-].*,|".*:.*,.*".*"'
 # Where new values are endless, a token has to get to the end of one, or near it.
-_REACHING = rb',[\s\[{]*("[^"]*"|"[^"]{%d}|[-0-9tfn\]}])|%s' % (LONG_STRING - 1, _SELF_CONTAINED)
+_REACHING = (
+    rb""",[\s\[{]*((["']).*\2|["'].{%d}|[-0-9tfnTFN\]}]|\S+:)|""" % (LONG_STRING - 1) + _SELF_CONTAINED
+)
 _ANY_COMMA = rb","
 # Trying these first nearly always saves computing which bytes may follow.
 _USUAL_IN_STRINGS = b'x0"A'
@@ -38,12 +40,17 @@ class RepeatGuard:
         stripped = {token: piece.lstrip(bytes(BLANKS)) for token, piece in pieces.items()}
         self._unindented = PieceIndex({token: piece for token, piece in stripped.items() if piece})
         commas = [token for token, piece in pieces.items() if b"," in piece]
-        self._suspects: dict[tuple[bytes, bool], list[int]] = {}
+        self._suspects: dict[tuple[bytes, bytes], list[int]] = {}
         for pattern in (_SELF_CONTAINED, _REACHING, _ANY_COMMA):
             found = [token for token in commas if re.search(pattern, pieces[token], re.DOTALL)]
-            self._suspects[pattern, False] = found
-            # Inside a string, a comma matters only after the closing quote.
-            self._suspects[pattern, True] = [t for t in found if b"," in pieces[t].partition(b'"')[2]]
+            self._suspects[pattern, b""] = found
+            # Inside a string, a comma matters only after its end.
+            for quote in (*QUOTES, BARE_KEY_END, RAW_QUOTE):
+                self._suspects[pattern, quote] = [
+                    t for t in found if b"," in pieces[t].partition(quote[-1:])[2]
+                ]
+        # It may be a special token, which a grammar allows wherever it allows the same bytes.
+        self.raw_quotes = [token for token in table.vocabulary.special if self._pieces[token] == RAW_QUOTE]
 
     def advance(self, engine: LLMatcher, place: Place, data: bytes) -> Preview | None:
         """None if `data` completes a repeat or leaves no way round one."""
@@ -55,19 +62,19 @@ class RepeatGuard:
         dead = []
         if place.rivals or place.container.rivals:
             dead += self._along_rivals(engine, place)
-        in_string = place.phase is Phase.IN_STRING
+            dead += [token for token in self.raw_quotes if not self.advance(engine, place, RAW_QUOTE)]
         pattern = _SELF_CONTAINED
         if place.container.armed:
             pattern = _ANY_COMMA if place.container.scarce else _REACHING
         is_value = place.container.key is not None or not place.container.is_object
-        content_is_ignored = in_string and is_value and not (place.container.in_set or place.escape)
+        content_is_ignored = place.quote == b'"' and is_value and not (place.container.in_set or place.escape)
         verdicts: dict[bytes, bool] = {}
-        for token in self._suspects[pattern, in_string]:
+        for token in self._suspects[pattern, place.quote]:
             if not allowed[token >> 3] >> (token & 7) & 1:
                 continue
             piece = decisive = self._pieces[token]
             if content_is_ignored and b"\\" not in piece:
-                decisive = piece[piece.index(QUOTE) :]
+                decisive = piece[piece.index(place.quote) :]
             if decisive not in verdicts:
                 verdicts[decisive] = self.advance(engine, place, piece) is None
             if verdicts[decisive]:
@@ -137,5 +144,5 @@ class RepeatGuard:
         check_engine(there)
         # Zeros come last, since a number can take many of them without changing its value.
         for byte in sorted(following, key=lambda byte: (byte in risky, byte == ord("0"))):
-            if not (between and (byte in BLANKS or byte == QUOTE)):
+            if not (between and (byte in BLANKS or byte == ord('"'))):
                 yield bytes([byte])

@@ -3,6 +3,8 @@
 A value is held in a form that is equal exactly where JSON Schema says so: a string as bytes, a number as a
 number, `true`, `false` and `null` as str, an array as a tuple, and an object as a frozenset of pairs.
 A value's *rivals* are the earlier values that it may still turn out to equal.
+
+Tool calls may have dialects of JSON: Python's quotes and constants, or Gemma's bare keys and raw strings.
 """
 
 from decimal import Decimal
@@ -11,13 +13,20 @@ from typing import Any, NamedTuple
 
 BLANKS = frozenset(b" \t\r\n")
 NUMBER_STARTS = frozenset(b"-0123456789")
-WORD_BYTES = NUMBER_STARTS | frozenset(b".eE+truefalsn")
-QUOTE, BACKSLASH = b'"\\'
+WORD_BYTES = NUMBER_STARTS | frozenset(b".eE+truefalsnTFNo")
+BACKSLASH = ord("\\")
+QUOTES = (b'"', b"'")
+# A bare key is read as a string that this ends.
+BARE_KEY_END = b":"
+# A raw string has only one spelling, so its value is that spelling, quotes included.
+RAW_QUOTE = b'<|"|>'
 
-_ESCAPE_BYTES = frozenset(b'"\\/nrtu0123456789abcdefABCDEF')
+_ESCAPE_BYTES = frozenset(b"\"'\\/nrtu0123456789abcdefABCDEF")
 _ZERO_WITH_EXPONENT = b"0e0"
 _WORD_ENDS = BLANKS | frozenset(b",]}")
-_FIRST_BYTES: dict[type, bytes] = {bytes: b'"', tuple: b"[", frozenset: b"{", str: b"tfn"}
+_FIRST_BYTES: dict[type, bytes] = {bytes: b"\"'<", tuple: b"[", frozenset: b"{", str: b"tfnTFN"}
+_CONSTANTS = {b"true": "true", b"false": "false", b"null": "null"}
+_CONSTANTS |= {b"True": "true", b"False": "false", b"None": "null"}
 
 
 class Phase(Enum):
@@ -82,6 +91,8 @@ class Place(NamedTuple):
     rivals: tuple[Any, ...] = ()
     # The word so far, or the string so far with its escapes decoded.
     text: bytes = b""
+    # What will end the string.
+    quote: bytes = b""
     # An escape that is not complete yet.
     escape: bytes = b""
 
@@ -97,7 +108,7 @@ class Place(NamedTuple):
         closing = closer if self.container.rivals else b""
         match self.phase:
             case Phase.BEFORE_KEY:
-                return frozenset(b'"' + closing)
+                return frozenset(b"".join([*QUOTES, closing, *(key[:1] for key in self.rivals)]))
             case Phase.BEFORE_COLON:
                 return frozenset(b":")
             case Phase.BEFORE_VALUE:
@@ -112,8 +123,10 @@ class Place(NamedTuple):
             case _ if self.escape:
                 return _ESCAPE_BYTES
         length = len(self.text)
-        following = (rival[length] if length < len(rival) else QUOTE for rival in self.rivals)
-        return frozenset((BACKSLASH, *following))
+        following = frozenset(
+            rival[length] if length < len(rival) else self.quote[0] for rival in self.rivals
+        )
+        return following | {BACKSLASH} if self.quote in QUOTES else following
 
 
 def longer_word(word: bytes, byte: int) -> bytes:
@@ -125,8 +138,8 @@ def longer_word(word: bytes, byte: int) -> bytes:
 
 def word_value(word: bytes) -> int | float | str | None:
     """The value that Python's `json` reads, or None if the word is not complete."""
-    if word in (b"true", b"false", b"null"):
-        return word.decode()
+    if word in _CONSTANTS:
+        return _CONSTANTS[word]
     try:
         return int(word) if word.lstrip(b"-").isdigit() else float(word)
     except ValueError:
@@ -136,7 +149,8 @@ def word_value(word: bytes) -> int | float | str | None:
 def word_rivals(word: bytes, rivals: tuple[Any, ...]) -> tuple[Any, ...]:
     """Those that a word which starts like this may equal."""
     if word[0] not in NUMBER_STARTS:
-        return tuple(rival for rival in rivals if isinstance(rival, str) and rival.encode().startswith(word))
+        meant = {value for spelling, value in _CONSTANTS.items() if spelling.startswith(word)}
+        return tuple(rival for rival in rivals if rival in meant)
     # An exponent can move the point anywhere, so only the significant digits tell numbers apart. A double
     # has 15 of them, and is the same for many decimals beyond that.
     digits = word.lower().partition(b"e")[0].replace(b".", b"").lstrip(b"-0").decode()[:15]

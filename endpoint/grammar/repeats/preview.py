@@ -12,8 +12,10 @@ from llguidance import LLMatcher
 
 from endpoint.grammar.repeats.place import (
     BACKSLASH,
+    BARE_KEY_END,
     BLANKS,
-    QUOTE,
+    QUOTES,
+    RAW_QUOTE,
     WORD_BYTES,
     Container,
     Phase,
@@ -60,7 +62,7 @@ class Preview:
         if place.phase is Phase.OUTSIDE and not _OPENING.search(data):
             self.tokens += self._table.byte_tokens(data)
             return True
-        if place.phase is Phase.IN_STRING and not place.escape and not _ENDS_PLAIN_TEXT.search(data):
+        if place.quote == b'"' and not place.escape and not _ENDS_PLAIN_TEXT.search(data):
             self.tokens += self._table.byte_tokens(data)
             self._extend_string(data)
             return True
@@ -99,9 +101,14 @@ class Preview:
         return True
 
     def _read_scalar(self, byte: int) -> bool:
-        phase, container, rivals, text, _ = self.place
-        if byte == QUOTE and phase in (Phase.BEFORE_KEY, Phase.BEFORE_VALUE):
-            self.place = Place(Phase.IN_STRING, container, _of_type(bytes, rivals))
+        phase, container, rivals, text, *_ = self.place
+        letter = bytes([byte])
+        if letter in QUOTES and phase in (Phase.BEFORE_KEY, Phase.BEFORE_VALUE):
+            self.place = Place(Phase.IN_STRING, container, _of_type(bytes, rivals), quote=letter)
+        elif phase is Phase.BEFORE_KEY or (phase is Phase.BEFORE_VALUE and byte == RAW_QUOTE[0]):
+            quote = BARE_KEY_END if phase is Phase.BEFORE_KEY else RAW_QUOTE
+            self.place = Place(Phase.IN_STRING, container, _of_type(bytes, rivals), quote=quote)
+            self._extend_string(letter)
         elif byte in WORD_BYTES and phase in (Phase.BEFORE_VALUE, Phase.IN_WORD):
             word = longer_word(text, byte)
             self.place = Place(Phase.IN_WORD, container, rivals and word_rivals(word, rivals), word)
@@ -135,12 +142,17 @@ class Preview:
 
     def _read_in_string(self, byte: int) -> bool:
         place = self.place
-        if byte < 0x20:
+        letter = bytes([byte])
+        if place.quote == RAW_QUOTE:
+            self._extend_string(letter)
+            text = self.place.text
+            return not text[len(RAW_QUOTE) :].endswith(RAW_QUOTE) or self._end_value(place.container, text)
+        if byte < 0x20 and place.quote != b"'":
             self.place = OUTSIDE
-        elif place.escape or byte == BACKSLASH:
-            self._read_escape(place.escape + bytes([byte]))
-        elif byte != QUOTE:
-            self._extend_string(bytes([byte]))
+        elif place.escape or (byte == BACKSLASH and place.quote in QUOTES):
+            self._read_escape(place.escape + letter)
+        elif letter != place.quote:
+            self._extend_string(letter)
         elif place.container.is_object and place.container.key is None:
             return self._end_key(place.container, place.text)
         else:
@@ -152,7 +164,7 @@ class Preview:
             self.place = self.place._replace(escape=escape)
             return
         try:
-            character = json.loads(b'"%s"' % escape).encode()
+            character = b"'" if escape == b"\\'" else json.loads(b'"%s"' % escape).encode()
         except ValueError:
             self.place = OUTSIDE
         else:
@@ -160,11 +172,11 @@ class Preview:
             self._extend_string(character)
 
     def _extend_string(self, data: bytes) -> None:
-        _, container, rivals, text, _ = self.place
-        if container.in_set or (container.is_object and container.key is None):
+        _, container, rivals, text, quote, _ = self.place
+        if container.in_set or quote == RAW_QUOTE or (container.is_object and container.key is None):
             text += data
             rivals = rivals and tuple(rival for rival in rivals if rival.startswith(text))
-            self.place = Place(Phase.IN_STRING, container, rivals, text)
+            self.place = Place(Phase.IN_STRING, container, rivals, text, quote)
 
     def _end_key(self, container: Container, key: bytes) -> bool:
         if self._has(Mark.ONCE):
@@ -172,7 +184,11 @@ class Preview:
                 return False
             container = container._replace(unnamed_keys=(*container.unnamed_keys, key), armed=True)
         rivals = tuple(rival for rival in container.rivals if any(name == key for name, _ in rival))
-        self.place = Place(Phase.BEFORE_COLON, container._replace(key=key, rivals=rivals))
+        container = container._replace(key=key, rivals=rivals)
+        if self.place.quote == BARE_KEY_END:
+            self.place = Place(Phase.BEFORE_VALUE, container, container.value_rivals())
+        else:
+            self.place = Place(Phase.BEFORE_COLON, container)
         return True
 
     def _end_value(self, container: Container, value: Any) -> bool:

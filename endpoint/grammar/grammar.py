@@ -70,6 +70,10 @@ class Grammar:
         """With `drop_leading_space`, a space that the first token starts with is not part of the text."""
         return Matcher(self._language, self._spaced_start if drop_leading_space else None)
 
+    def lexer_bytes(self) -> int:
+        """An estimate of the memory that its lexer has taken through use."""
+        return self._language.program.lexer_bytes()
+
     def accepts(self, text: str) -> bool:
         """Whether the whole text is in the language and, for JSON, valid against the schema as given."""
         data = text.encode(errors="surrogatepass")
@@ -124,7 +128,7 @@ class GrammarCache(SizedCache[Grammar]):
         # Built now, so that no request waits for it on the model's thread.
         PieceIndex.of(vocabulary)
         self._settings = settings
-        super().__init__(settings.grammar_cache_mb)
+        super().__init__(settings.grammar_cache_mb, growth=Grammar.lexer_bytes)
 
     def get(self, constraint: Constraint) -> Grammar:
         return self.recall(constraint, lambda: self._compile(constraint))

@@ -21,7 +21,8 @@ TOO_COMPLEX = "make its rules less ambiguous and its repeat counts smaller"
 _TOKENS_PER_REFUEL = 256
 # llguidance tells how much work its lexer has done only in the text of an error. The tables grow in step.
 _LEXER_WORK = re.compile(r'"lexer_cost": ([0-9]+)')
-_BYTES_PER_WORK = 1
+_BYTES_PER_WORK = 25
+_MOST_UNMEASURED_MASKS = 256
 
 
 class Program:
@@ -54,9 +55,9 @@ class Program:
             return self.start()
 
     def lexer_bytes(self) -> int:
-        """An estimate of the tables that the lexer has built so far. Measuring costs a mask, so it is spaced."""
+        """An estimate of the tables built so far. Measuring costs a mask, so it waits for some more use."""
         if self.masks >= self._next_measurement:
-            self._next_measurement = self.masks + min(max(self.masks // 8, 4), 256)
+            self._next_measurement = self.masks + min(1 + self.masks // 8, _MOST_UNMEASURED_MASKS)
             probe = self._unused.deep_copy()
             probe.compute_bitmask()
             probe.consume_token(self._tokenizer.vocab_size)

@@ -235,3 +235,23 @@ def test_mangled_grammars_work_or_are_refused_with_a_position():
         assert text is None or grammar.accepts(text), source
         worked += 1
     assert 100 < worked < 1900
+
+
+SIX_LINES = """root ::= greeting " " name end
+greeting ::= "hello" | "good morning"
+name ::= [A-Z] [a-z]+
+end ::= "." | "!"
+    | "?" more
+more ::= "" | "\\n" root"""
+
+
+@pytest.mark.parametrize("place", [place for place, letter in enumerate(SIX_LINES) if letter == '"'])
+def test_a_missing_quote_is_blamed_on_its_own_line(place):
+    line = 1 + SIX_LINES[:place].count("\n")
+    with pytest.raises(RequestError, match=f"^grammar: line {line}, column"):
+        compiled(SIX_LINES[:place] + SIX_LINES[place + 1 :])
+
+
+def test_a_class_that_swallows_the_next_rule_warns():
+    (warning,) = compiled("root ::= [a-z\nname ::= [0-9]").warnings
+    assert "line 1, column 10: this [ takes in the next line" in warning

@@ -1,11 +1,13 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 from endpoint.errors import OverloadedError, RequestError
-from endpoint.grammar import limits as compiling
+from endpoint.grammar import limits
 from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.matcher import fill_bitmasks
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.masks import END, TOKENIZER, VOCABULARY, compiled, cpu_time_under, passes, schema_of
@@ -101,6 +103,62 @@ def test_the_cache_drops_the_least_recently_used():
     assert cache.get(constraints[1]) is not dropped
     none = GrammarCache(VOCABULARY, Settings(grammar_cache_mb=0))
     assert none.get(constraints[0]) is not none.get(constraints[0])
+
+
+def test_the_cache_counts_what_a_lexer_builds_with_use():
+    cache = GrammarCache(VOCABULARY, Settings(grammar_cache_mb=3))
+    constraints = [
+        Constraint("json", f'{{"type": "string", "maxLength": {2000 + number}}}') for number in range(8)
+    ]
+    grammars = [cache.get(constraint) for constraint in constraints]
+    assert [cache.get(constraint) for constraint in constraints] == grammars
+    for grammar in grammars:
+        assert passes(grammar, f'"{"the lazy dog " * 30}"')
+    assert cache.get(constraints[-1]) is grammars[-1]
+    assert cache.get(constraints[3]) is not grammars[3]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_bitmask_rows(parallel):
+    grammars = [compiled({"type": "array", "uniqueItems": True}, "json"), compiled("a?", "regex")]
+    matchers = [grammar.matcher() for grammar in grammars * 2]
+    assert matchers[2].consume_text(b'["a", "a') and matchers[3].consume_text(b"a")
+    rows = np.full((4, VOCABULARY.size // 32 + 2), -1, np.int32)
+    if parallel:
+        assert fill_bitmasks(matchers, rows) == {}
+    else:
+        for matcher, row in zip(matchers, rows, strict=True):
+            matcher.fill_bitmask(row)
+    for matcher, row in zip(matchers, rows, strict=True):
+        tokens = [token for token in range(32 * len(row)) if row[token // 32] >> token % 32 & 1]
+        assert tokens == matcher.allowed().nonzero()[0].tolist()
+    assert not matchers[2].allowed()[token('"')]
+
+
+def test_a_failing_row_leaves_the_others_filled():
+    slow = compiled("root ::= root root | [a-z ]", max_mask_time=1e-9).matcher()
+    matchers = [slow, compiled(["a"], "choice").matcher()]
+    rows = np.zeros((2, VOCABULARY.size // 32 + 1), np.int32)
+    errors = [fill_bitmasks(matchers, rows) for _ in range(3)]
+    assert list(errors[-1]) == [0] and "max_mask_time" in str(errors[-1][0])
+    assert rows[1].any()
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "revision"),
+    [
+        ('root ::= "0" | "1" root', "ebnf", 1),
+        (["a", "b"], "choice", 1),
+        (r"\d+\s", "regex", 1),
+        ({"type": "array", "items": {"enum": [1, 2]}}, "json", 1),
+        ({"type": "object", "properties": {"a": {"type": "null"}}, "additionalProperties": False}, "json", 1),
+        ({"type": "object", "properties": {"a": {}, "b": {}}, "additionalProperties": False}, "json", 2),
+        ({"type": "string", "format": "duration"}, "json", 2),
+        (r"\S+", "regex", 2),
+    ],
+)
+def test_only_grammars_whose_masks_changed_have_a_new_revision(value, kind, revision):
+    assert compiled(value, kind).revision == revision
 
 
 def test_threads_share_a_cache_and_its_grammars():
@@ -205,7 +263,7 @@ def test_compiling_stops_on_time(value, kind):
 def test_a_trial_that_gets_no_cpu_is_not_blamed_on_the_grammar(monkeypatch):
     words = [f"word {number}" for number in range(2000)]
     with monkeypatch.context() as patch:
-        patch.setattr(compiling, "_WAIT_PER_CPU_SECOND", 1e-6)
+        patch.setattr(limits, "_WAIT_PER_CPU_SECOND", 1e-6)
         with pytest.raises(OverloadedError, match="too busy"):
             compiled(words, "choice")
     assert passes(compiled(words, "choice"), "word 1999")

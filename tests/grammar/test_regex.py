@@ -105,3 +105,10 @@ def test_mangled_regexes_work_or_are_refused():
         except RequestError as error:
             assert error.reason.startswith("regex "), source
     assert worked > 100
+
+
+@pytest.mark.parametrize("source", [r"\S", r"[^\s]", r"\s", r"[^\S]"])
+def test_a_regex_writes_no_character_that_the_dialects_class_differently(source):
+    grammar = compiled(source, "regex")
+    assert not any(map(grammar.accepts, "\ufeff\x85\x1c"))
+    assert grammar.accepts("a") != grammar.accepts("\u2003")

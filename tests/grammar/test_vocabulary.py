@@ -1,15 +1,19 @@
+import json
+
 import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from endpoint.errors import RequestError
 from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.pieces import PieceIndex, text_pieces
+from endpoint.grammar.spelling import takes
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests import tiny
 from tests.conftest import REAL_MODEL
-from tests.masks import passes
+from tests.masks import VOCABULARY, passes
 
 TEXT = "hello é🦜很\n\tworld"
 SPACE = "\u2581"
@@ -116,3 +120,69 @@ def test_pieces_equal_a_real_tokenizers_decoding():
     vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
     decoded = tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(tokenizer))], False)
     assert [piece.decode(errors="replace") for piece in vocabulary.pieces] == decoded
+
+
+def allowed_names(matcher, tokenizer):
+    return set(tokenizer.convert_ids_to_tokens(matcher.allowed().nonzero()[0].tolist()))
+
+
+def test_the_space_that_decoding_drops_is_not_part_of_the_text():
+    tokenizer = sentence_piece(byte_fallback=False)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
+    grammar = grammar_for(vocabulary, '["hello world"]', "choice")
+    assert allowed_names(grammar.matcher(), tokenizer) == {"h"}
+    matcher = grammar.matcher(drop_leading_space=True)
+    assert allowed_names(matcher, tokenizer) == {"h", SPACE, f"{SPACE}h"}
+    assert not takes(matcher, tokenizer.convert_tokens_to_ids(f"{SPACE}w"))
+    lone = matcher.copy()
+    lone.consume(tokenizer.convert_tokens_to_ids(SPACE))
+    assert allowed_names(lone, tokenizer) == {"h"}
+    text = b""
+    for token in tokenizer.encode("hello world", add_special_tokens=False):
+        text += matcher.text_of(token)
+        matcher.consume(token)
+    assert text == b"hello world" and matcher.complete
+
+
+def test_a_grammar_that_must_start_with_a_space_keeps_it():
+    tokenizer = sentence_piece(byte_fallback=False)
+    grammar = grammar_for(Vocabulary(tokenizer, len(tokenizer), [2]), 'root ::= " hello"')
+    assert not grammar.drops_leading_space
+    assert allowed_names(grammar.matcher(drop_leading_space=True), tokenizer) == {SPACE, f"{SPACE}h"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "text"),
+    [
+        ("ebnf", 'root ::= [a-z ]+ "<loc>" [a-z]+ "</loc>"', "to <loc>bergen</loc>"),
+        ("ebnf", 'root ::= "<box" [0-9]+ ">"', "<box12>"),
+        ("regex", r"<loc>\w+<\/loc>", "<loc>bergen</loc>"),
+        ("choice", '["<loc>", "</loc>"]', "</loc>"),
+        ("json", '{"enum": ["<loc>"]}', '"<loc>"'),
+    ],
+)
+def test_a_grammar_may_name_a_special_token_that_a_fine_tune_added(kind, source, text):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(["<loc>", "</loc>", "<box12>"], special_tokens=True)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
+    grammar = grammar_for(vocabulary, source, kind)
+    assert passes(grammar, text, tokenizer) and passes(grammar, text) and grammar.accepts(text)
+    assert not passes(grammar_for(vocabulary, "root ::= .*"), text, tokenizer)
+
+
+def test_turn_markers_stay_masked_though_a_grammar_names_them():
+    tokenizer = tiny.make_tokenizer(
+        "{% for m in messages %}{{ '<|' + m.role + '|>' }}<|im_start|>{% endfor %}"
+    )
+    tokenizer.add_tokens(["<|user|>"], special_tokens=True)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), [2])
+    names = ["<|user|>", *tiny.SPECIAL_TOKENS]
+    matcher = grammar_for(vocabulary, json.dumps(names), "choice").matcher()
+    assert allowed_names(matcher, tokenizer) == {"<"}
+
+
+@pytest.mark.parametrize("text", [b"t", b" the quick", b"hello", b"\xff\xfe"])
+def test_the_index_finds_what_a_scan_would(text):
+    pieces = text_pieces(VOCABULARY).items()
+    scanned = [token for token, piece in pieces if piece.startswith(text) or text.startswith(piece)]
+    assert sorted(PieceIndex.of(VOCABULARY).agreeing_with(text)) == scanned

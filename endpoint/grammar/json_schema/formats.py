@@ -29,8 +29,15 @@ _SHORTENED = "|".join(f"(({_WORD}:){{0,{most}}}{_WORD})?::{end}" for most, end i
 _IPV6 = f"(({_WORD}:){{6}}{_LAST_TWO}|::({_WORD}:){{5}}{_LAST_TWO}|{_SHORTENED})"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
-# No pattern can tell valid Punycode from invalid, so a label may not claim to be Punycode.
-_HOSTNAME = rf"(?=.{{1,253}}$)(?!(.*\.)?[xX][nN]--){_HOST}"
+# No pattern can tell valid Punycode from invalid, so a label may not start with xn--. IDNA reserves every
+# label with two hyphens there. Both are spelled out, as a lookahead is too slow beside a limit on length.
+_LETTER = "[a-zA-Z0-9]"
+_INNER = "[a-zA-Z0-9-]"
+_UNRESERVED = (
+    f"{_LETTER}({_INNER}{{0,2}}{_LETTER}|{_INNER}({_LETTER}-|{_INNER}{_LETTER}){_INNER}{{0,58}}{_LETTER})?"
+)
+_NOT_PUNYCODE = f"{_UNRESERVED}|([a-wyzA-WYZ0-9]{_INNER}|[xX][a-mo-zA-MO-Z0-9-])--{_INNER}{{0,58}}{_LETTER}"
+_HOSTNAME = rf"({_NOT_PUNYCODE})(\.({_NOT_PUNYCODE}))*"
 
 _BASE64 = "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
 _POINTER = "(/([^/~]|~[01])*)*"
@@ -80,12 +87,12 @@ _BODIES = {
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
     "duration": _DURATION,
-    "email": f"(?=.{{1,254}}$){_EMAIL}",
-    "idn-email": f"(?=.{{1,254}}$){_email(_INTERNATIONAL)}",
+    "email": _EMAIL,
+    "idn-email": _email(_INTERNATIONAL),
     "name-email": rf"{_EMAIL}|\w+( \w+)* <{_EMAIL}>",
     "hostname": _HOSTNAME,
     "host-name": _HOSTNAME,
-    "idn-hostname": rf"(?!(.*\.)?[^.]{{2}}--){_HOSTNAME}",
+    "idn-hostname": rf"{_UNRESERVED}(\.{_UNRESERVED})*",
     "ipv4": _IPV4,
     "ip-address": _IPV4,
     "ipv6": _IPV6,
@@ -112,6 +119,7 @@ _BODIES = {
 }
 
 PATTERNS = {name: f"^({body})$" for name, body in _BODIES.items()}
+MAX_LENGTHS = {"hostname": 253, "host-name": 253, "idn-hostname": 253, "email": 254, "idn-email": 254}
 RANGES = {f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)}
 RANGES |= {f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)}
 # These say how a value is used or shown, and rule out no text.

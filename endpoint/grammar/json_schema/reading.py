@@ -266,6 +266,12 @@ def _apply_format(node: Node, schema: dict[str, Any]) -> None:
     name = node.pop("format", None)
     if name is None or name in formats.LABELS:
         return
+    has_pattern = any(
+        isinstance(one, dict) and "pattern" in one for one in (schema, *schema.get("allOf", ()))
+    )
+    # An address, a pattern and a count together are too much for the lexer to rule out dead ends in.
+    if name in formats.MAX_LENGTHS and not (has_pattern and name.endswith("email")):
+        node["maxLength"] = min(formats.MAX_LENGTHS[name], node.get("maxLength", MAX_COUNT))
     if name in formats.RANGES:
         low, high = formats.RANGES[name]
         node["minimum"] = max(low, node.get("minimum", low))
@@ -273,7 +279,7 @@ def _apply_format(node: Node, schema: dict[str, Any]) -> None:
     elif name in formats.PATTERNS:
         node["pattern"] = [*node.get("pattern", ()), formats.PATTERNS[name]]
     # Patterns define an unknown format, as in zod's schemas, which put several of them in allOf.
-    elif not any(isinstance(one, dict) and "pattern" in one for one in (schema, *schema.get("allOf", ()))):
+    elif not has_pattern:
         node["format"] = name
 
 

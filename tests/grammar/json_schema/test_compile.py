@@ -17,6 +17,7 @@ from tests.conftest import SHARED, needs_shared
 from tests.masks import compiled, cpu_time_under, passes, schema_of, wander
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+LONGEST_HOST = ".".join(["a" * 63] * 4)[:253]
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 
 
@@ -75,7 +76,17 @@ def test_public_schemas():
         ({"format": "date"}, ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "2024-04-31"]),
         ({"format": "fraction"}, ["-1/3", "2", "0.5"], ["1/0", "1/", "a"]),
         ({"format": "date-time"}, ["2024-12-31T23:59:59.5+01:00"], ["2024-12-31T24:00:00Z", "2024-12-31"]),
-        ({"format": "duration"}, ["P1Y2DT3S", "P2W"], ["P", "PT", "P1S"]),
+        ({"format": "duration"}, ["P1Y2M3DT4S", "PT1H0M2S", "P2W"], ["P", "PT", "P1S", "PT1H2S", "P1Y2D"]),
+        (
+            {"format": "hostname"},
+            [LONGEST_HOST, "r3---a.b", "axn--x"],
+            [f"{LONGEST_HOST}a", "xn--X", "a.XN--7a"],
+        ),
+        ({"format": "email"}, [f"{'a' * 64}@b.c", "a@[IPv6:::1]"], [f"{'a' * 65}@b.c", f"a@{LONGEST_HOST}"]),
+        ({"format": "email", "pattern": r"@b\.org$"}, ["a.b@b.org"], ["a@c.org", "a@b.orgs"]),
+        ({"format": "idn-hostname"}, ["a-b.c", "a--b"], ["r3---a.b", "xn--X"]),
+        ({"pattern": r"^\S+$"}, ["a\x85"], ["a\ufeff", "a\u3000"]),
+        ({"pattern": r"^[\s\cA]$"}, ["\ufeff", "\x01"], ["\x85"]),
         ({"format": "email", "maxLength": 9}, ["a.b@c.org"], ["a..b@c.d", "a", "aa.b@c.org"]),
         ({"format": "ipv6"}, ["::", "1::8", "1:2:3:4:5:6:7::", "::ffff:1.2.3.4"], ["1::2::3", "1:2:3"]),
         ({"format": "uri"}, ["https://a.b:1/c?d=%20#e", "urn:a:b"], ["/a", "http://a b", "a:%g"]),
@@ -100,6 +111,12 @@ def test_keywords_are_enforced(schema, valid, invalid):
         ({"type": "text"}, "'type' at # must be one of"),
         ({"properties": {"a": {"required": True}}}, "'required' at #/properties/a must be a list"),
         ({"properties": {"a": "string"}}, "'properties' at # must hold schemas"),
+        ({"properties": {"a/b c": {"type": "interger"}}}, "'type' at #/properties/a~1b%20c must"),
+        ({"items": [{}, {"type": "interger"}]}, "'type' at #/items/1 must"),
+        (
+            {"$ref": "#n", "$defs": {"a": {"$anchor": "n", "pattern": "("}}},
+            "'pattern' at #/$defs/a is refused",
+        ),
         ({"minLength": -1}, "'minLength' at # must be a whole number"),
         ({"pattern": r"(a)\1"}, "backreferences"),
         (False, "no value meets"),
@@ -231,6 +248,33 @@ def test_whitespace_is_bounded(limit):
     assert passes(grammar, gap.join(tokens))
     for place in range(len(tokens) + 1):
         assert not passes(grammar, "".join([*tokens[:place], gap + " ", *tokens[place:]]))
+
+
+@pytest.mark.parametrize(
+    ("schema", "start", "most"),
+    [
+        ({"type": "integer"}, "", 100),
+        ({"type": "number", "minimum": 0}, "0.", 100),
+        ({"type": "number"}, "1e", 3),
+        ({"type": "integer", "multipleOf": 3}, "", 15),
+        ({"type": "integer", "minimum": 1e120}, "", 122),
+        ({"format": "duration"}, '"P', 30),
+        ({"format": "time"}, '"12:00:00.', 30),
+    ],
+)
+def test_digits_are_bounded(schema, start, most):
+    matcher = compiled(schema, "json").matcher()
+    assert matcher.consume_text(start.encode() + b"3" * most) and not matcher.allows_text(b"3")
+
+
+def test_deep_and_long_values_are_valid():
+    lists = compiled({"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#"}}]}, "json")
+    for depth in (400, 3000):
+        assert lists.accepts("[" * depth + "null" + "]" * depth)
+        assert not lists.accepts("[" * depth + "1" + "]" * depth)
+    even = compiled({"anyOf": [STRING, INTEGER | {"multipleOf": 2}]}, "json")
+    assert even.accepts("2" * 4400) and not even.accepts("2" * 4400 + "1")
+    assert not compiled(INTEGER | {"maximum": 1e99}, "json").accepts("1" * 4400)
 
 
 def test_validation_never_backtracks():

@@ -98,6 +98,7 @@ def check_random_schema(chance):
     if chance.random() < 0.6:
         schema["type"] = ["number", "string", "array", "object"][FAMILIES.index(family)]
     judge = Draft202012Validator(schema)
+    source = json.dumps(schema)
     values = [*SCALARS, *(random_value(chance) for _ in range(40))]
     try:
         grammar = compiled(schema, "json", json_whitespace=1)
@@ -110,6 +111,9 @@ def check_random_schema(chance):
     for value in values:
         passing = [text for text in spellings(value) if passes(grammar, text)]
         assert bool(passing) == judge.is_valid(value), (schema, value)
+        # Only a key that the schema does not expect has to wait for the required ones.
+        if passing and isinstance(value, dict) and '"required"' not in source and "dependent" not in source:
+            assert passing == spellings(value), (schema, value)
         assert all(map(grammar.accepts, passing)), (schema, value)
     for _ in range(4):
         text = wander(grammar, chance, limit=60)

@@ -194,6 +194,7 @@ class Service:
 
     def close(self) -> None:
         self._engine.close()
+        self.loaded.adapters.disconnect()
 
     def _prepare(self, request: Request) -> Prepared:
         check_probabilities(request)

@@ -10,12 +10,21 @@ POISONS = ("<|raises|>", "<|out_of_memory|>", "<|nan|>")
 ADMIN_KEY = "admin"
 # Folders in adapter_folder. The adapter called "hot" is always one of them.
 VERSIONS = ("sql", "poems")
-# How often each kind of request is sent. The second mix makes the costly kinds rarer, for long runs.
-MIXES = {
-    "even": {"sampled": 18, "greedy": 14, "constrained": 12, "aligned": 4, "cancelled": 12, "bad": 10}
-    | {"poisoned": 8, "swap": 3, "adapted": 7, "reasoning": 4, "prompt scores": 4, "probabilities": 4},
-    "long": {"sampled": 25, "greedy": 20, "constrained": 8, "aligned": 0.3, "cancelled": 0.5, "bad": 15}
-    | {"poisoned": 0.3, "swap": 0.5, "adapted": 18, "reasoning": 4, "prompt scores": 5, "probabilities": 3.4},
+MIXES = ("even", "long")
+# How often each kind of request is sent in each mix. The second makes the costly kinds rarer.
+KINDS = {
+    "sampled": (18, 250),
+    "greedy": (14, 240),
+    "constrained": (12, 60),
+    "aligned": (4, 2),
+    "cancelled": (12, 4),
+    "bad": (10, 150),
+    "poisoned": (8, 2),
+    "swap": (3, 4),
+    "adapted": (7, 188),
+    "reasoning": (4, 25),
+    "prompt scores": (4, 50),
+    "probabilities": (4, 25),
 }
 
 _WORDS = ["hello", "world", "red", "green", "blue", "car", "bus", "fox", "dog", "é", "🦜", "101"]
@@ -25,7 +34,7 @@ _COMPLETIONS = "/v1/completions"
 _RESPONSES = "/v1/responses"
 _WORKER = "/worker_generate_stream"
 _ROUTES = ("/", "/generate", _CHAT, _COMPLETIONS, _RESPONSES, "/v1/engines/codegen/completions", _WORKER)
-_GREEDY = {"temperature": 0, "max_new_tokens": 5}
+_GREEDY = {"temperature": 0, "max_new_tokens": 3}
 _CHOICES = {"type": "choice", "value": ["car", "bus", "red"]}
 _THINKING = {"temperature": 0, "enable_thinking": True, "max_reasoning_tokens": 3, "grammar": _CHOICES}
 _BAD = (
@@ -130,7 +139,7 @@ class Traffic:
     def __init__(self, server, seed: int, mix: str) -> None:
         self._server = server
         self._seed = seed
-        self._mix = MIXES[mix]
+        self._weights = [weights[MIXES.index(mix)] for weights in KINDS.values()]
         self._greedy = {}
         for route in _ROUTES:
             for prompt in _PROMPTS:
@@ -150,7 +159,7 @@ class Traffic:
     def one(self, number: int) -> tuple[str, str | None]:
         """Sends request `number`. Returns its kind, and what was wrong with the reply if anything."""
         chance = random.Random(f"{self._seed} {number}")
-        (kind,) = chance.choices(list(self._mix), list(self._mix.values()))
+        (kind,) = chance.choices(list(KINDS), self._weights)
         try:
             self._check(kind, chance)
         except QueueFull:
@@ -164,8 +173,8 @@ class Traffic:
         route = chance.choice(_ROUTES)
         stream = chance.random() < 0.5
         known = chance.choice(_PROMPTS)
-        prompt = " ".join(chance.choices(_WORDS, k=chance.choice((2, 2, 10, 40))))
-        options = {"max_new_tokens": chance.randint(1, 8), "temperature": 1}
+        prompt = " ".join(chance.choices(_WORDS, k=chance.choice((2, 2, 4, 4, 10, 40))))
+        options = {"max_new_tokens": chance.randint(1, 4), "temperature": 1}
         if route not in ("/generate", _WORKER, _RESPONSES):
             options["n"] = chance.choice((1, 1, 1, 3))
         match kind:

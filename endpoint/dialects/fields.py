@@ -64,6 +64,8 @@ class Fields:
         """The dialect's options that are given, read, and each under its main name."""
         values = {}
         for name, option in options_of(dialect).items():
+            if name not in self._given and self._given.keys().isdisjoint(option.aliases):
+                continue
             value = self.read(option.type.read, name, *option.aliases)
             if value is not None:
                 values[name] = value

@@ -23,7 +23,6 @@ from endpoint.settings import ResponseStyle, Settings
 from endpoint.values import as_text, canonical_name, shown, suggestion
 
 _OPTIONS = options_of("handler")
-_READERS = _OPTIONS
 _ALIASES = {"num_return_sequences": "n", "stop_sequences": "stop"}
 
 

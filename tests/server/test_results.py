@@ -92,8 +92,12 @@ def test_the_odds_of_choices(tiny):
         assert other["probabilities"] == pytest.approx(first["probabilities"], abs=1e-3)
         assert other["valid_probability"] == pytest.approx(first["valid_probability"], rel=0.01)
         assert "probability_bounds" not in other
-        # This warning is only known when the request ends.
-        assert "hardly writes" in other["warnings"][0]
+
+
+def test_a_warning_that_comes_with_the_requests_end(scripted):
+    """The model is sure that it wants to write "Good day"."""
+    for ending in endings(scripted, {"grammar": CHOICES, "temperature": 0}):
+        assert "hardly writes" in ending["warnings"][0]
 
 
 def test_the_odds_of_fields(tiny):

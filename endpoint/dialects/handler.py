@@ -39,9 +39,6 @@ class Payload:
     best_of: int = 1
 
 
-Call = Payload
-
-
 def parse(payload: object, settings: Settings) -> Payload:
     if not isinstance(payload, Mapping):
         raise RequestError("payload", f'must be an object such as {{"inputs": "Hi"}}, not {shown(payload)}')

@@ -91,6 +91,16 @@ def raised_on_pool(failure: Exception) -> str:
     return f"it raised {type(failure).__name__} on the pool: {first_line(failure)}"
 
 
+def ordinary_tokens(loaded: LoadedModel) -> list[int]:
+    """Tokens of plain text for a trial. A model would expect an image for each of its image tokens."""
+    config = unwrapped(loaded.model).config
+    marks = [value for name, value in vars(config).items() if name.endswith(("_token_id", "_token_index"))]
+    special = {mark for mark in marks if isinstance(mark, int)}
+    special.update(loaded.tokenizer.all_special_ids, loaded.tokenizer.get_added_vocab().values())
+    known = min(loaded.vocab_size, len(loaded.tokenizer), 2000)
+    return [token for token in range(known) if token not in special]
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200]
 
@@ -157,9 +167,7 @@ def _trial(
 
 def _trial_rows(loaded: LoadedModel, length: int, image_prompt: Prompt | None) -> list[_TrialRow]:
     rng = random.Random(0)
-    special = set(loaded.tokenizer.all_special_ids)
-    known = min(loaded.vocab_size, len(loaded.tokenizer), 2000)
-    ordinary = [token for token in range(known) if token not in special]
+    ordinary = ordinary_tokens(loaded)
     prompt = [*image_prompt.ids] if image_prompt else rng.choices(ordinary, k=3)
     media = dict(image_prompt.media) if image_prompt else {}
     # Shuffled, because the slots of a sequence are not in order once the pool has been in use.

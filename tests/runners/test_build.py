@@ -10,7 +10,7 @@ from endpoint.model.weights import load_model
 from endpoint.runners import memory, probe
 from endpoint.runners.stock.runner import StockRunner
 from endpoint.settings import Settings
-from tests import tiny
+from tests import pictures, tiny
 
 GIGABYTE = 2**30
 # One token's keys and values in an 8B Llama.
@@ -50,6 +50,13 @@ def test_info_says_why_triton_is_off(tiny_folder, settings, reason):
 def test_triton_that_cannot_be_had_is_an_error(tiny_folder, settings):
     with pytest.raises(SetupError, match=r"triton (is|are both) on"):
         EndpointHandler(tiny_folder, device="cpu", triton="on", **settings)
+
+
+def test_the_load_check_never_takes_an_image_token_for_text(tmp_path):
+    with EndpointHandler(pictures.save_llava(tmp_path), device="cpu") as handler:
+        assert handler.info()["engine"] == "batching"
+        loaded = handler.service.loaded
+        assert loaded.model.config.image_token_index not in probe.ordinary_tokens(loaded)
 
 
 @torch.inference_mode()

@@ -1,4 +1,4 @@
-// The entry points: one product, and all the decoder blocks of a Llama-style model in one call.
+// The entry points: one product, all the decoder blocks of a Llama-style model in one call, and the delta rule.
 // The structures are mirrored in matrix.py and structures.py. Sizes are checked before they get here.
 #include <omp.h>
 #include <stdlib.h>
@@ -181,6 +181,35 @@ int run_blocks(const struct model *m, const struct pass *pass, int threads) {
 void run_product(const struct matrix *matrix, const float *x, float *out, int64_t rows, int threads) {
 #pragma omp parallel num_threads(threads)
     multiply(matrix, x, out, rows, 0);
+}
+
+// One token of the gated delta rule. Each state is [key_size, value_size], small enough to stay in the cache
+// between the two passes over it, and is updated in place. `value_size` is a multiple of LANES.
+void run_delta_rule(
+    float *states, const float *queries, const float *keys, const float *values, const float *decays,
+    const float *strengths, float *outputs, int64_t heads, int64_t key_size, int64_t value_size, int threads
+) {
+#pragma omp parallel for schedule(static) num_threads(threads)
+    for (int64_t head = 0; head < heads; head++) {
+        float *state = states + head * key_size * value_size, *output = outputs + head * value_size;
+        const float *query = queries + head * key_size, *key = keys + head * key_size;
+        const float decay = decays[head];
+        float correction[value_size];
+        memset(correction, 0, sizeof correction);
+        memset(output, 0, sizeof correction);
+        // What the state recalls for this key, and then how far that is from the value.
+        for (int64_t row = 0; row < key_size; row++)
+            for (int64_t at = 0; at < value_size; at += LANES)
+                AT(correction + at) += key[row] * AT(state + row * value_size + at);
+        for (int64_t at = 0; at < value_size; at += LANES)
+            AT(correction + at) = (AT(values + head * value_size + at) - decay * AT(correction + at)) * strengths[head];
+        for (int64_t row = 0; row < key_size; row++)
+            for (int64_t at = 0; at < value_size; at += LANES) {
+                floats updated = decay * AT(state + row * value_size + at) + key[row] * AT(correction + at);
+                AT(state + row * value_size + at) = updated;
+                AT(output + at) += query[row] * updated;
+            }
+    }
 }
 
 int lanes(void) { return LANES; }

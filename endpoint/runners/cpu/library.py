@@ -53,12 +53,14 @@ def _built(command: list[str], file: Path) -> ctypes.CDLL:
                 built.write(hashlib.sha256(built.read()).digest())
             partial.replace(file)
     library = ctypes.CDLL(str(file))
-    address, size, number = ctypes.c_void_p, ctypes.c_int64, ctypes.c_int
-    library.run_product.argtypes, library.run_product.restype = (
-        (address, address, address, size, number),
-        None,
-    )
+    address = ctypes.c_void_p
+    size = ctypes.c_int64
+    number = ctypes.c_int
+    library.run_product.argtypes = (address, address, address, size, number)
+    library.run_product.restype = None
     library.run_blocks.argtypes = (address, address, number)
+    library.run_delta_rule.argtypes = (*[address] * 7, size, size, size, number)
+    library.run_delta_rule.restype = None
     return library
 
 

@@ -87,6 +87,13 @@ def pack_linear_layers(model: nn.Module, native: str) -> int:
     return packed
 
 
+def is_packed_natively(model: nn.Module) -> bool:
+    """If so, the settings allow the native kernels, and they work on this machine."""
+    return any(
+        isinstance(layer, PackedLinear) and isinstance(layer.matrix, Matrix) for layer in model.modules()
+    )
+
+
 def _matrix(layer: Any, native: str) -> Matrix | fbgemm.HalfMatrix | None:
     if hasattr(layer, "_hf_hook") or not layer.weight.is_cpu or not layer.weight.numel():
         return None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.hybrid.cache import HybridCache, empty_layers, states_of, with_states
-from endpoint.runners.hybrid.delta_rule import InPlaceDeltaRule
+from endpoint.runners.hybrid.cpu_decoding import CpuDecoding
 from endpoint.runners.hybrid.states import StateKey, StateStore
 from endpoint.runners.interface import Segment, UnavailableError, consecutive_slots
 from endpoint.runners.stock.runner import Inputs, StockRunner, unwrapped
@@ -34,7 +34,7 @@ class HybridRunner(StockRunner):
         # A wrong draft leaves a state that has seen too much, and costs a replay.
         self.draft_tokens = 0
         self._config = unwrapped(loaded.model).config
-        self._delta_rule = InPlaceDeltaRule(loaded.model)
+        self._cpu_decoding = CpuDecoding(loaded.model)
         self._stepwise = False
         self._replayed = 0
         # The states that the segments of the current run have yet to go on from.
@@ -123,7 +123,7 @@ class HybridRunner(StockRunner):
         def make_cache(inputs: Inputs) -> HybridCache:
             return HybridCache(self.pool, inputs.reads, inputs.writes, layers, stepwise)
 
-        with self._delta_rule.applied():
+        with self._cpu_decoding.applied():
             return self._eager_logits(segments, make_cache)
 
     def _attention_mask(self, inputs: Inputs) -> Tensor | None:

@@ -2,12 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from endpoint.runners.interface import Segment
+
+# States that were merely passed through seldom serve again, so they may not claim all of a CPU's memory.
+_PASSED_SHARE = 0.25
 
 
 class StateKey(NamedTuple):
@@ -41,11 +45,13 @@ class StateStore:
         # The states that a pass left there. While decoding, the next pass wants just those.
         self._in_batch: list[StateKey] = []
         self._free = list(reversed(range(capacity)))
-        # In order of eviction.
+        # Least recently used first.
         self._rows: OrderedDict[StateKey, int] = OrderedDict()
         self._keys_by_slot: dict[int, set[StateKey]] = {}
         # States that other sequences are likely to start from, such as the one at the end of a prompt.
         self._snapshots: set[StateKey] = set()
+        # The others, once a sequence has gone on from them. Oldest first.
+        self._passed: dict[StateKey, None] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -102,20 +108,33 @@ class StateStore:
 
     def mark_used(self, key: StateKey) -> None:
         """A sequence has gone on from this state. Only a snapshot is likely to be wanted again."""
-        self._rows.move_to_end(key, last=key in self._snapshots)
+        if key in self._snapshots:
+            self._rows.move_to_end(key)
+        else:
+            self._passed[key] = None
 
     def _row_for(self, key: StateKey, spared: set[StateKey]) -> int:
         if key not in self._rows:
-            if not self._free:
-                self._drop(next(old for old in self._rows if old not in spared))
+            self._make_room(spared)
             self._rows[key] = self._free.pop()
             self._keys_by_slot.setdefault(key.slot, set()).add(key)
         self._rows.move_to_end(key)
+        self._passed.pop(key, None)
         return self._rows[key]
+
+    def _make_room(self, spared: set[StateKey]) -> None:
+        candidates: Iterable[StateKey] = ()
+        if not self._free:
+            candidates = chain(self._passed, self._rows)
+        elif len(self._passed) > self.capacity * _PASSED_SHARE:
+            candidates = self._passed
+        if oldest := next((key for key in candidates if key not in spared), None):
+            self._drop(oldest)
 
     def _drop(self, key: StateKey) -> None:
         self._free.append(self._rows.pop(key))
         self._snapshots.discard(key)
+        self._passed.pop(key, None)
         self._keys_by_slot[key.slot].remove(key)
         if not self._keys_by_slot[key.slot]:
             del self._keys_by_slot[key.slot]

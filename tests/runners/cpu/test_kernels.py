@@ -10,6 +10,7 @@ from endpoint import EndpointHandler, SetupError
 from endpoint.runners.cpu import fbgemm, library
 from endpoint.runners.cpu.matrix import Format, Matrix
 from endpoint.runners.cpu.runner import NativeRunner
+from endpoint.runners.hybrid import cpu_decoding
 from endpoint.runners.interface import Segment, consecutive_slots
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy, token_ids
@@ -99,6 +100,19 @@ def test_native_logits_equal_an_uncached_forward(family, tmp_path):
         plain = model(torch.tensor(rows)).logits
         for row, end, logits in logits_of(handler.service.loaded, rows, steps, keep=11):
             torch.testing.assert_close(logits, plain[row, end - len(logits) : end], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("any_width")
+def test_the_delta_rule_equals_transformers_own():
+    qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+    torch.manual_seed(0)
+    query, key = torch.randn(2, 3, 1, 2, 24)
+    value = torch.randn(3, 1, 6, 48)
+    state = torch.randn(3, 6, 24, 48)
+    options = {"g": -torch.rand(3, 1, 6), "beta": torch.rand(3, 1, 6), "initial_state": state}
+    options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    expected = qwen.torch_recurrent_gated_delta_rule(query, key, value, **options)
+    torch.testing.assert_close(cpu_decoding._delta_rule(None, query, key, value, **options), expected)
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from endpoint.errors import RequestError
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.prompt.turns import CALL_MARKERS, Markup, Part, parts_of
 from endpoint.request import Message, Request
@@ -25,9 +26,14 @@ class Conversation:
         self._prompter = prompter
         self._style = style
         tools = [_definition(_PROBE_TOOL)]
-        self._lists_tools = style is not GENERIC and "Qx7description" in prompter.trial([_USER], tools)
-        # A model may keep a second template for tools, which is not used when none is offered.
+        # These are by whether tools are offered, since a model may keep a second template for that.
         self._writes_calls = {True: self._shows_calls(tools), False: self._shows_calls(None)}
+        # A template that writes calls in another format would also ask the model for that format.
+        other_format = (
+            "Qx7argument0" in prompter.trial(_probe_chat("", 1), tools) and not self._writes_calls[True]
+        )
+        describes_tools = "Qx7description" in prompter.trial([_USER], tools)
+        self._lists_tools = describes_tools and not other_format and style is not GENERIC
         self._writes_results = {True: self._shows_results(tools), False: self._shows_results(None)}
         two_calls = prompter.trial(_probe_chat("Qx7text", 2), tools)
         self._takes_several_calls = "Qx7argument1" in two_calls and style.parallel
@@ -36,6 +42,24 @@ class Conversation:
         self._drops_text_before_calls = "Qx7argument1" in two_calls and "Qx7text" not in two_calls
 
     def build(self, request: Request, messages: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
+        try:
+            return self._with_template(request, messages, tools)
+        except RequestError as refusal:
+            if refusal.field != "messages" or self._style is GENERIC:
+                raise
+            # Templates stumble over some schemas, and over results that no call or no reply stands beside.
+            prompt = self._without_template(request, messages, tools)
+            warning = f"{refusal}; so tools, calls and results were written as ordinary messages"
+            return replace(prompt, warnings=(*prompt.warnings, warning))
+
+    def _without_template(
+        self, request: Request, messages: Sequence[Message], tools: Sequence[Tool]
+    ) -> Prompt:
+        written = [self._result_as_content(self._calls_as_content(message)) for message in messages]
+        chat = self._instructed(_merge_results(messages, written), tools)
+        return self._prompter.build(replace(request, prompt=chat))
+
+    def _with_template(self, request: Request, messages: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
         listed = bool(tools) and self._lists_tools
         writes_calls = self._writes_calls[listed]
         if self._style.short_ids:
@@ -64,7 +88,7 @@ class Conversation:
         if self._style is GENERIC or "Qx7argument0" not in text:
             return False
         forms = forms_of([_PROBE_TOOL], self._style)
-        return any(all(piece in text for piece in form.opener + form.head[:3]) for form in forms)
+        return any(all(piece in text for piece in form.opener + form.head) for form in forms)
 
     def _shows_results(self, tools: list[dict[str, Any]] | None) -> bool:
         # A template that knows nothing of tools may still print any role, but the model never saw this one.

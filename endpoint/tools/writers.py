@@ -198,6 +198,8 @@ class TaggedWriter(_BareKeys):
 class _QuoteMarkWriter(_BareKeys):
     """Bare keys at every depth, and strings between two copies of a marker."""
 
+    reads_as_json = True
+
     def __init__(
         self,
         notation: Bracketed,
@@ -234,8 +236,6 @@ class _QuoteMarkWriter(_BareKeys):
 
 class _PythonValues(Writer):
     """JSON, and also single quotes and Python's names for the constants."""
-
-    reads_as_json = False
 
     def constants(self, keys: tuple[Hashable, ...]) -> Rule:
         values = [self.solver.values[key] for key in keys]

@@ -80,6 +80,23 @@ def test_calls_that_a_template_cannot_write_are_written_in_the_model_s_format(na
     assert "<|im_start|>tool\n<|tool_response_start|>Words5." in text
 
 
+@pytest.mark.parametrize("name", cases(["gptoss"]))
+def test_what_a_template_stumbles_over_is_written_as_ordinary_messages(name):
+    odd_schema = {"tools": [tool("tide", size={"enum": [1, 2], "default": 1})]}
+    no_call = {"messages": [*QUESTION, {"role": "tool", "content": "About tide."}]}
+    for options in (odd_schema, no_call):
+        prepared = model_of(name).prepare(**options)
+        assert "About tide." in prepared.prompt.text
+        assert "written as ordinary messages" in prepared.warnings[0]
+
+
+@pytest.mark.parametrize("name", cases(["qwen3_5_think"]))
+def test_a_format_that_is_set_is_also_the_one_that_the_prompt_asks_for(name):
+    text = Scripted(model_of(name).tokenizer, tool_format="hermes").prepare(ROUND, TOOLS).prompt.text
+    assert "<function=" not in text
+    assert '{"name": "tide", "arguments": {"port": "Words3."}}' in text
+
+
 def test_a_message_that_no_arrangement_saves_is_reported():
     model = Scripted(tiny.make_tokenizer("{{ messages[-1].content }}"))
     (warning,) = model.prepare(said("user", "assistant", "user")).warnings

@@ -25,6 +25,7 @@ ToolFormat = Literal[
     "glm",
     "hermes",
     "gemma4",
+    "functiongemma",
     "harmony",
     "mistral",
     "mistral_list",

@@ -1,0 +1,1 @@
+"""Choosing the kernels' settings by trying them on the GPU at hand."""

@@ -1,0 +1,14 @@
+"""These tests run on a GPU where there is one, and under Triton's interpreter where there is none."""
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
+# The interpreter's bfloat16 is wrong.
+HALF_TYPES = [
+    torch.float16,
+    *([torch.bfloat16] if ON_GPU and torch.cuda.get_device_capability()[0] >= 8 else []),
+]
+# So that `make gpu` chooses them.
+on_either_device = [pytest.mark.gpu] if ON_GPU else []

@@ -103,7 +103,7 @@ def test_an_architecture_gives_its_own_logprobs(model_type, tmp_path, captures):
 def test_an_nf4_lora_answers_under_a_schema_with_drafts_as_peft_does(tmp_path, captures, monkeypatch):
     from bitsandbytes.nn import Linear4bit
 
-    base = tiny.save(tmp_path / "base", tiny.make_model(shape=NARROW))
+    base = tiny.save(tmp_path / "base", tiny.make_model(shape=NARROW | {"num_hidden_layers": 1}))
     adapter = lora.save(tmp_path / "lora", base)
     schema = {
         "type": "object",

@@ -1,6 +1,8 @@
 """What the handler's speed is held against: the memory's bandwidth, and transformers' own `generate`."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +20,9 @@ def measure_bandwidth(device: torch.device) -> float:
     target = torch.empty_like(source)
     repeats = 100 if on_gpu else 1
     rates = []
-    for run, moved in [(source.sum, source.nbytes), (lambda: target.copy_(source), 2 * source.nbytes)] * 3:
+    read: Callable[[], Tensor] = source.sum
+    copy: Callable[[], Tensor] = partial(target.copy_, source)
+    for run, moved in [(read, source.nbytes), (copy, 2 * source.nbytes)] * 3:
         start = time.perf_counter()
         for _ in range(repeats):
             run()

@@ -5,14 +5,16 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from endpoint.cli.bench.shapes import SHAPES
 from endpoint.cli.bench.workloads import WORKLOADS, Traffic
-from endpoint.cli.options import add_settings_flags, settings_from
+from endpoint.cli.options import add_settings_flags
 from endpoint.errors import RequestError, SetupError
+from endpoint.settings import Settings
 
 if TYPE_CHECKING:
     from endpoint.handler import EndpointHandler
@@ -70,11 +72,11 @@ def run(args: argparse.Namespace) -> int:
             args.model = _random_model(
                 args, args.folder or stack.enter_context(tempfile.TemporaryDirectory())
             )
-        path, settings = settings_from(args)
+        settings = {setting.name: getattr(args, setting.name) for setting in fields(Settings)}
+        # The usual limit on a request's time would cut a slow workload short unseen.
+        settings["max_time"] = max(1.0, args.seconds)
         start = time.monotonic()
-        # The server's limit on a request's time would cut the slow workloads short unseen.
-        options = vars(settings) | {"max_time": max(settings.max_time, args.seconds)}
-        handler = stack.enter_context(EndpointHandler(path, **options))
+        handler = stack.enter_context(EndpointHandler(settings.pop("model") or "", **settings))
         print(f"Started in {time.monotonic() - start:.0f} s")
         _report(handler, names, lambda: deadline - time.monotonic())
     return 0

@@ -44,7 +44,9 @@ def assemble(
         chunk = settings.prefill_chunk or 2048
         model_sizes = _model_sizes(loaded, forward)
         capacity = _capacity(loaded, settings, context, model_sizes, chunk, modest)
-        context = min(context, capacity)
+        if capacity < context:
+            log.warning("The key/value pool limits the context to %d of %d tokens", capacity, context)
+            context = capacity
         sizes = _INTERPRETED_SIZES if INTERPRETED else budget.pass_sizes(min(chunk + MOST_ROWS, capacity))
         least = _INTERPRETED_TOKENS if INTERPRETED else _CHECKED_TOKENS
         most = min(least if modest else _MOST_CHECKED_TOKENS, context, capacity // 3)
@@ -59,17 +61,13 @@ def assemble(
         runner = CudaRunner(loaded, forward, buffer, stock, context, chunk)
         if captures(loaded.device):
             runner.capture()
-        distance = check.verify(runner)
+        runner.distance = check.verify(runner)
         if image_prompt and (reason := _image_obstacle(loaded, runner, context, image_prompt)):
             raise UnavailableError(f"after an image, {reason}")
         if runner.graph_count and not INTERPRETED:
             runner.measure_draft_budget()
     runner.restart_counts()
-    log.info(
-        "Triton runs %s, within %.2f%% of the model's own logits",
-        runner.info()["triton_path"],
-        100 * distance,
-    )
+    log.info("Triton runs %s", runner.info()["triton_path"])
     return runner
 
 

@@ -5,6 +5,7 @@ from array import array
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain, cycle, repeat
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from endpoint.model.adapters import BASE
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners import probe
 from endpoint.runners.cuda.forward import FlatForward
-from endpoint.runners.cuda.own_forward import attention_named, logits_only_at
+from endpoint.runners.cuda.own_forward import attention_named, logits_only_at, model_configs
 from endpoint.runners.cuda.runner import CudaRunner, PassKind
 from endpoint.runners.interface import Segment, UnavailableError
 from endpoint.runners.slots import RESERVED_SLOTS
@@ -21,8 +22,10 @@ from endpoint.runners.slots import RESERVED_SLOTS
 # Segments end at this many places in a text, and the logits of their last few tokens are compared.
 _PLACES = 8
 _COMPARED = 3
-# One pass has few rows, so rounding may move it this many times as far as it does all of them together.
+# One pass has few rows, so rounding may move it this many times as far as it does the average pass.
 _ONE_PASS = 3
+# In bfloat16 a single row can move five times as far as the average one.
+_TRIES_OF_SMALL_PASS = 6
 
 
 @dataclass
@@ -68,19 +71,17 @@ class LoadCheck:
             del spare[: len(text.tokens)]
             prompts.append((text, self._segment(text, text.slots, 0, len(text.tokens))))
 
-        compared = {"prefill": _paired(runner.run([segment for _, segment in prompts]), prompts)}
+        allowed = probe.rounding(self._loaded)
+        distances = [_distance(runner.run([segment for _, segment in prompts]), prompts)]
+        _require_within(distances[0], _ONE_PASS * allowed, " in prefill")
         for kind in runner.kinds:
             own = [text for text in texts if kind.with_lora or not runner.has_lora(text.adapter)]
             if own:
-                members = self._mixed_pass(kind, own, spare)
-                logits = runner.run_as(kind, [segment for _, segment in members])
-                compared[f"a pass of {kind.size} tokens"] = _paired(logits, members)
-
-        allowed = probe.rounding(self._loaded)
-        for where, (found, expected) in compared.items():
-            _require_close(found, expected, _ONE_PASS * allowed, f" in {where}")
-        all_found, all_expected = zip(*compared.values(), strict=True)
-        return _require_close(torch.cat(all_found), torch.cat(all_expected), allowed, "")
+                tries = _TRIES_OF_SMALL_PASS if kind.size < 16 else 1
+                distances.append(fmean(self._try(runner, kind, own, spare) for _ in range(tries)))
+                _require_within(distances[-1], _ONE_PASS * allowed, f" in a pass of {kind.size} tokens")
+        _require_within(fmean(distances), allowed, "")
+        return fmean(distances)
 
     def _text(self, adapter: str, length: int) -> _TrialText:
         loaded = self._loaded
@@ -95,16 +96,14 @@ class LoadCheck:
             stack.enter_context(loaded.adapters.applied([adapter]))
             stack.enter_context(logits_only_at(loaded.model, torch.tensor(positions, device=loaded.device)))
             if self._eager:
-                stack.enter_context(attention_named(loaded.model, "eager"))
+                stack.enter_context(attention_named(model_configs(loaded.model), "eager"))
             output = loaded.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
         expected = dict(zip(positions, output.logits[0].float().cpu(), strict=True))
         return _TrialText(adapter, tokens, ends, expected)
 
-    def _mixed_pass(
-        self, kind: PassKind, texts: list[_TrialText], spare: "array[int]"
-    ) -> list[tuple[_TrialText, Segment]]:
+    def _try(self, runner: CudaRunner, kind: PassKind, texts: list[_TrialText], spare: "array[int]") -> float:
         """Decoding, a draft, chunks of prompts and some padding, all after prefixes that are in the pool."""
-        members = []
+        members: list[tuple[_TrialText, Segment]] = []
         room = min(kind.size - kind.size // 8, len(spare))
         used = 0
         for text, wanted in zip(cycle(texts), chain((1, 3, 1), repeat(room)), strict=False):
@@ -115,21 +114,19 @@ class LoadCheck:
             slots = text.slots[: end - count] + spare[used : used + count]
             members.append((text, self._segment(text, slots, end - count, count)))
             used += count
-        return members
+        return _distance(runner.run_as(kind, [segment for _, segment in members]), members)
 
     def _segment(self, text: _TrialText, slots: "array[int]", start: int, count: int) -> Segment:
         return Segment(text.tokens, slots, start, count, min(count, _COMPARED), text.adapter)
 
 
-def _paired(logits: Tensor, members: list[tuple[_TrialText, Segment]]) -> tuple[Tensor, Tensor]:
+def _distance(logits: Tensor, members: list[tuple[_TrialText, Segment]]) -> float:
     expected = []
     for text, segment in members:
         expected += [text.expected[at] for at in range(segment.end - segment.logit_rows, segment.end)]
-    return logits.cpu(), torch.stack(expected)
+    return float(probe.distance(logits, torch.stack(expected).to(logits.device)))
 
 
-def _require_close(found: Tensor, expected: Tensor, allowed: float, where: str) -> float:
-    distance = float(probe.distance(found, expected))
+def _require_within(distance: float, allowed: float, where: str) -> None:
     if not distance <= allowed:
         raise UnavailableError(f"its logits{where} differ from the model's own by {distance:.2%}")
-    return distance

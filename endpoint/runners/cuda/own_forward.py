@@ -38,13 +38,17 @@ def replaced(entries: dict[str, Any], name: str, value: object) -> Iterator[None
         entries[name] = before
 
 
-@contextmanager
-def attention_named(model: nn.Module, name: str) -> Iterator[None]:
+def model_configs(model: nn.Module) -> list[Any]:
+    """The configs from which the model's parts read the name of their attention function."""
     configs = {id(module.config): module.config for module in model.modules() if "config" in vars(module)}
+    return [config for config in configs.values() if hasattr(config, "_attn_implementation_internal")]
+
+
+@contextmanager
+def attention_named(configs: list[Any], name: str) -> Iterator[None]:
     with ExitStack() as stack:
-        for config in configs.values():
-            if "_attn_implementation_internal" in vars(config):
-                stack.enter_context(replaced(vars(config), "_attn_implementation_internal", name))
+        for config in configs:
+            stack.enter_context(replaced(vars(config), "_attn_implementation_internal", name))
         yield
 
 
@@ -78,6 +82,7 @@ class OwnForward:
         self._loaded = loaded
         self._model = loaded.model
         self._accepted = inspect.signature(self._model.forward).parameters
+        self._configs = model_configs(self._model)
         self.scorings: dict[int, Scoring] = {}
         self.products: list[Product] = []
         self.sites: dict[str, int] = {}
@@ -140,7 +145,7 @@ class OwnForward:
         with ExitStack() as stack:
             ALL_ATTENTION_FUNCTIONS[name] = attend
             stack.callback(ALL_ATTENTION_FUNCTIONS.pop, name)
-            stack.enter_context(attention_named(self._model, name))
+            stack.enter_context(attention_named(self._configs, name))
             for rope in self._ropes:
                 stack.enter_context(replaced(vars(rope), "rope_type", "default"))
             output = self._model(input_ids=ids[None], position_ids=positions[None], use_cache=False, **extra)

@@ -63,6 +63,8 @@ class CudaRunner:
         self._stock_passes_at_start = 0
         self.graph_count = 0
         self._no_graphs = "the device has none"
+        # What the load check measured.
+        self.distance = 0.0
         states = torch.empty(
             (0, forward.heads.keys, 0, forward.heads.size), dtype=loaded.dtype, device=loaded.device
         )
@@ -159,7 +161,8 @@ class CudaRunner:
         replay = (
             f"{self.graph_count} CUDA graphs" if self.graph_count else f"no CUDA graphs, as {self._no_graphs}"
         )
-        return {"triton": "on", "triton_path": f"{self._forward.description}; {replay}"}
+        checked = f"logits within {self.distance:.2%} of the model's own"
+        return {"triton": "on", "triton_path": f"{self._forward.description}; {replay}; {checked}"}
 
     def stats(self) -> dict[str, int]:
         return {

@@ -74,7 +74,7 @@ class Linear4bit:
         )
 
 
-def attention(card, heads, scoring):
+def attention(card, heads, scoring, first=0):
     """As the child process does, it takes the first tilings that fit."""
     stores = (card.empty(4, heads.keys, heads.size), card.empty(4, heads.keys, heads.size))
 
@@ -85,9 +85,9 @@ def attention(card, heads, scoring):
         attend(card.empty(tokens, heads.queries, heads.size), stores, batch, scoring)
         return all(kernel.metadata.shared <= SHARED_BYTES[card.capability] for kernel in card.launched)
 
-    narrow = next(tiling for tiling in NARROW_TILINGS if fits(tiling, WIDE_TILINGS[-1], 1))
+    narrow = next(tiling for tiling in NARROW_TILINGS[first:] if fits(tiling, WIDE_TILINGS[-1], 1))
     card.report(f"{heads} {narrow}")
-    wide = next(tiling for tiling in WIDE_TILINGS if fits(narrow, tiling, 512))
+    wide = next(tiling for tiling in WIDE_TILINGS[first:] if fits(narrow, tiling, 512))
     card.report(f"{heads} {wide}")
 
 
@@ -138,6 +138,9 @@ def compile_for(capability, everything):
     single = [torch.nn.Linear(200, 1, dtype=card.dtype).requires_grad_(False)]
     for method in (PLAIN_TILINGS[0], "cublas"):
         product(card, single, method, 1)
+    card.dtype = torch.float32
+    attention(card, Heads(32, 8, 128), Scoring(0.1), first=-1)
+    product(card, four_bit, "cublas", 64)
 
 
 if __name__ == "__main__":

@@ -52,12 +52,12 @@ def window_only_in_mask(monkeypatch):
 
 
 def one_dead_graph(monkeypatch):
-    """The last to be captured replays nothing, as if its kernels had gone to another stream."""
+    """One graph replays nothing, as if its kernels had gone to another stream."""
     capture = CudaRunner.capture
 
     def spoiled(runner):
         capture(runner)
-        runner._bodies[runner.kinds[-1]] = lambda: None
+        runner._bodies[runner.kinds[-2]] = lambda: None
 
     monkeypatch.setattr(CudaRunner, "capture", spoiled)
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
 """Causal attention that reads the pool in place, for decoding, drafts and prefill alike."""
 
 import triton

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
 """What lies between the products of a decoder block: norms, RoPE and the gate.
 
 A product leaves partial sums as [split, token, output], and these kernels add them up as they read. That

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
 """A LoRA for each token. The factors are found through addresses, so one CUDA graph serves every adapter.
 
 `adapters` holds how many adapters the batch has, and then three numbers for each: the address of its table,

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
 """Products with the model's own weights, where they lie: plain ones, or bitsandbytes' 4-bit ones.
 
 bitsandbytes keeps a row's inputs two to a byte, the even one in the high nibble. A nibble picks one of the 16

@@ -50,6 +50,15 @@ class Question(NamedTuple):
     # Leaves the products to cuBLAS and bitsandbytes.
     libraries_only: bool = False
 
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether Triton's products use them. It stopped using the T4's in version 3.3."""
+        if self.dtype == torch.float32:
+            return False
+        if self.device.type != "cuda" or triton.__version__.startswith(("3.1.", "3.2.")):
+            return True
+        return torch.cuda.get_device_capability(self.device) >= (8, 0)
+
 
 class Answer(NamedTuple):
     narrow: AttentionTiling

@@ -29,11 +29,17 @@ _WIDE_TRIALS: list[Trial] = [(256, [(0, 37), (150, 170), (9, 1), (300, 2)])]
 
 def choose_tilings(question: Question) -> tuple[AttentionTiling, AttentionTiling]:
     heads = question.heads
-    smallest = WIDE_TILINGS[-1]
+    # Without tensor cores, a large tile takes minutes to compile and spills its registers.
+    first = 0 if question.has_tensor_cores else -1
     narrow = _first_sound(
-        question, NARROW_TILINGS, lambda each: PoolAttention(heads, each, smallest), _NARROW_TRIALS
+        question,
+        NARROW_TILINGS[first:],
+        lambda each: PoolAttention(heads, each, WIDE_TILINGS[-1]),
+        _NARROW_TRIALS,
     )
-    wide = _first_sound(question, WIDE_TILINGS, lambda each: PoolAttention(heads, narrow, each), _WIDE_TRIALS)
+    wide = _first_sound(
+        question, WIDE_TILINGS[first:], lambda each: PoolAttention(heads, narrow, each), _WIDE_TRIALS
+    )
     return narrow, wide
 
 

@@ -39,16 +39,17 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._recorder = Recorder(device) if device.type == "cuda" else None
-        self._replay: Callable[[], None] = lambda: None
+        # Freeing a graph may free what the next one shares with it, such as cuBLAS's workspace.
+        self._replays: list[Callable[[], None]] = []
 
     def seconds(self, run: Callable[[], None]) -> float:
-        # The last graph lives until the next is made, or torch would free the memory pool that they share.
-        self._replay = self._recorder.record(run) if self._recorder else run
+        replay = self._recorder.record(run) if self._recorder else run
+        self._replays.append(replay)
         times = []
         for _ in range(5 if self._recorder else 1):
             self._wait()
             start = time.perf_counter()
-            self._replay()
+            replay()
             self._wait()
             times.append(time.perf_counter() - start)
         return min(times)
@@ -155,8 +156,7 @@ def _candidates(question: Question, product: Product, tokens: int) -> list[Metho
     methods: list[Method] = ["cublas"]
     if shape.scale_block and not shape.computes_in_other_dtype:
         methods.append("module")
-    # In float32 the kernel would have no tensor cores.
-    if question.libraries_only or question.dtype == torch.float32:
+    if question.libraries_only or not question.has_tensor_cores:
         return methods
     processors = 1
     if question.device.type == "cuda":

@@ -86,9 +86,7 @@ class LoadCheck:
     def _text(self, adapter: str, length: int) -> _TrialText:
         loaded = self._loaded
         length = max(length, 1)
-        special = {*loaded.tokenizer.all_special_ids, *loaded.tokenizer.get_added_vocab().values()}
-        known = min(loaded.vocab_size, len(loaded.tokenizer), 2000)
-        tokens = self._rng.choices([token for token in range(known) if token not in special], k=length)
+        tokens = self._rng.choices(probe.ordinary_tokens(loaded), k=length)
         ends = sorted({max(1, length * place // _PLACES) for place in range(1, _PLACES + 1)})
         positions = sorted({at for end in ends for at in range(max(0, end - _COMPARED), end)})
         ids = torch.tensor([tokens], device=loaded.device)

@@ -41,6 +41,7 @@ def _memory_at(addresses, dtype):
 
 def _load(addresses, mask, other, dtype):
     loaded = np.array(np.broadcast_to(other, addresses.shape), dtype)
+    mask = mask.astype(bool)
     if mask.any():
         memory, places = _memory_at(addresses[mask], dtype)
         loaded[mask] = memory[places]
@@ -48,6 +49,7 @@ def _load(addresses, mask, other, dtype):
 
 
 def _store(addresses, values, mask):
+    mask = mask.astype(bool)
     if mask.any():
         memory, places = _memory_at(addresses[mask], values.dtype)
         memory[places] = values[mask]

@@ -54,6 +54,9 @@ if not compat.OLD_STACK:
     OWN["gemma2"] = WINDOWED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}
 if "gpt_oss" in CONFIG_MAPPING:
     OWN["gpt_oss"] = WINDOWED | EXPERTS
+# Choosing experts may read their loads back. The old Gemma makes a tensor on the host, which only the
+# stand-in for CUDA graphs takes for a wait.
+MAY_WAIT = {"mixtral", "gpt_oss", *(["gemma"] if compat.OLD_STACK else [])}
 PROMPT = "the quick brown fox jumps over the lazy dog 0 1 0 1"
 
 
@@ -92,8 +95,7 @@ def test_an_architecture_gives_its_own_logprobs(model_type, tmp_path, captures):
     with EndpointHandler(folder, **ON | {"dtype": "float16" if half else "float32"}) as handler:
         path = handler.info()["triton_path"]
         assert path.startswith("fused blocks" if model_type in FUSED else "the model's own forward pass")
-        # Choosing experts may read their loads back.
-        assert "no CUDA graphs" not in path or model_type in ("mixtral", "gpt_oss")
+        assert "no CUDA graphs" not in path or model_type in MAY_WAIT
         reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
         assert_logprobs_match(ask(handler, [PROMPT])[0], reference, 0.05 if half else 1e-3)
         assert served_only_by_triton(handler)

@@ -12,6 +12,7 @@ from endpoint.prompt.prompt import Prompt
 from endpoint.runners import probe
 from endpoint.runners.cpu.linear import packing_obstacle
 from endpoint.runners.cpu.runner import NativeRunner
+from endpoint.runners.cuda.build import cuda_runner
 from endpoint.runners.hybrid.cache import is_hybrid
 from endpoint.runners.hybrid.runner import STATES_PER_ROW, HybridRunner
 from endpoint.runners.interface import Runner, UnavailableError
@@ -146,8 +147,6 @@ def _with_triton(
     if settings.triton == "auto" and settings.compile == "on":
         raise UnavailableError("the compile setting asks for torch.compile")
     try:
-        from endpoint.runners.cuda.build import cuda_runner
-
         runner = cuda_runner(loaded, settings, context_length, image_prompt)
     except UnavailableError as error:
         log.warning("The model runs in torch, not in the faster Triton kernels: %s", str(error))

@@ -21,7 +21,6 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-ROOT = Path(__file__).resolve().parents[1]
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
 ROWS = 32
 # A length's figure is the mean of this many steps before it.
@@ -64,6 +63,7 @@ TICKET = {
 def save_model(folder, context):
     """Its weights are never used."""
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.chat_template = None
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = LlamaConfig(
         vocab_size=len(tokenizer),
@@ -73,6 +73,9 @@ def save_model(folder, context):
     )
     LlamaForCausalLM(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    # Without its template and its tokens for thinking, this is Llama 3's vocabulary.
+    for file in Path(folder).glob("tokenizer*.json"):
+        file.write_bytes(file.read_bytes().replace(b"think>", b"unused>"))
 
 
 def write_script(tokenizer, seed, length):
@@ -83,7 +86,7 @@ def write_script(tokenizer, seed, length):
 
     tickets = [
         {"urgent": rng.random() < 0.5, "summary": sentence(), "steps": [sentence(), sentence()]}
-        for _ in range(length // 20)
+        for _ in range(1 + length // 20)
     ]
     return tokenizer.encode(json.dumps(tickets), add_special_tokens=False)
 
@@ -113,13 +116,14 @@ def stand_in_for_today(backend, next_token, size):
 
     def upload(array, device):
         staged = array.copy()
-        is_masks = array.dtype == np.uint8
-        return torch.from_numpy(staged[: len(array) * 8 // size] if is_masks else staged)
+        is_masks = array.dtype == np.uint8 and array.ndim == 3
+        return torch.from_numpy(staged[:, :1] if is_masks else staged)
 
     def scripted(batch, arrays):
         tokens = [next_token(question.task.prompt[0], len(question.path)) for question in batch._questions]
         finish(batch, {**arrays, "token": np.array(tokens)})
 
+    operations.BLOCK = 8
     operations.upload = batches.upload = upload
     batches.DrawBatch.finish = scripted
     backend._sampler = TorchSampler()
@@ -162,7 +166,7 @@ def measure(folder, length):
         grammar = {"type": "json", "value": {"type": "array", "items": TICKET}}
         replies = handler({"inputs": prompts, "grammar": grammar, "seed": 0, **options})
     for [item], script in zip(replies, scripts.values(), strict=True):
-        assert item["generated_text"].startswith(tokenizer.decode(script[: length - MARGIN])), item
+        assert item["generated_text"].startswith(tokenizer.decode(script[: max(0, length - MARGIN)], clean_up_tokenization_spaces=False)), item
     return [1000 * seconds for seconds in times]
 
 
@@ -173,6 +177,9 @@ def measure_in(tree, folder, length):
 
 
 def main():
+    # Not at the top, because a worker has another commit's package on its path and not this one.
+    from benchmarks.release import ROOT, unpack
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", default="8a04faa", help="the commit to compare with")
     parser.add_argument("--lengths", type=int, nargs="+", default=[200, 2000], help="generated tokens")
@@ -184,8 +191,7 @@ def main():
     longest = max(args.lengths) + MARGIN
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as release:
         save_model(folder, longest + 8)
-        archive = subprocess.check_output(["git", "archive", args.release, "endpoint"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)
+        unpack(args.release, release)
         before = measure_in(release, folder, longest)
         after = measure_in(ROOT, folder, longest)
     print(f"| Generated tokens | {args.release}, ms a step | Today | Times less |\n|---|---|---|---|")

@@ -1,5 +1,6 @@
 """Steering a JSON value to a valid ending before its token budget runs out."""
 
+import re
 from collections import Counter
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,7 @@ from endpoint.grammar.spelling import ByteView, fewest_tokens
 Tokens = tuple[int, ...]
 
 _QUOTE = ord('"')
+_STRUCTURE = re.compile(rb'[][{}"\\]')
 _ALPHANUMERIC = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 _BETWEEN_STRINGS = b'}]:,"n0123456789[{ft-'
 # Padding with blanks adds the least. A pattern or format may want punctuation instead.
@@ -42,6 +44,8 @@ class Closer:
         self._view = ByteView.of(task.vocabulary)
         # The ending found last, and its tokens.
         self._last: tuple[bytes, Tokens] = b"", ()
+        # No bracket or quote has been written since, so if that ending may follow, it closes everything.
+        self._is_fresh = False
         self._here = task.start
         self._wait = 0
         self._failures = 0
@@ -50,6 +54,8 @@ class Closer:
     def is_due(self, token: int) -> bool:
         """Counts a token, and says whether to look for an ending after it."""
         self._wait -= 1
+        if _STRUCTURE.search(self._vocabulary.pieces[token]):
+            self._is_fresh = False
         gave_up = self._failures >= _MOST_FAILED_SEARCHES
         return self._wait <= 0 and not gave_up and token not in self._task.ending_tokens
 
@@ -57,6 +63,9 @@ class Closer:
         self, token: int, matcher: Matcher, path: TokenPath, data: bytes, room: int
     ) -> Decoder[Tokens | None]:
         """The ending to write now, if after `token` none would fit in `room` tokens."""
+        if self._still_fits(matcher, token, room - 1):
+            self._rest(room - 1 - len(self._last[1]))
+            return None
         if data or (token, room) not in self._hopeless:
             self._here = path
             after = matcher.copy()
@@ -65,9 +74,7 @@ class Closer:
             ending = yield from self.ending(after, data, piece, room - 1)
             if ending is not None:
                 self._last = b"".join(self._vocabulary.pieces[each] for each in ending), ending
-                self._lost = False
-                slack = room - 1 - len(ending)
-                self._wait = slack // 4 if slack > 64 else 0
+                self._rest(room - 1 - len(ending))
                 return None
             # This token can have put an ending out of reach only if one was in reach before.
             if not self._lost and (ending := (yield from self.ending(matcher, data, b"", room))) is not None:
@@ -79,6 +86,19 @@ class Closer:
         self._wait = room // 3
         self._lost = True
         return None
+
+    def _rest(self, slack: int) -> None:
+        """An ending fits, with `slack` tokens to spare."""
+        self._lost = False
+        self._is_fresh = True
+        self._wait = slack // 4 if slack > 64 else 0
+
+    def _still_fits(self, matcher: Matcher, token: int, room: int) -> bool:
+        """Whether the last ending also follows `token`. Within a string, that can be told without a copy."""
+        text, tokens = self._last
+        if not (self._task.json and self._is_fresh and text.startswith(b'"') and len(tokens) <= room):
+            return False
+        return matcher.allows_text(matcher.text_of(token) + text)
 
     def _adapted(self, matcher: Matcher, piece: bytes, room: int) -> Tokens | None:
         """The last ending, less what `piece` has just written of it. Most tokens need no more than that."""

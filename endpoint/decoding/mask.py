@@ -31,6 +31,8 @@ def sample_masked(task: Task, outbox: Outbox) -> Decoder[None]:
         masked = _MaskedWalk(task, outbox, task.rng(_STREAM, number))
         return stream_sample(masked.sample, masked.advance, outbox, "mask")
 
+    if task.n == outbox.missing == 1 and task.alignment == "mask" and not task.distinct:
+        return walk(0)  # The usual request, which has nothing to run side by side.
     return never_rejecting(task, outbox, walk)
 
 

@@ -29,6 +29,8 @@ class ReplyText:
         data = self._partial + piece
         characters, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
+        if not self.stop:
+            return self._release(characters, "")
         pending = self._held + characters
         # The match that ends first wins, so the reply does not depend on where tokens split.
         found = [(start + len(stop), start) for stop in self.stop if (start := pending.find(stop)) >= 0]

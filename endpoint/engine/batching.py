@@ -1,6 +1,5 @@
 """Continuous batching. A step is schedule, run, sample, emit."""
 
-import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -103,7 +102,7 @@ class Batching:
             result = self._runner.run([_segment(row) for row in rows])
             if self.overlaps:
                 for job in dict.fromkeys(row.job for row in rows):
-                    job.work(job.prepare)
+                    job.prepare()
             logits = self._sampler.rows(result)
         except Exception as error:
             if len(rows) == 1:
@@ -127,11 +126,13 @@ class Batching:
             if not row.job.done and (asked := self._hand_over(row, logits)):
                 extra[row.job] = asked
         for job in jobs:
-            if not job.missing and any(question.find_mask for question in job.questions):
-                job.work(job.prepare)
-        finite = iter(self._answer(jobs, extra, [each for _, logits in computed for each in logits]))
+            if not job.missing:
+                job.prepare()
+        finite = self._answer(jobs, extra, [each for _, logits in computed for each in logits])
+        end = 0
         for row, logits in computed:
-            if sum(itertools.islice(finite, len(logits))) < len(logits):
+            end += len(logits)
+            if False in finite[end - len(logits) : end]:
                 # Before the commit, so that nobody else is given these keys and values.
                 row.job.fail(not_finite())
             if row.job.done:

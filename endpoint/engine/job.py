@@ -75,8 +75,10 @@ class Job:
         return [(each, self._logits[each.path]) for each in self.questions if each.answer is None]
 
     def prepare(self) -> None:
+        """Computes the masks that are still missing."""
         for question in self.questions:
-            question.prepare()
+            if question.find_mask is not None and not self.done:
+                self.work(question.prepare)
 
     def work(self, decoding: Callable[[], Result]) -> Result | None:
         """Runs a piece of this job's decoding, and charges the time or a failure to it."""

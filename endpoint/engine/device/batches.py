@@ -32,11 +32,14 @@ class DrawBatch:
         self._questions = questions
         tasks = [question.task for question in questions]
         ruled_out = forbidden([question.mask for question in questions], logits)
-        scores = without(operations.penalized(logits, questions), ruled_out)
+        scores = operations.penalized(logits, questions)
         if ruled_out is not None:
-            # The grammar outranks `min_new_tokens`, and a model that rules out every legal token.
-            is_stuck = scores.amax(1, keepdim=True) == IMPOSSIBLE
-            scores = torch.where(is_stuck, without(logits.clamp(min=LEAST_LOGIT), ruled_out), scores)
+            # The grammar outranks a model that rules out every legal token, and `min_new_tokens`.
+            legal = logits.clamp(min=LEAST_LOGIT).masked_fill_(ruled_out, IMPOSSIBLE)
+            if scores is not logits:
+                scores = without(scores, ruled_out)
+                legal = torch.where(scores.amax(1, keepdim=True) == IMPOSSIBLE, legal, scores)
+            scores = legal
         tokens = self._choose(scores)
         self.results = {"token": tokens}
         records = ruled_out is not None and any(task.records for task in tasks)
@@ -53,9 +56,8 @@ class DrawBatch:
         samples = np.array([bool(each.do_sample) for each in options])
         if not samples.any():
             return scores.argmax(1)
-        uniforms = upload(np.array([question.uniforms for question in self._questions]), scores.device)
-        rows = torch.arange(len(scores), device=scores.device)
-        tokens = operations.drawn(operations.warped(scores, options), rows, uniforms)
+        uniforms = np.array([question.uniforms for question in self._questions])
+        tokens = operations.drawn(operations.warped(scores, options), uniforms)
         if samples.all():
             return tokens
         return torch.where(upload(samples, scores.device), tokens, scores.argmax(1))
@@ -109,7 +111,7 @@ class SurveyBatch:
 
         self._row_of_draw = np.repeat(np.arange(len(questions)), [question.draws for question in questions])
         rows = upload(self._row_of_draw, logits.device)
-        tokens = operations.drawn(weights, rows, upload(self._uniforms(logits.shape[1]), logits.device))
+        tokens = operations.drawn(operations.less_peak(weights), self._uniforms(logits.shape[1]), rows)
         own = logits.log_softmax(1)
         likeliest_legal, likeliest = legal.topk(min(LISTED_AT_FIRST, legal.shape[1]))
         self.results = {

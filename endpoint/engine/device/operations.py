@@ -1,6 +1,7 @@
 """The steps of decoding/logits.py for scores of [row, vocabulary]. Nothing here waits on the device."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,13 @@ def forbidden(masks: Sequence[TokenMask | None], like: Tensor) -> Tensor | None:
     size = like.shape[1]
     everything = np.full(-(-size // 8), 255, np.uint8)
     packed = np.concatenate([everything if mask is None else mask.bits for mask in masks])
-    shifts = torch.arange(8, dtype=torch.uint8, device=like.device)
-    bits = (upload(packed, like.device)[:, None] >> shifts) & 1
-    return bits.view(len(masks), -1)[:, :size] == 0
+    bits = upload(packed.reshape(len(masks), -1, 1), like.device) & _bit_values(like.device)
+    return bits.flatten(1)[:, :size] == 0
+
+
+@cache
+def _bit_values(device: torch.device) -> Tensor:
+    return upload(1 << np.arange(8, dtype=np.uint8), device)
 
 
 def without(scores: Tensor, ruled_out: Tensor | None) -> Tensor:
@@ -110,8 +115,8 @@ def warped(scores: Tensor, options: Sequence[Sampling]) -> Tensor:
     size = scores.shape[1]
     table = np.array([_warpers(each, size) for each in options], np.float64)
     _, counts, masses, floors, typical_masses = table.T
-    temperature, top_k, top_p, floor, typical_p = upload(table, scores.device).split(1, dim=1)
-    scores = less_peak(scores) / temperature.float()
+    temperature, top_k, top_p, floor, typical_p = upload(table.T[:, :, None].copy(), scores.device).unbind()
+    scores = less_peak(scores).div_(temperature.float())
     is_truncated = (counts < size) | (masses < 1)
     if is_truncated.any():
         # Only top-p without top-k needs the whole order. It is exact however wide the nucleus is.
@@ -123,7 +128,8 @@ def warped(scores: Tensor, options: Sequence[Sampling]) -> Tensor:
         if (masses < 1).any():
             total = scores.exp().sum(1, keepdim=True, dtype=torch.float64)
             last = _first_reaching(ranked.exp(), top_p * total)
-            scores = without(scores, (scores < ranked.gather(1, last)) & (top_p < 1))
+            outside = scores < ranked.gather(1, last)
+            scores = without(scores, outside if (masses < 1).all() else outside & (top_p < 1))
     if (floors > IMPOSSIBLE).any():
         scores = without(scores, scores < floor.float())
     if (typical_masses < 1).any():
@@ -160,7 +166,7 @@ def _in_blocks(weights: Tensor) -> Tensor:
 
 
 def _search(totals: Tensor, target: Tensor) -> Tensor:
-    return torch.searchsorted(totals, target.contiguous()).clamp(max=totals.shape[1] - 1)
+    return torch.searchsorted(totals, target).clamp_(max=totals.shape[1] - 1)
 
 
 def _first_reaching(weights: Tensor, target: Tensor) -> Tensor:
@@ -169,18 +175,30 @@ def _first_reaching(weights: Tensor, target: Tensor) -> Tensor:
     sums = blocks.sum(2, dtype=torch.float64)
     totals = sums.cumsum(1)
     block = _search(totals, target)
-    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, BLOCK))[:, 0]
-    place = _search(inside.cumsum(1, dtype=torch.float64), target - (totals - sums).gather(1, block))
-    return (block * BLOCK + place).clamp(max=weights.shape[1] - 1)
+    place = _search(_running_sum(blocks, block), target - (totals - sums).gather(1, block))
+    return place.add_(block, alpha=BLOCK).clamp_(max=weights.shape[1] - 1)
 
 
-def drawn(logs: Tensor, rows: Tensor, uniforms: Tensor) -> Tensor:
-    """For each of `rows`, a token in proportion to exp(logs), picked by two uniform numbers."""
-    blocks = _in_blocks(less_peak(logs).exp_())
-    first, second = (1 - uniforms).split(1, dim=1)
-    totals = blocks.sum(2).cumsum(1, dtype=torch.float64)[rows]
-    block = _search(totals, first * totals[:, -1:])[:, 0]
-    totals = blocks[rows, block].cumsum(1, dtype=torch.float64)
-    place = _search(totals, second * totals[:, -1:])[:, 0]
+def _running_sum(blocks: Tensor, block: Tensor) -> Tensor:
+    """Within one block of each row."""
+    return blocks.take_along_dim(block.unsqueeze(2), dim=1).squeeze(1).cumsum(1, dtype=torch.float64)
+
+
+def drawn(logs: Tensor, uniforms: NDArray[np.float64], rows: Tensor | None = None) -> Tensor:
+    """A token in proportion to exp(logs) for each pair of uniform numbers, from each row or from `rows`.
+
+    The highest of a row's `logs` should be near 0.
+    """
+    first, second = upload(np.ascontiguousarray(1 - uniforms.T[:, :, None]), logs.device).unbind()
+    blocks = _in_blocks(logs.exp())
+    totals = blocks.sum(2).cumsum(1, dtype=torch.float64)
+    if rows is not None:
+        totals = totals[rows]
+    block = _search(totals, first * totals[:, -1:])
+    if rows is None:
+        totals = _running_sum(blocks, block)
+    else:
+        totals = blocks[rows, block[:, 0]].cumsum(1, dtype=torch.float64)
+    place = _search(totals, second * totals[:, -1:])
     # A row of NaN must not lead to an index outside it, which would be fatal on a GPU.
-    return (block * BLOCK + place).clamp(max=logs.shape[1] - 1)
+    return place.add_(block, alpha=BLOCK).clamp_(max=logs.shape[1] - 1).view(-1)

@@ -145,6 +145,8 @@ class Closer:
             # Keys come in any order, and only a required one brings the end nearer.
             text = matcher.key_ahead(required=True) if state else b""
             text = text or self._best_byte(matcher, bool(state), attempt, used)
+            if text == b"," and not state and (item := _last_item(found)) and matcher.allows_text(item):
+                text = item
             if not text or not matcher.consume_text(text):
                 break
             used[text[0]] += 1
@@ -165,6 +167,13 @@ class Closer:
 
         allowed = self._view.among(matcher.allowed())
         return bytes([min(allowed, key=cost)]) if allowed else b""
+
+
+def _last_item(found: bytearray) -> bytes:
+    """The object that ends `found`, with its comma. An array that needs more items can usually repeat it."""
+    start = found.rfind(b",{")
+    item = bytes(found[start:]) if start >= 0 and found.endswith(b"}") else b""
+    return item if item.count(b"{") == item.count(b"}") and not string_state(item) else b""
 
 
 def _rank(liked: bytes, byte: int) -> int:

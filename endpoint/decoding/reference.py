@@ -79,16 +79,26 @@ def _penalized(question: Draw | Survey, logits: Floats) -> Floats:
     return scores
 
 
-def _draw(question: Draw, own: _OwnOdds) -> Outcome:
-    task, mask = question.task, question.mask
-    scores = _within(_penalized(question, own.logits), mask)
+def _choose(question: Draw, logits: Floats) -> int:
+    options, mask = question.task.sampling, question.mask
+    scores = _penalized(question, logits)
+    if not options.do_sample:
+        token = int(scores.argmax())
+        # The likeliest token is usually legal, and then the mask need not be applied.
+        if mask is None or (token in mask and scores[token] > IMPOSSIBLE):
+            return token
+    scores = _within(scores, mask)
     if mask is not None and scores.max() == IMPOSSIBLE:
         # The grammar outranks `min_new_tokens`, and a model that rules out every legal token.
-        scores = _within(np.maximum(own.logits, np.float32(LEAST_LOGIT)), mask)
-    if task.sampling.do_sample:
-        token = draw(warp(scores, task.sampling), iter(question.uniforms).__next__) or 0
-    else:
-        token = int(scores.argmax())
+        scores = _within(np.maximum(logits, np.float32(LEAST_LOGIT)), mask)
+    if options.do_sample:
+        return draw(warp(scores, options), iter(question.uniforms).__next__) or 0
+    return int(scores.argmax())
+
+
+def _draw(question: Draw, own: _OwnOdds) -> Outcome:
+    task, mask = question.task, question.mask
+    token = _choose(question, own.logits)
     record = own.overruled(mask) if task.records and mask is not None else None
     if not (task.scored or record):
         return Outcome(token)

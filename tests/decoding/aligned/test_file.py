@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from endpoint.decoding.aligned.file import load_trie
-from endpoint.decoding.aligned.store import describe_setup
+from endpoint.decoding.aligned.file import load_trie, save_trie
+from endpoint.decoding.aligned.store import MASKS, describe_setup
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.request import Sampling
 from tests.toy import Toy
@@ -22,3 +22,15 @@ def test_version_1_opens_whole():
     assert trie.bounds() == pytest.approx((valid, valid), rel=1e-5)
     assert len(toy.sample(GRAMMAR, "exact", 100, trie, sampling=SAMPLING).samples) == 100
     assert toy.calls == 0
+
+
+def test_bounds_that_were_summed_over_other_masks_are_dropped(tmp_path, caplog):
+    toy, learned = Toy(["0", "1"]), Trie()
+    toy.sample(GRAMMAR, "exact", 10, learned)
+    setups = [{"prompt": "a"}, {"prompt": "a", MASKS: "2"}]
+    for saved in setups:
+        save_trie(tmp_path / "state", learned, saved, runs=3)
+        for now in setups:
+            load_trie(tmp_path / "state", trie := Trie(), now)
+            assert (trie.runs, trie.bounds()) == (3, learned.bounds() if now is saved else (0, 1))
+    assert caplog.text.count("starts afresh") == 2

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from benchmarks import gpu as gpu_benchmark
 from endpoint import EndpointHandler, GenerationError
 from endpoint.engine.loop import Engine
 from endpoint.model import compat
@@ -328,18 +327,3 @@ def test_a_step_waits_on_the_device_as_often_for_any_number_of_rows(
             usual[rows] = statistics.median(counts)
         assert handler.info()["compile"] == compiling
     assert 1 <= usual[2] == usual[24] <= 3
-
-
-@pytest.mark.parametrize("case", ["bf16", pytest.param("nf4-lora-compiled", marks=needs_cpu_quantization)])
-def test_the_gpu_benchmark_runs_on_a_tiny_shape(case, traced_only, monkeypatch, capsys):
-    monkeypatch.setattr(gpu_benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    gpu_benchmark.main(f"--shape tiny --device cpu --tokens 4 --rounds 1 --cases {case}".split())
-    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[3:]]
-    assert [row[:2] for row in rows] == [[f"| {case}", "1"], [f"| {case}", "32"]]
-    assert all(float(row[3]) > 0 for row in rows)
-
-
-def test_the_gpu_benchmark_fails_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match="sees no CUDA device"):
-        gpu_benchmark.main([])

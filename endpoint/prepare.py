@@ -14,14 +14,14 @@ from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.prompt.variables import asks_to_think, without_thinking
-from endpoint.reasoning.decoder import AnswerDecoder, think_then_answer
-from endpoint.reasoning.plan import Reasoning, ThoughtPlan
-from endpoint.reasoning.reader import Stage
+from endpoint.reasoning.compose import AnswerDecoder, think_then_answer
+from endpoint.reasoning.policy import Reasoning, ThoughtPlan
+from endpoint.reasoning.stages import Stage
 from endpoint.reasoning.thought import Emit
 from endpoint.request import Alignment, Request, Sampling
 from endpoint.settings import Settings
-from endpoint.tools.plan import ToolPlan, ToolUse
-from endpoint.tools.stream import Translator
+from endpoint.tools.translator import Translator
+from endpoint.tools.use import ToolPlan, ToolUse
 from endpoint.values import shown
 
 _WARPERS = ("temperature", "top_p", "top_k", "min_p", "typical_p")

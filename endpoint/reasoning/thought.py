@@ -11,8 +11,8 @@ from endpoint.decoding.sample import scored
 from endpoint.decoding.task import Task
 from endpoint.events import Event, Finished, Text, Token
 from endpoint.grammar.spelling import fewest_tokens
-from endpoint.reasoning.plan import ThoughtPlan
-from endpoint.reasoning.reader import Stage, ThoughtReader
+from endpoint.reasoning.policy import ThoughtPlan
+from endpoint.reasoning.stages import Stage, ThoughtReader
 
 Emit = Callable[[Event], None]
 

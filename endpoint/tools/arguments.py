@@ -12,9 +12,9 @@ from endpoint.grammar.limits import Budget, check_size
 from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
-from endpoint.tools.forms import built_in_argument
-from endpoint.tools.readers import ArgumentTypes
-from endpoint.tools.writers import TaggedWriter
+from endpoint.tools.call_forms import built_in_argument
+from endpoint.tools.notation_rules import TaggedWriter
+from endpoint.tools.to_json import ArgumentTypes
 
 # With no keyword but these, `properties` lists every argument that the schema speaks of.
 _PLAIN_KEYWORDS = {

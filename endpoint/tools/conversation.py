@@ -11,8 +11,8 @@ from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.prompt.turns import CALL_MARKERS, Markup, Part, parts_of
 from endpoint.request import Message, Request
 from endpoint.request.tools import Tool
-from endpoint.tools.formats import GENERIC, LLAMA, CallFormat
-from endpoint.tools.forms import ID_LENGTH, built_in_argument, forms_of
+from endpoint.tools.call_forms import ID_LENGTH, built_in_argument, forms_of
+from endpoint.tools.families import GENERIC, LLAMA, CallFormat
 from endpoint.tools.transcript import as_json, written_calls
 
 _PROBE_TOOL = Tool("qx7tool", "Qx7description", {"type": "object", "properties": {}})

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from endpoint.events import Call
-from endpoint.tools.formats import CallFormat
-from endpoint.tools.forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
+from endpoint.tools.call_forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
+from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Tagged
-from endpoint.tools.readers import (
+from endpoint.tools.to_json import (
     SPACES,
     ArgumentReader,
     ArgumentTypes,

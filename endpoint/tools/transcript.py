@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from endpoint.prompt.turns import Markup, Part
-from endpoint.tools.formats import CallFormat
+from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Notation, Tagged
 
 

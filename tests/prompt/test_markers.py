@@ -155,7 +155,7 @@ def test_the_probe_has_one_image():
 
 
 def test_prompts_do_not_import_pillow():
-    code = "import sys; sys.modules['PIL'] = None; import endpoint.prompt.prompt, endpoint.tools"
+    code = "import sys; sys.modules['PIL'] = None; import endpoint.prompt.prompt, endpoint.tools.use"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

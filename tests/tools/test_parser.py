@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from endpoint.request.tools import Tool
-from endpoint.tools.formats import FORMATS
-from endpoint.tools.forms import forms_of
+from endpoint.tools.call_forms import forms_of
+from endpoint.tools.families import FORMATS
 from endpoint.tools.parser import CallParser, Delta
 from endpoint.tools.transcript import written_calls
 

@@ -15,14 +15,14 @@ from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tools
 from endpoint.settings import Settings
 from endpoint.tools.arguments import Schemas
+from endpoint.tools.call_closer import CallCloser, moves_of
+from endpoint.tools.call_forms import forms_of, markers_of
+from endpoint.tools.call_grammar import CallGrammar, text_grammar
 from endpoint.tools.conversation import Conversation
-from endpoint.tools.endings import CallCloser, moves_of
-from endpoint.tools.formats import GENERIC, LLAMA, PYTHON_TAG, choose_format
-from endpoint.tools.forms import forms_of, markers_of
-from endpoint.tools.grammar import CallGrammar, text_grammar
+from endpoint.tools.families import GENERIC, LLAMA, PYTHON_TAG, choose_format
+from endpoint.tools.notation_rules import writer_for
 from endpoint.tools.parser import CallParser
-from endpoint.tools.stream import Translator
-from endpoint.tools.writers import writer_for
+from endpoint.tools.translator import Translator
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import EMPTY_PATH
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.prompt.variables import asks_to_think
-from endpoint.reasoning.reader import Stage
 from endpoint.reasoning.room import default_budget
+from endpoint.reasoning.stages import Stage
 from endpoint.reasoning.styles import ThoughtStyle, style_in_template, style_in_vocabulary
 from endpoint.request import Request
 

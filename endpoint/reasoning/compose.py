@@ -7,7 +7,7 @@ from dataclasses import replace
 from endpoint.decoding.protocol import Decoder, TimeUp, gather
 from endpoint.decoding.task import Task
 from endpoint.events import Ended, Event, Finished, Text, Token, ToolCall
-from endpoint.reasoning.plan import ThoughtPlan
+from endpoint.reasoning.policy import ThoughtPlan
 from endpoint.reasoning.thought import Emit, Thought
 
 # Decodes a task from its `start`, and emits its samples and then `Ended`.

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from endpoint.grammar.lark import literal
 from endpoint.tools.arguments import Schemas
-from endpoint.tools.formats import CallFormat
-from endpoint.tools.forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
+from endpoint.tools.call_forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
+from endpoint.tools.families import CallFormat
 
 # Whitespace is bounded, or a weak model would write nothing else.
 _TERMINALS = rf"""

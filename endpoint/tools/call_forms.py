@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from endpoint.request.tools import Tool
-from endpoint.tools.formats import LLAMA, PYTHON_TAG, CallFormat
+from endpoint.tools.families import LLAMA, PYTHON_TAG, CallFormat
 
 # Strings in a row. Whitespace may come before each.
 Pieces = tuple[str, ...]

@@ -11,8 +11,8 @@ from endpoint.decoding.questions import Pause
 from endpoint.decoding.task import Task
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
-from endpoint.tools.formats import CallFormat
-from endpoint.tools.forms import pieces_of
+from endpoint.tools.call_forms import pieces_of
+from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Tagged
 
 # An ending with more bytes than this for each token left is not going to fit.

@@ -41,7 +41,7 @@ _DEEPSEEK_LIST = ("<｜tool▁calls▁begin｜>", "\n", "<｜tool▁calls▁end�
 
 # A model that was not trained on calls repeats its first, so it gets only one.
 GENERIC = CallFormat("generic", signs=(), calls=(_HERMES_CALL,), parallel=False)
-# Its other forms depend on the tool, and are in forms.py.
+# Its other forms depend on the tool, and are in call_forms.py.
 LLAMA = CallFormat(
     "llama3",
     signs=(r"<\|start_header_id\|>|ipython|<\|python_tag\|>",),

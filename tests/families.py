@@ -12,7 +12,7 @@ from tests.conftest import SHARED, needs_shared
 from tests.scripted import Scripted
 
 _MARKER = re.compile(
-    r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|</?(?:think|tool_\w+|arg_\w+|\w+_of_turn|sop)>|\[/?[A-Z_]{4,}\]"
+    r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|</?(?:think|tool_\w+|arg_\w+|\w+_of_turn|\w+_function_\w+|escape|sop)>|\[/?[A-Z_]{4,}\]"
 )
 
 # These three are made up, with the habits of the real templates that we have to allow for.
@@ -97,6 +97,13 @@ _MISTRAL = f"[TOOL_CALLS]tide[ARGS]{_JSON}[TOOL_CALLS]tide_table[CALL_ID]a1B2c3D
 _ONE_HERMES = _HERMES.partition("</tool_call>")[0] + "</tool_call>"
 
 
+def _as_function_gemma(text):
+    text = text.replace('<|"|>', "<escape>").replace("<|tool_response>", "<start_function_response>")
+    return text.replace("<|tool_call>", "<start_function_call>").replace(
+        "<tool_call|>", "<end_function_call>"
+    )
+
+
 @dataclass(frozen=True)
 class Family:
     tool_format: str
@@ -137,6 +144,9 @@ FAMILIES = {
     "mistral_list": Family("mistral_list", _MISTRAL_LIST, eos="</s>", template=MISTRAL_LIST),
     "mistral": Family("mistral", _MISTRAL, "[THINK]%s[/THINK]", eos="</s>", template=MISTRAL),
     "gemma4": Family("gemma4", _GEMMA4, "<|channel>thought\n%s\n<channel|>", eos="<turn|>", template=GEMMA4),
+    "functiongemma": Family(
+        "functiongemma", _as_function_gemma(_GEMMA4), eos="<turn|>", template=_as_function_gemma(GEMMA4)
+    ),
 }
 
 

@@ -40,6 +40,7 @@ class Moves:
 
 def moves_of(style: CallFormat, required: Mapping[str, list[str]], tokens: Mapping[str, int]) -> Moves:
     notation = style.notation
+    # JSON's own always count, for the values and the answers that are JSON.
     string_ends = ['"']
     key_end = '"'
     key_forms = ['"%s":']
@@ -48,7 +49,7 @@ def moves_of(style: CallFormat, required: Mapping[str, list[str]], tokens: Mappi
         key_end = notation.key_close
         key_forms.append(f"{notation.key_open}%s{notation.key_close}")
     elif isinstance(notation, Bracketed):
-        string_ends = [notation.quote] if notation.quote else ['"', "'"]
+        string_ends.append(notation.quote or "'")
         key_end = notation.assign
         key_forms.append(f"%s{notation.assign}")
     closers = ["}", "]", ")", *pieces_of(style.calls[0].rpartition("ARGS")[2])]

@@ -72,6 +72,13 @@ FORMATS = (
         end="<|tool_response>",
     ),
     CallFormat(
+        "functiongemma",
+        signs=("<start_function_call>",),
+        calls=("<start_function_call>call:NAME ARGS<end_function_call>",),
+        notation=Bracketed("{}", ":", quote="<escape>"),
+        end="<start_function_response>",
+    ),
+    CallFormat(
         "harmony",
         signs=(r"<\|channel\|>", "to="),
         calls=tuple(f"{to}{kind}<|message|>ARGS" for to in _HARMONY_RECIPIENTS for kind in _HARMONY_TYPES),

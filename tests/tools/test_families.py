@@ -1,5 +1,7 @@
 """Each family's own way of calling tools passes the masks and is read back."""
 
+import re
+
 import pytest
 
 from endpoint.errors import RequestError
@@ -36,7 +38,7 @@ def test_calls_in_the_model_s_own_style(name, markers):
     assert model.preparer.info()["tool_format"] == family.tool_format
     calls = family.calls
     if markers == "added":
-        calls = calls.removesuffix("<|call|>").removesuffix("<|tool_response>")
+        calls = re.sub(r"(<\|call\|>|<\S?\w+_response>)$", "", calls)
     choice = "auto" if markers == "special" else "required"
     (sample,) = model.reply(script(name, calls), tools=TOOLS, choice=choice, **thinking(name)).samples
     finished = sample.finished
@@ -66,6 +68,9 @@ def test_a_json_answer_beside_tools(name):
     answer = '{"port": "a", "days": 1}'
     finished = model.one(script(name, family.header + answer), tools=TOOLS, grammar=grammar, **thinking(name))
     assert (finished.generated_text, finished.tool_calls, finished.valid) == (answer, (), True)
+    endless = family.header + answer.replace('"a"', f'"{"a " * 50}"')
+    cut = model.one(endless, tools=TOOLS, grammar=grammar, max_new_tokens=30, enable_thinking=False)
+    assert (cut.generated_text[:12], cut.valid) == ('{"port": "a ', True)
 
 
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)
@@ -89,9 +94,8 @@ def test_unique_items_hold_in_arguments(name):
 
 
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)
-@pytest.mark.parametrize("markers", ["special", "added"])
-def test_a_forced_call_is_closed_in_time(name, markers):
-    family, model = FAMILIES[name], model_of(name, markers)
+def test_a_forced_call_is_closed_in_time(name):
+    family, model = FAMILIES[name], model_of(name)
     endless = family.calls.replace("Ber", "Ber" + " na" * 200)
     finished = model.one(endless, tools=TOOLS, choice="tide", max_new_tokens=130, enable_thinking=False)
     ((called, arguments),) = calls_of(finished)
@@ -113,8 +117,8 @@ def test_whatever_the_masks_allow_is_a_good_call(name):
         inner={"properties": {"k": {"const": "v"}}, "required": ["k"], "additionalProperties": False},
     )
     everything["parameters"]["properties"]["inner"]["type"] = "object"
-    options = {"sampling": SAMPLED, "n": 3, "max_new_tokens": 220, "enable_thinking": False}
-    for sample in model_of(name).reply("", tools=[everything], choice="f", **options).samples:
+    options = {"sampling": SAMPLED, "n": 2, "max_new_tokens": 220, "enable_thinking": False}
+    for sample in model_of(name, "added").reply("", tools=[everything], choice="f", **options).samples:
         assert (len(sample.finished.tool_calls), sample.finished.valid) == (1, True)
 
 

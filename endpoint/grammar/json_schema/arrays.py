@@ -137,10 +137,6 @@ def _set_of_few_values(writer: Writer, shape: Shape, size: Size) -> Rule | None:
 
 def _check_set(writer: Writer, shape: Shape, unique: Unique, size: Size, alike: int) -> None:
     """The matcher keeps the current item new. The items that have to follow must never lack a new value."""
-    if not writer.reads_as_json:
-        reason = "is checked only after a call is written, as this model's calls are not JSON"
-        writer.warn(str(unique.origin.refusal("uniqueItems", reason)))
-        return
     for term, needed in _demands(writer, shape, size, alike):
         if needed > 1 and 0 < count_values(writer, term, needed) < needed:
             reason = f"may leave no new value for an item that has to be there; allow {needed} or more values"

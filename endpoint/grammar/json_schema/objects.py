@@ -64,6 +64,8 @@ def _object(writer: Writer, shape: Shape, needs_unnamed: bool) -> Rule:
         keys = writer.terminals.define(" | ".join(key for key, _ in classes))
         if count_strings(writer, keys, missing) < missing:
             return []
+    if classes and shape.names() and not shape.patterns() and not any(shape.all(Names)):
+        classes.append((_long_keys(writer, shape), classes[0][1]))
     unnamed = writer.rule([writer.marked_member(key, term, Mark.ONCE) for key, term in classes])
 
     members = [(member, name in required) for name, member in named.items()]
@@ -104,6 +106,13 @@ def _named_members(writer: Writer, shape: Shape) -> dict[str, Item]:
             mark = Mark.REQUIRED if name in required else Mark.OPTIONAL
             members[name] = writer.rule([writer.marked_member(writer.texts([name]), term, mark)])
     return members
+
+
+def _long_keys(writer: Writer, shape: Shape) -> str:
+    """Keys that are longer than any name. They are allowed already, but llguidance can tell at a glance that
+    this terminal takes any plain text, and then need not try each token. That makes a mask ten times cheaper.
+    """
+    return writer.terminals.define(f"{writer.terminals.character}{{{1 + max(map(len, shape.names()))},}}")
 
 
 def _variety_of_keys(writer: Writer, shape: Shape) -> Mark:

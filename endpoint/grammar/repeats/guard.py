@@ -1,5 +1,6 @@
 """Finding the tokens that complete a repeat, or after which nothing but a repeat could follow."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 
@@ -26,6 +27,8 @@ _ANY_COMMA = rb","
 # Trying these first nearly always saves computing which bytes may follow.
 _USUAL_IN_STRINGS = b'x0"A'
 _USUAL_ELSEWHERE = b',]}"1'
+_NEEDS_ESCAPE = re.compile(rb'["\\\x00-\x1f]')
+_NEEDLESS_ESCAPE = re.compile(rb'\\[/u].*"', re.DOTALL)
 _MAX_SEARCHED_PLACES = 2000
 
 
@@ -49,6 +52,7 @@ class RepeatGuard:
                 self._suspects[pattern, quote] = [
                     t for t in found if b"," in pieces[t].partition(quote[-1:])[2]
                 ]
+        self._oddly_spelled = [token for token, piece in pieces.items() if _NEEDLESS_ESCAPE.search(piece)]
         # It may be a special token, which a grammar allows wherever it allows the same bytes.
         self.raw_quotes = [token for token in table.vocabulary.special if self._pieces[token] == RAW_QUOTE]
 
@@ -62,7 +66,8 @@ class RepeatGuard:
         dead = []
         if place.rivals or place.container.rivals:
             dead += self._along_rivals(engine, place)
-            dead += [token for token in self.raw_quotes if not self.advance(engine, place, RAW_QUOTE)]
+            odd = (*self.raw_quotes, *self._oddly_spelled)
+            dead += [token for token in odd if not self.advance(engine, place, self._pieces[token])]
         pattern = _SELF_CONTAINED
         if place.container.armed:
             pattern = _ANY_COMMA if place.container.scarce else _REACHING
@@ -82,23 +87,39 @@ class RepeatGuard:
         return dead
 
     def _along_rivals(self, engine: LLMatcher, place: Place) -> Iterator[int]:
-        """Walks the vocabulary byte by byte, but only as far as a token keeps spelling some earlier value."""
+        """Walks the vocabulary, but only as far as a token keeps spelling some earlier value."""
         index = self._unindented if place.skips_blanks else self._index
         pending = [(b"", Preview(engine, self._table, place))]
         while pending:
             prefix, ahead = pending.pop()
-            risky = ahead.place.risky_bytes()
-            if risky and ahead.place.skips_blanks:
-                risky |= BLANKS
-            for byte in risky:
-                longer = prefix + bytes([byte])
-                if not index.has_prefix(longer) or not ahead.allows(*self._table.byte_tokens([byte])):
+            for step in self._steps(engine, ahead):
+                longer = prefix + step
+                if not index.has_prefix(longer) or not ahead.allows(*self._table.byte_tokens(step)):
                     continue
-                further = ahead.after(bytes([byte]))
+                further = ahead.after(step)
                 if further and (further.place is ahead.place or self._has_way_on(engine, further)):
                     pending.append((longer, further))
                 else:
                     yield from index.starting_with(longer)
+
+    def _steps(self, engine: LLMatcher, ahead: Preview) -> list[bytes]:
+        """The texts that lead on from here along a rival, each up to the next place that may be a dead end."""
+        place = ahead.place
+        if place.quote == b'"' and not place.escape:
+            rests = {_spelled(rival[len(place.text) :]) for rival in place.rivals}
+            # A string that could go on past each of its rivals has no dead end before its closing quote.
+            if all(self._goes_past(engine, ahead, rest) for rest in rests):
+                return [rest + b'"' for rest in rests]
+        risky = place.risky_bytes()
+        if risky and place.skips_blanks:
+            risky |= BLANKS
+        return [bytes([byte]) for byte in risky]
+
+    def _goes_past(self, engine: LLMatcher, ahead: Preview, rest: bytes) -> bool:
+        if ahead.allows(*self._table.byte_tokens(rest + b"x")):
+            return True
+        closed = ahead.after(rest + b'"')
+        return closed is not None and closed.allows() and self._has_way_on(engine, closed)
 
     def _has_way_on(self, engine: LLMatcher, start: Preview) -> bool:
         """Whether the text can go on to differ from all its rivals. After that it can always be ended."""
@@ -146,3 +167,8 @@ class RepeatGuard:
         for byte in sorted(following, key=lambda byte: (byte in risky, byte == ord("0"))):
             if not (between and (byte in BLANKS or byte == ord('"'))):
                 yield bytes([byte])
+
+
+def _spelled(content: bytes) -> bytes:
+    """With only the escapes that JSON requires."""
+    return _NEEDS_ESCAPE.sub(lambda match: json.dumps(match[0].decode())[1:-1].encode(), content)

@@ -50,6 +50,7 @@ class Writer:
         self.has_sets = False
         self.warnings: list[str] = []
         self._numbers: dict[tuple[type, Term], int] = {}
+        self._marks: dict[Mark, Item] = {}
         self._space = rf"[ \t\n\r]{{0,{whitespace}}}" if whitespace else ""
         self.comma = self._punctuation(f"{self._space},{self._space}")
         self.colon = self._punctuation(f"{self._space}:{self._space}")
@@ -77,7 +78,12 @@ class Writer:
             self.warnings.append(warning)
 
     def marked(self, mark: Mark | None) -> list[Item]:
-        return [Item(mark.value, 0, 1)] if mark and self.reads_as_json else []
+        """A place where the mark may stand. It is a rule, since llguidance spends symbols on each mention."""
+        if mark is None or not self.reads_as_json:
+            return []
+        if mark not in self._marks:
+            self._marks[mark] = self.rule([[Item(mark.value)], []])
+        return [self._marks[mark]]
 
     def member(self, key: str, term: Term) -> list[Item]:
         """`key` is a terminal for what stands between the quotes."""

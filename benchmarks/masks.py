@@ -1,6 +1,6 @@
 """The CPU time of a mask and its token, on texts that obey typical grammars. No model runs.
 
-    python -m benchmarks.masks [TOKENIZER]
+python -m benchmarks.masks [TOKENIZER]
 """
 
 import json

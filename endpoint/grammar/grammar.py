@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,11 +49,12 @@ class Grammar:
         self.revision = revision
         self.text_tokens = language.text_tokens
         self._language = language
-        self._table = table = language.table
+        self._table = language.table
         self._schema = schema
-        pieces = table.vocabulary.pieces
+        vocabulary = language.table.vocabulary
+        pieces = vocabulary.pieces
         self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
-        self._spaced_start = self._start_without_space() if table.vocabulary.strips_leading_space else None
+        self._spaced_start = self._start_without_space() if vocabulary.strips_leading_space else None
 
     @property
     def drops_leading_space(self) -> bool:
@@ -125,21 +125,18 @@ class GrammarCache(SizedCache[Grammar]):
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         self._table = TokenTable(vocabulary)
-        # Built now, so that no request waits for it on the model's thread.
-        PieceIndex.of(vocabulary)
+        # It indexes the vocabulary, which would hold up every running request if it were done later.
+        self._guard = RepeatGuard(self._table)
         self._settings = settings
         super().__init__(settings.grammar_cache_mb, growth=Grammar.lexer_bytes)
 
     def get(self, constraint: Constraint) -> Grammar:
         return self.recall(constraint, lambda: self._compile(constraint))
 
-    @cached_property
-    def _guard(self) -> RepeatGuard:
-        return RepeatGuard(self._table)
-
     def _compile(self, constraint: Constraint) -> tuple[Grammar, int]:
         """The grammar, and an estimate of the memory it holds."""
-        settings, source = self._settings, constraint.source
+        settings = self._settings
+        source = constraint.source
         budget = Budget(settings)
         # Lark is built from parts that were each checked before they grew.
         if constraint.kind != "lark":
@@ -157,7 +154,8 @@ class GrammarCache(SizedCache[Grammar]):
                 mentions = (symbol for symbol in symbols if isinstance(symbol, str))
             case "json":
                 schema = Schema(source, settings, budget)
-                lark, warnings = schema.lark, schema.warnings
+                lark = schema.lark
+                warnings = schema.warnings
                 mentions = schema.mentions
             case "regex":
                 lark = regex_to_lark(source, budget)
@@ -179,7 +177,8 @@ class GrammarCache(SizedCache[Grammar]):
             as_rules = rules_to_lark(rules, root, settings, one_lexeme=False)
             if as_rules == lark:
                 raise
-            program = Program(lark := as_rules, self._table.tokenizer, budget)
+            lark = as_rules
+            program = Program(lark, self._table.tokenizer, budget)
         engines = 1 + (schema.pattern_count if schema else 0)
         size = estimated_bytes(engines, len(lark) + len(source))
         text_tokens = _mentioned_tokens(self._table.vocabulary, mentions)

@@ -52,6 +52,7 @@ class RepeatGuard:
                 self._suspects[pattern, quote] = [
                     t for t in found if b"," in pieces[t].partition(quote[-1:])[2]
                 ]
+        # The walk along rivals follows only the shortest spelling of each character.
         self._oddly_spelled = [token for token, piece in pieces.items() if _NEEDLESS_ESCAPE.search(piece)]
         # It may be a special token, which a grammar allows wherever it allows the same bytes.
         self.raw_quotes = [token for token in table.vocabulary.special if self._pieces[token] == RAW_QUOTE]

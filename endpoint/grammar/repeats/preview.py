@@ -58,15 +58,21 @@ class Preview:
         return self.allows(self._table.marks[mark])
 
     def _read(self, data: bytes) -> bool:
-        place = self.place
-        if place.phase is Phase.OUTSIDE and not _OPENING.search(data):
-            self.tokens += self._table.byte_tokens(data)
-            return True
-        if place.quote == b'"' and not place.escape and not _ENDS_PLAIN_TEXT.search(data):
-            self.tokens += self._table.byte_tokens(data)
-            self._extend_string(data)
-            return True
-        return all(map(self._read_byte, data))
+        at = 0
+        while at < len(data):
+            # Most text is in runs that change nothing but the string so far, and those are taken whole.
+            run = b""
+            if self.place.phase is Phase.OUTSIDE:
+                run = _run_before(_OPENING, data, at)
+            elif self.place.quote == b'"' and not self.place.escape:
+                run = _run_before(_ENDS_PLAIN_TEXT, data, at)
+                self._extend_string(run)
+            self.tokens += self._table.byte_tokens(run)
+            at += len(run)
+            if at < len(data) and not self._read_byte(data[at]):
+                return False
+            at += 1
+        return True
 
     def _read_byte(self, byte: int) -> bool:
         # A word is known to have ended only at the byte after it.
@@ -199,6 +205,11 @@ class Preview:
             self.tokens.append(self._table.marks[Mark.AGAIN])
         self.place = Place(Phase.AFTER_VALUE, container.having(value))
         return True
+
+
+def _run_before(end: re.Pattern[bytes], data: bytes, start: int) -> bytes:
+    found = end.search(data, start)
+    return data[start : found.start() if found else None]
 
 
 def _of_type(kind: type, values: tuple[Any, ...]) -> tuple[Any, ...]:

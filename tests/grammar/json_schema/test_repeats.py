@@ -36,7 +36,19 @@ STRADDLING = [
     '{"a":',
     ",1",
 ]
-STRADDLING += ["1,1", "10", 'true,"', '":true,"a', "true},", '"a":true,"a"', "[[],", "ab", '"ab', '\\/"', "]]"]
+STRADDLING += [
+    "1,1",
+    "10",
+    'true,"',
+    '":true,"a',
+    "true},",
+    '"a":true,"a"',
+    "[[],",
+    "ab",
+    '"ab',
+    '\\/"',
+    "]]",
+]
 
 
 def unique(items, **more):

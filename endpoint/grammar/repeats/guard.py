@@ -104,7 +104,7 @@ class RepeatGuard:
                     yield from index.starting_with(longer)
 
     def _steps(self, engine: LLMatcher, ahead: Preview) -> list[bytes]:
-        """The texts that lead on from here along a rival, each up to the next place that may be a dead end."""
+        """The texts that lead on along a rival, each up to the next place that may be a dead end."""
         place = ahead.place
         if place.quote == b'"' and not place.escape:
             rests = {_spelled(rival[len(place.text) :]) for rival in place.rivals}

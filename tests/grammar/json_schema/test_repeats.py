@@ -8,14 +8,19 @@ from itertools import permutations, product
 import pytest
 from jsonschema import Draft202012Validator
 
+from endpoint import EndpointHandler
 from endpoint.errors import RequestError
 from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.limits import Budget
 from endpoint.grammar.spelling import takes
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
+from endpoint.tools.notation_rules import writer_for
+from endpoint.tools.notations import Bracketed
 from tests import tiny
-from tests.masks import END, compiled, passes, schema_of, wander
+from tests.masks import END, TOKENIZER, compiled, passes, schema_of, wander
 
 STRING = {"type": "string"}
 LETTER = {"type": "string", "pattern": "^(a|ab|b)$"}
@@ -237,7 +242,63 @@ def test_a_set_is_kept_inside_other_text():
     assert not matcher.allowed()[vocabulary.pieces.index(b'"]')]
 
 
+@pytest.mark.parametrize("alignment", ["mask", "asap"])
+def test_a_model_that_loves_one_word_writes_it_once(tiny_folder, alignment):
+    schema = closed(
+        ["tags", "ok"], tags=unique(STRING | {"maxLength": 2}, minItems=5, maxItems=6), ok=BOOLEAN
+    )
+    biases = {TOKENIZER.encode(text)[0]: bias for text, bias in (("a", 30), ('"', 31))}
+    payload = {"inputs": "hi", "grammar": {"type": "json", "value": schema}, "logit_bias": biases}
+    with EndpointHandler(tiny_folder, json_whitespace=0) as handler:
+        items = handler(payload | {"alignment": alignment, "n": 3, "seed": 0, "max_new_tokens": 100})
+    for item in items:
+        assert item["valid"] and is_valid(schema, item["generated_text"])
+        assert {"", "a", "aa"} <= set(json.loads(item["generated_text"])["tags"])
+
+
+def test_a_slash_is_the_same_with_an_escape():
+    vocabulary, grammars = straddling()
+    matcher = grammars.get(Constraint("json", json.dumps(unique(STRING)))).matcher()
+    escaped = vocabulary.pieces.index(b'\\/"')
+    assert matcher.consume_text(b'["a/","') and matcher.allowed()[escaped]
+    assert matcher.consume_text(b"a") and not matcher.allowed()[escaped]
+
+
 def test_pydantic_sets():
     pydantic = pytest.importorskip("pydantic")
     grammar = compiled(pydantic.TypeAdapter(dict[str, set[str]]).json_schema(), "json")
     assert passes(grammar, '{"a": ["x", "y"], "b": ["x"]}') and not passes(grammar, '{"a": ["x", "x"]}')
+
+
+QUOTE = '<|"|>'
+GEMMA = Bracketed(assign=":", brackets="{}", quote=QUOTE)
+PYTHON = Bracketed(assign="=", brackets="()")
+
+
+@pytest.mark.parametrize(
+    ("notation", "items", "start", "new", "repeat"),
+    [
+        (GEMMA, STRING, '{tags:[~a"],[~,~~,~a"],[', "b~]}", "~"),
+        (GEMMA, LETTER, "{tags:[~a~,~b~,~a", "b~]}", "~"),
+        (GEMMA, LETTER, "{tags:[~a~,~b~,~ab~", "]}", ","),
+        (GEMMA, closed("ab", a=STRING, b=BOOLEAN), "{tags:[{a:~x~,b:true},{b:true,a:~x", "y~}]}", "~"),
+        (GEMMA, {"type": "object"}, "{tags:[{a:1,a", "b:1}]}", ":"),
+        (PYTHON, STRING, """(tags=["it's", 'it\\'s""", " not'])", "'"),
+        (PYTHON, {}, "(tags=[true, None, ", "False])", "T"),
+    ],
+)
+def test_sets_in_the_dialects_of_tool_calls(notation, items, start, new, repeat):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens([QUOTE], special_tokens=True)
+    writer = writer_for(notation, {QUOTE: tokenizer.convert_tokens_to_ids(QUOTE)})
+    schema = Schema(json.dumps(closed(["tags"], tags=unique(items))), Settings(), Budget(Settings()), writer)
+    grammars = GrammarCache(Vocabulary(tokenizer, len(tokenizer), [END]), Settings())
+    grammar = grammars.get(Constraint("lark", schema.lark))
+    start, new, repeat = (text.replace("~", QUOTE) for text in (start, new, repeat))
+    assert passes(grammar, start + new, tokenizer) and passes(grammar, start + new)
+    matcher = grammar.matcher()
+    for token in tokenizer.encode(start):
+        matcher.consume(token)
+    (token,) = tokenizer.encode(repeat)
+    assert not matcher.allowed()[token] and not takes(matcher, token)
+    assert not matcher.allows_text(repeat.encode())

@@ -30,7 +30,8 @@ gpu-tests:
 	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -m gpu $$(grep -rl --include "test_*.py" mark.gpu tests) $(PYTEST_FLAGS)
 
 gpu-benchmark:
-	HF_HUB_OFFLINE=1 $(PYTHON) -m endpoint bench $(GPU_FLAGS)
+	HF_HUB_OFFLINE=1 $(PYTHON) -m endpoint bench --shape 8b --triton on $(GPU_FLAGS)
+	HF_HUB_OFFLINE=1 $(PYTHON) -m endpoint bench --shape 8b --lora --triton on $(GPU_FLAGS)
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -87,6 +87,8 @@ class Reasoning:
             return replace(task, start=EMPTY_PATH.then(*self._closing, *bridge)), None
         if budget == 0 and style.header:
             return replace(task, start=EMPTY_PATH.then(*header)), None
+        if whole_text and task.distinct and budget is None:
+            return task, None  # Here it is the whole texts that must differ.
         plan = ThoughtPlan(
             style=style,
             stage=stage,

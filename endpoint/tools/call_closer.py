@@ -9,8 +9,10 @@ from endpoint.decoding.closing import Closer
 from endpoint.decoding.protocol import Decoder
 from endpoint.decoding.questions import Pause
 from endpoint.decoding.task import Task
+from endpoint.decoding.tokens import TokenPath
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.tools.arguments import Schemas
 from endpoint.tools.call_forms import pieces_of
 from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Tagged
@@ -18,8 +20,8 @@ from endpoint.tools.notations import Bracketed, Tagged
 # An ending with more bytes than this for each token left is not going to fit.
 _BYTES_PER_TOKEN = 16
 _MOVES_BETWEEN_PAUSES = 24
-# The bytes that begin the shortest values come first, and whitespace and escapes last of all.
-_LIKED = b':,"nN0123456789[{fF@.-/'
+# The bytes that begin the shortest values, or end a format's parts, come first, and whitespace and escapes last of all.
+_LIKED = b':,"@ZnN0123456789[{fF.-/'
 _DISLIKED = b" \t\r\n\\"
 # A byte that was taken this often in a row gives way to others, to get out of a loop in a pattern.
 _PATIENCE = 4
@@ -36,9 +38,11 @@ class Moves:
     required_keys: Mapping[bytes, tuple[bytes, ...]]
     # The markers that are special tokens.
     tokens: Mapping[bytes, int]
+    # The reply may be a JSON answer in place of a call.
+    may_answer: bool
 
 
-def moves_of(style: CallFormat, required: Mapping[str, list[str]], tokens: Mapping[str, int]) -> Moves:
+def moves_of(style: CallFormat, schemas: Schemas, tokens: Mapping[str, int]) -> Moves:
     notation = style.notation
     # JSON's own always count, for the values and the answers that are JSON.
     string_ends = ['"']
@@ -57,7 +61,7 @@ def moves_of(style: CallFormat, required: Mapping[str, list[str]], tokens: Mappi
         closers += pieces_of(style.listing[2])
     required_keys = {
         tool.encode(): tuple((form % key).encode() for key in keys for form in key_forms)
-        for tool, keys in required.items()
+        for tool, keys in schemas.required.items()
     }
     return Moves(
         string_ends=tuple(end.encode() for end in string_ends),
@@ -65,6 +69,7 @@ def moves_of(style: CallFormat, required: Mapping[str, list[str]], tokens: Mappi
         closers=tuple(closer.encode() for closer in closers),
         required_keys=required_keys,
         tokens={marker.encode(): token for marker, token in tokens.items()},
+        may_answer=schemas.answer is not None,
     )
 
 
@@ -75,6 +80,18 @@ class CallCloser(Closer):
         self._bytes = ByteView.of(task.vocabulary)
         # The ending found last, if it began by closing a string: as text, and as tokens.
         self._from_string: tuple[bytes, tuple[int, ...]] | None = None
+
+    def instead_of(
+        self, token: int, matcher: Matcher, path: TokenPath, data: bytes, room: int
+    ) -> Decoder[tuple[int, ...] | None]:
+        """Never chooses what to do for the model, since a client would run a tool that it did not ask for."""
+        ending = yield from super().instead_of(token, matcher, path, data, room)
+        if not ending:
+            return ending
+        if self._moves.may_answer and not data.strip():
+            return None
+        text = b"".join(self._task.vocabulary.pieces[each] for each in ending)
+        return None if self._chooses_tool(matcher.copy(), data, text) else ending
 
     def ending(
         self, matcher: Matcher, data: bytes, piece: bytes, room: int
@@ -103,17 +120,32 @@ class CallCloser(Closer):
         self._from_string = (found, tokens) if string_end and tokens else None
         return tokens if tokens is not None and len(tokens) <= room else None
 
+    def _chooses_tool(self, matcher: Matcher, written: bytes, ending: bytes) -> bool:
+        """Whether `ending` passes a place at which the names of two tools may stand."""
+
+        def may_be_named(tool: bytes) -> bool:
+            rests = (tool[done:] for done in range(len(tool) + 1) if written.endswith(tool[:done]))
+            # A string that may hold the name may also go on after it.
+            return any(matcher.allows_text(rest) and not matcher.allows_text(rest + b"qx") for rest in rests)
+
+        for byte in ending:
+            if not _in_free_text(matcher) and sum(map(may_be_named, self._moves.required_keys)) > 1:
+                return True
+            takes(matcher, self._bytes.token.get(byte, -1))
+            written += bytes([byte])
+        return False
+
     def _next_move(self, matcher: Matcher, written: bytes, taken: Counter[bytes]) -> bytes | None:
         allows = matcher.allows_text
         if end := self._string_end(matcher, written):
             return end
-        # Only a key or a string may go on with either bracket.
-        if allows(b"}") and allows(b"]"):
+        if _in_free_text(matcher):
             move = b" " if allows(b"<") else self._moves.key_end
             if allows(move):
                 return move
         unwritten = (key for key in self._required_keys(written) if not taken[key])
-        if move := next(filter(allows, (*self._moves.closers, *unwritten)), b""):
+        closers = (closer for closer in self._moves.closers if _closes(matcher, closer))
+        if move := next(closers, None) or next(filter(allows, unwritten), None):
             return move
         options = [bytes([byte]) for byte in self._bytes.among(matcher.allowed())]
         return min(options, key=lambda byte: _rank(byte, written), default=None)
@@ -122,11 +154,7 @@ class CallCloser(Closer):
         """What would close the string that is open: the rest of an end that is begun, or a whole one."""
         ends = self._moves.string_ends
         rests = [end[done:] for end in ends for done in range(1, len(end)) if written.endswith(end[:done])]
-        for end in (*rests, *ends):
-            # Where any text may follow it, it has opened a string, or is a part of one.
-            if matcher.allows_text(end) and not matcher.allows_text(end + b"~"):
-                return end
-        return None
+        return next((end for end in (*rests, *ends) if _closes(matcher, end)), None)
 
     def _required_keys(self, written: bytes) -> tuple[bytes, ...]:
         """Those of the tool that was named last."""
@@ -147,6 +175,16 @@ class CallCloser(Closer):
                 return None
             tokens += spelled
         return tuple(tokens) if matcher.complete else None
+
+
+def _closes(matcher: Matcher, text: bytes) -> bool:
+    """Where a tilde may follow `text`, it has opened a string, or is a part of one."""
+    return matcher.allows_text(text) and not matcher.allows_text(text + b"~")
+
+
+def _in_free_text(matcher: Matcher) -> bool:
+    """Only a key or a string that takes any text may go on with either bracket."""
+    return matcher.allows_text(b"}") and matcher.allows_text(b"]")
 
 
 def _rank(byte: bytes, written: bytes) -> tuple[bool, bool, int]:

@@ -249,7 +249,7 @@ class _PythonValues(Writer):
         return super().string(shape) + free
 
     def quoted(self, content: str) -> Item:
-        single = self.terminals.define(rf"""/'/ ({content} & ~({_ANY} /'|\\\// {_ANY})) /'/""")
+        single = self.terminals.define(f"/'/ ({content} & /[^']*/) /'/")
         return self.rule([[super().quoted(content)], [Item(single)]])
 
 

@@ -106,7 +106,7 @@ class ToolUse:
         return ToolPlan(
             constraint=Constraint("lark", source),
             new_translator=new_translator,
-            closer=None if prose else partial(CallCloser, moves_of(style, schemas.required, self._tokens)),
+            closer=None if prose else partial(CallCloser, moves_of(style, schemas, self._tokens)),
             writes_header=style.headers is not None,
             warnings=tuple(schemas.warnings),
         )

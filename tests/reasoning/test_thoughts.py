@@ -90,6 +90,9 @@ def test_max_reasoning_tokens(options):
 def test_free_text_stays_whole_and_is_drawn_as_without_reasoning():
     assert result(OPENS.one(CLOSED + "Hi")) == (THOUGHT, CLOSED + "Hi", None)
     assert result(OPENS.one(CLOSED + "Hi", stop=("</think>",)))[:2] == (THOUGHT, f"{THOUGHT}\n")
+    texts = ["a", "b"]
+    reply = OPENS.reply(texts, distinct=True, n=2, sampling=SAMPLED)
+    assert sorted(sample.finished.generated_text for sample in reply.samples) == texts
 
 
 @pytest.mark.parametrize("options", [{}, {"grammar": SCHEMA}, {"answer_only": True, "stop": ("q",)}])

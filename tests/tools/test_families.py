@@ -68,8 +68,9 @@ def test_a_json_answer_beside_tools(name):
     answer = '{"port": "a", "days": 1}'
     finished = model.one(script(name, family.header + answer), tools=TOOLS, grammar=grammar, **thinking(name))
     assert (finished.generated_text, finished.tool_calls, finished.valid) == (answer, (), True)
-    endless = family.header + answer.replace('"a"', f'"{"a " * 50}"')
-    cut = model.one(endless, tools=TOOLS, grammar=grammar, max_new_tokens=30, enable_thinking=False)
+    options = {"tools": TOOLS, "grammar": grammar, "max_new_tokens": 30, "enable_thinking": False}
+    closed_thought = model.tokenizer.decode(list(model.prepare(**options).task.start))
+    cut = model.one(closed_thought + family.header + answer.replace('"a"', f'"{"a " * 50}"'), **options)
     assert (cut.generated_text[:12], cut.valid) == ('{"port": "a ', True)
 
 
@@ -105,13 +106,27 @@ def test_a_forced_call_is_closed_in_time(name):
     assert finished.generated_tokens <= 130
 
 
+@pytest.mark.parametrize("name", cases(["qwen2_5", "lfm2", "mistral"]))
+def test_closing_never_calls_a_tool_that_the_model_did_not_name(name):
+    """The other tool's call is shorter, and would fit where the model's does not."""
+    tools = [TIDE, tool("t")]
+    made = set()
+    for budget in range(4, 60, 4):
+        finished = model_of(name).one(
+            FAMILIES[name].calls, tools=tools, choice="required", max_new_tokens=budget
+        )
+        made.add(tuple(call.name for call in finished.tool_calls))
+    assert made == {(), ("tide",)}
+
+
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)
 def test_whatever_the_masks_allow_is_a_good_call(name):
     """A model with no opinion wanders through every kind of value, and has to be closed in time."""
     everything = tool(
         "f",
-        ["short", "either", "inner"],
+        ["short", "mail", "either", "inner"],
         short={"type": "string", "minLength": 2, "maxLength": 4},
+        mail={"type": "string", "format": "email"},
         word={"enum": ["a b", "1", 1, None]},
         either={"anyOf": [{"type": "string", "pattern": "^[0-9]x$"}, NUMBER, {"type": "null"}]},
         inner={"properties": {"k": {"const": "v"}}, "required": ["k"], "additionalProperties": False},

@@ -20,7 +20,8 @@ from endpoint.tools.notations import Bracketed, Tagged
 # An ending with more bytes than this for each token left is not going to fit.
 _BYTES_PER_TOKEN = 16
 _MOVES_BETWEEN_PAUSES = 24
-# The bytes that begin the shortest values, or end a format's parts, come first, and whitespace and escapes last of all.
+# The bytes that begin the shortest values, or end a format's parts, come first. Whitespace and
+# escapes come last of all.
 _LIKED = b':,"@ZnN0123456789[{fF.-/'
 _DISLIKED = b" \t\r\n\\"
 # A byte that was taken this often in a row gives way to others, to get out of a loop in a pattern.
@@ -145,8 +146,8 @@ class CallCloser(Closer):
                 return move
         unwritten = (key for key in self._required_keys(written) if not taken[key])
         closers = (closer for closer in self._moves.closers if _closes(matcher, closer))
-        if move := next(closers, None) or next(filter(allows, unwritten), None):
-            return move
+        if word := next(closers, None) or next(filter(allows, unwritten), None):
+            return word
         options = [bytes([byte]) for byte in self._bytes.among(matcher.allowed())]
         return min(options, key=lambda byte: _rank(byte, written), default=None)
 

@@ -5,7 +5,7 @@ These give the JSON Schema compiler another syntax, so every keyword holds just 
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.compile import WriterFactory, shape_rule
@@ -21,6 +21,7 @@ from endpoint.tools.notations import Bracketed, Notation, Tagged
 from endpoint.values import shown
 
 AnyWriter = TypeVar("AnyWriter", bound=Writer)
+AnyNotation = TypeVar("AnyNotation", bound=Notation)
 
 _ANY = "/(?s:.*)/"
 _GAP = r"/[ \n]{1,2}/"
@@ -36,7 +37,7 @@ def writer_for(notation: Notation | None, tokens: Mapping[str, int]) -> WriterFa
         return Writer
     if isinstance(notation, Tagged):
         return partial(TaggedWriter, notation, tokens)
-    return partial(_QuoteMarkWriter, notation, tokens) if notation.quote else partial(_PythonCall, notation)
+    return partial(_QuoteMarkWriter if notation.quote else _PythonCall, notation, tokens)
 
 
 def _beside(writer: Writer, kind: type[AnyWriter]) -> AnyWriter:
@@ -51,13 +52,22 @@ def _python_constants(writer: Writer, values: Sequence[Any]) -> Rule:
     return [[Item(writer.terminals.define(literal(name)))] for name in names]
 
 
-class _BareKeys(Writer):
-    """Keys have no quotes and no escapes."""
+class _BareKeys(Writer, Generic[AnyNotation]):
+    """Keys, and the strings that this writer writes itself, have no escapes."""
 
     reads_as_json = False
 
-    def __init__(self, validator: Validator, budget: Budget, whitespace: int) -> None:
+    def __init__(
+        self,
+        notation: AnyNotation,
+        tokens: Mapping[str, int],
+        validator: Validator,
+        budget: Budget,
+        whitespace: int,
+    ) -> None:
         super().__init__(validator, budget, whitespace)
+        self._notation = notation
+        self._tokens = tokens
         self._json_terminals = self.terminals
         self.more_terminals.append(self.terminals)
         self.terminals = Terminals(budget, prefix="S")
@@ -69,6 +79,14 @@ class _BareKeys(Writer):
         if len(texts) == 1:
             self._names[terminal] = texts[0]
         return terminal
+
+    def constants(self, keys: tuple[Hashable, ...]) -> Rule:
+        values = [self.solver.values[key] for key in keys]
+        return [[self.quoted(self.texts(values))]] if isinstance(values[0], str) else super().constants(keys)
+
+    def string(self, shape: Shape) -> Rule:
+        content = self.content(shape)
+        return [[self.quoted(content)]] if content else []
 
     def _json_writer(self, kind: type[AnyWriter]) -> AnyWriter:
         """For the values, whose strings have JSON's escapes."""
@@ -89,35 +107,26 @@ class _BareKeys(Writer):
     def _assigned(self, key: str, assign: str) -> Item:
         return Item(self.terminals.define(f'{self._key(key, _BARE_KEY, assign)} {literal(assign)} " "?'))
 
-    def _marker(self, marker: str, tokens: Mapping[str, int]) -> Item:
+    def _marker(self, marker: str) -> Item:
         options = [[Item(self.terminals.define(literal(marker)))]]
-        if marker in tokens:
-            options.append([Item(f"<[{tokens[marker]}]>")])
+        if marker in self._tokens:
+            options.append([Item(f"<[{self._tokens[marker]}]>")])
         return self.rule(options)
 
-    def _up_to(self, text: str, marker: str, tokens: Mapping[str, int], then: str = "") -> Item:
+    def _up_to(self, text: str, marker: str, then: str = "") -> Item:
         """`text`, which ends at the first `marker`. The lexer never backs up, so the two are one lexeme."""
         text = self.terminals.define(f"{text} & ~({_ANY} {literal(marker)} {_ANY})")
         options = [[Item(self.terminals.define(f"{text} {literal(marker)} {then}"))]]
-        if marker in tokens:
-            options.append([Item(text), Item(f"<[{tokens[marker]}]>")])
+        if marker in self._tokens:
+            options.append([Item(text), Item(f"<[{self._tokens[marker]}]>")])
         return self.rule(options)
 
 
-class TaggedWriter(_BareKeys):
+class TaggedWriter(_BareKeys[Tagged]):
     """Also tells the reader of a reply which types each argument may have."""
 
-    def __init__(
-        self,
-        notation: Tagged,
-        tokens: Mapping[str, int],
-        validator: Validator,
-        budget: Budget,
-        whitespace: int,
-    ) -> None:
-        super().__init__(validator, budget, whitespace)
-        self._notation = notation
-        self._tokens = tokens
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._gap = Item(self.terminals.define(_GAP), 0, 1)
         self._shapes: list[Shape] = []
         self._only_text: dict[str, bool] = {}
@@ -159,20 +168,12 @@ class TaggedWriter(_BareKeys):
             return self._tagged(self.texts([name]), [self.quoted(self.texts([value]))])
         return self._tagged(self.texts([name]), [*self._values.constant(value), *self._value_end()])
 
-    def constants(self, keys: tuple[Hashable, ...]) -> Rule:
-        values = [self.solver.values[key] for key in keys]
-        return [[self.quoted(self.texts(values))]] if isinstance(values[0], str) else super().constants(keys)
-
-    def string(self, shape: Shape) -> Rule:
-        content = self.content(shape)
-        return [[self.quoted(content)]] if content else []
-
     def quoted(self, content: str) -> Item:
         """The string and the tag that ends it."""
         if padding := self._notation.padding and literal(self._notation.padding):
             # The reader drops one padding, so a string that ends like it needs its own.
             content = self.terminals.define(f"({content} {padding}) | ({content} & ~({_ANY} {padding}))")
-        return self._up_to(content, self._notation.value_close, self._tokens)
+        return self._up_to(content, self._notation.value_close)
 
     def _tagged(self, key: str, value: list[Item]) -> list[Item]:
         notation = self._notation
@@ -180,37 +181,25 @@ class TaggedWriter(_BareKeys):
         # The greedy lexer gives the padding to the key, so that all kinds of value start at the same place.
         padding = f"{literal(notation.padding)}?" if notation.padding else ""
         items = [
-            self._marker(notation.key_open, self._tokens),
-            self._up_to(key, notation.key_close, self._tokens, then=padding),
+            self._marker(notation.key_open),
+            self._up_to(key, notation.key_close, then=padding),
         ]
         if notation.value_open:
-            items += [self._gap, self._marker(notation.value_open, self._tokens)]
+            items += [self._gap, self._marker(notation.value_open)]
         return [*items, *value, self._gap]
 
     def _value_end(self) -> list[Item]:
-        return [self._gap, self._marker(self._notation.value_close, self._tokens)]
+        return [self._gap, self._marker(self._notation.value_close)]
 
     def _term_of(self, shape: Shape, name: str) -> Term:
         matched = {pattern for pattern in shape.patterns() if self.validator.matches(pattern, name)}
         return shape.member(name, matched)
 
 
-class _QuoteMarkWriter(_BareKeys):
+class _QuoteMarkWriter(_BareKeys[Bracketed]):
     """Bare keys at every depth, and strings between two copies of a marker."""
 
     reads_as_json = True
-
-    def __init__(
-        self,
-        notation: Bracketed,
-        tokens: Mapping[str, int],
-        validator: Validator,
-        budget: Budget,
-        whitespace: int,
-    ) -> None:
-        super().__init__(validator, budget, whitespace)
-        self._notation = notation
-        self._tokens = tokens
 
     def member(self, key: str, term: Term) -> list[Item]:
         return [self._assigned(key, self._notation.assign), self.value(term)]
@@ -218,20 +207,12 @@ class _QuoteMarkWriter(_BareKeys):
     def constant_member(self, name: str, value: Any) -> list[Item]:
         return [self._assigned(self.texts([name]), self._notation.assign), *self.constant(value)]
 
-    def constants(self, keys: tuple[Hashable, ...]) -> Rule:
-        values = [self.solver.values[key] for key in keys]
-        return [[self.quoted(self.texts(values))]] if isinstance(values[0], str) else super().constants(keys)
-
     def constant(self, value: Any) -> list[Item]:
         return [self.quoted(self.texts([value]))] if isinstance(value, str) else super().constant(value)
 
-    def string(self, shape: Shape) -> Rule:
-        content = self.content(shape)
-        return [[self.quoted(content)]] if content else []
-
     def quoted(self, content: str) -> Item:
         quote = self._notation.quote
-        return self.rule([[self._marker(quote, self._tokens), self._up_to(content, quote, self._tokens)]])
+        return self.rule([[self._marker(quote), self._up_to(content, quote)]])
 
 
 class _PythonValues(Writer):
@@ -253,12 +234,8 @@ class _PythonValues(Writer):
         return self.rule([[super().quoted(content)], [Item(single)]])
 
 
-class _PythonCall(_BareKeys):
+class _PythonCall(_BareKeys[Bracketed]):
     """Keyword arguments."""
-
-    def __init__(self, notation: Bracketed, validator: Validator, budget: Budget, whitespace: int) -> None:
-        super().__init__(validator, budget, whitespace)
-        self._notation = notation
 
     def root(self, term: Term) -> Item:
         self._values = self._json_writer(_PythonValues)

@@ -55,7 +55,7 @@ class _CallSoFar:
 
 
 @dataclass(frozen=True)
-class _Start:
+class _Opening:
     """Pieces that open a call of `form`. Without one they are markup, which is dropped."""
 
     pieces: Pieces
@@ -79,19 +79,19 @@ class CallParser:
         self._style = style
         self._schemas = schemas
         self._prose = prose
-        self._at_start = [_Start(form.opener + form.head, form) for form in forms]
+        self._at_start = [_Opening(form.opener + form.head, form) for form in forms]
         self._in_text = [start for start in self._at_start if start.form and start.form.marked]
-        self._in_list: list[_Start] = []
+        self._in_list: list[_Opening] = []
         if style.listing:
             between = pieces_of(style.listing[1])
-            self._in_list = [_Start(between + form.head, form) for form in forms]
-            self._in_list.append(_Start(pieces_of(style.listing[2])))
+            self._in_list = [_Opening(between + form.head, form) for form in forms]
+            self._in_list.append(_Opening(pieces_of(style.listing[2])))
         if style.headers:
             answer, remark, remark_end = map(pieces_of, style.headers)
-            self._at_start += [_Start(answer, opens_text=True), _Start(remark, opens_text=True)]
-            self._in_text.append(_Start(remark_end))
+            self._at_start += [_Opening(answer, opens_text=True), _Opening(remark, opens_text=True)]
+            self._in_text.append(_Opening(remark_end))
         if style.end:
-            self._at_start.append(_Start((style.end,)))
+            self._at_start.append(_Opening((style.end,)))
         self._markers = {start.pieces[0] for start in self._in_text}
         self._held = ""
         self._after_text = False
@@ -131,7 +131,7 @@ class CallParser:
             return self._read_tail(self._open)
         return bool(self._held) and self._read_body(self._open)
 
-    def _candidates(self) -> list[_Start]:
+    def _candidates(self) -> list[_Opening]:
         if self._listing:
             return self._in_list
         if not self._after_text:
@@ -159,7 +159,7 @@ class CallParser:
         self._release(_skip_blank(held, 0) + 1)
         return True
 
-    def _begin(self, start: _Start, written: str) -> None:
+    def _begin(self, start: _Opening, written: str) -> None:
         form = start.form
         if form is None:
             self._listing = False

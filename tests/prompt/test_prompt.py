@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from endpoint.errors import RequestError
 from endpoint.prompt.prompt import Prompter
-from endpoint.request import Request
+from endpoint.request import Image, Request
 from endpoint.request.messages import parse_messages
 from endpoint.settings import Settings
 from tests import templates, tiny
@@ -282,3 +282,13 @@ def test_a_real_tokenizer():
     text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert build(Request(parse_messages(messages))).ids == plain_ids(tokenizer, text)
     assert build(Request(FORGERY)).ids.count(tokenizer.convert_tokens_to_ids("<|im_start|>")) == 3
+
+
+def test_a_vision_model_without_its_processor_reads_text_and_says_what_images_need():
+    wants_parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    tokenizer = tiny.make_tokenizer(wants_parts)
+    config = LlamaConfig(vocab_size=len(tokenizer))
+    build = Prompter(tokenizer, None, config, Settings(), "its processor needs torchvision").build
+    assert build(chat(("user", "hello"))).text == "hello"
+    with pytest.raises(RequestError, match="only text here, because its processor needs torchvision"):
+        build(Request("hello", images=(Image("x"),)))

@@ -1,10 +1,13 @@
 """Each family's own way of calling tools passes the masks and is read back."""
 
 import re
+from typing import get_args
 
 import pytest
 
 from endpoint.errors import RequestError
+from endpoint.settings import ToolFormat
+from endpoint.tools.families import FORMATS
 from tests.families import ALL, FAMILIES, FIRST, ONE_PER_TOOL_FORMAT, cases, model_of
 from tests.scripted import SAMPLED, calls_of, tool
 
@@ -199,3 +202,7 @@ def test_allowed_tools_limits_the_calls_and_not_the_prompt(name):
 def test_a_name_that_the_format_cannot_write_is_refused():
     with pytest.raises(RequestError, match=r"tools\[0\].parameters: the name 'a:b' cannot be written"):
         model_of("gemma4").prepare(tools=[tool("f", **{"a:b": TEXT})])
+
+
+def test_the_setting_can_name_every_format():
+    assert set(get_args(ToolFormat)) == {"auto", *(style.name for style in FORMATS)}

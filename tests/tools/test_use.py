@@ -191,6 +191,13 @@ def test_sentencepiece_s_first_space_is_not_part_of_the_answer(choice):
     assert (sample.finished.generated_text, len(sample.finished.tool_calls)) == expected
 
 
+def test_sentencepiece_s_first_space_is_part_of_a_text_that_goes_on():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.backend_tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1)])
+    begun = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "hello"}]
+    assert Scripted(tokenizer).one(" world", messages=begun).generated_text == " world"
+
+
 @pytest.mark.parametrize("style", TAGGED)
 @pytest.mark.parametrize("length", [11, 20, 52, len(CALL) - 12])
 def test_a_cut_off_call_comes_back_as_text(style, length):

@@ -1,6 +1,5 @@
 """These tests run on a GPU where there is one, and under Triton's interpreter where there is none."""
 
-import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
@@ -10,5 +9,3 @@ HALF_TYPES = [
     torch.float16,
     *([torch.bfloat16] if ON_GPU and torch.cuda.get_device_capability()[0] >= 8 else []),
 ]
-# So that `make gpu` chooses them.
-on_either_device = [pytest.mark.gpu] if ON_GPU else []

@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from endpoint.runners.cuda import budget
+from endpoint.runners.cuda import budget, pool_attention, products
 from endpoint.runners.cuda.batch import MOST_ROWS, BatchBuffer, TileSizes
 from endpoint.runners.cuda.kernels.matmul import lookup_assembly
 from endpoint.runners.cuda.pool_attention import NARROW_TILINGS, WIDE_TILINGS, Heads, PoolAttention, Scoring
@@ -18,10 +18,9 @@ from endpoint.runners.cuda.tuning.comparison import fault_of
 from endpoint.runners.cuda.tuning.tilings import attend_both_ways
 from endpoint.runners.cuda.tuning.timing import RandomProduct
 from endpoint.runners.interface import Segment
-from tests.runners.cuda.devices import DEVICE, HALF_TYPES, ON_GPU, on_either_device
+from tests.runners.cuda.devices import DEVICE, HALF_TYPES, ON_GPU
 
-# The mark is mark.gpu where there is a GPU.
-pytestmark = on_either_device
+pytestmark = [pytest.mark.gpu] if ON_GPU else []
 CPU = torch.device("cpu")
 DECODING = (16, [(0, 1), (300, 3), (64, 1)])
 PREFILL = (128, [(0, 37), (150, 70), (9, 1)])
@@ -79,6 +78,22 @@ def test_a_product_gives_each_token_its_own_lora(shape, method, tokens, dtype):
     assert trial.product.shape == shape
     trial.add_loras()
     assert fault_of(method, lambda: trial.both_ways(method, tokens, with_lora=True)) is None
+
+
+def test_the_grids_of_a_gpu_give_the_same_results(monkeypatch):
+    """The interpreter otherwise gets fewer and larger programs."""
+    torch.manual_seed(0)
+    trial = RandomProduct(ProductShape(320, (24,), "nf4", 64, False), torch.float16, DEVICE)
+    trial.add_loras()
+    monkeypatch.setattr(products, "INTERPRETED", False)
+    monkeypatch.setattr(pool_attention, "INTERPRETED", False)
+    assert fault_of("", lambda: trial.both_ways(ProductTiling(32, 64, 2, 2, splits=4), 20, True)) is None
+    attention = PoolAttention(Heads(2, 1, 16), NARROW_TILINGS[2], WIDE_TILINGS[0])
+    decoding = (4, [(300, 2), (3, 1)])
+    assert (
+        fault_of("", lambda: attend_both_ways(attention, torch.float16, DEVICE, decoding, Scoring(0.3)))
+        is None
+    )
 
 
 def test_the_assembly_looks_up_every_nibble():

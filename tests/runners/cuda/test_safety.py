@@ -18,10 +18,9 @@ from endpoint.runners.interface import UnavailableError
 from endpoint.runners.stock import graphs
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy
-from tests.runners.cuda.devices import DEVICE, on_either_device
+from tests.runners.cuda.devices import DEVICE, ON_GPU
 
-# The mark is mark.gpu where there is a GPU.
-pytestmark = on_either_device
+pytestmark = [pytest.mark.gpu] if ON_GPU else []
 SHAPE = tiny.SHAPE | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 PRODUCT = ProductShape(64, (32,), "nf4", 64, False)
 QUESTION = choice.Question(DEVICE, torch.float16, Heads(2, 1, 16), False, False, (PRODUCT,), True, True)

@@ -19,10 +19,9 @@ from endpoint import EndpointHandler
 from endpoint.model import compat
 from endpoint.prompt.images import read_image
 from tests import lora, pictures, tiny
-from tests.runners.cuda.devices import DEVICE, ON_GPU, on_either_device
+from tests.runners.cuda.devices import DEVICE, ON_GPU
 
-# The mark is mark.gpu where there is a GPU.
-pytestmark = on_either_device
+pytestmark = [pytest.mark.gpu] if ON_GPU else []
 needs_4bit = pytest.mark.skipif(
     not ON_GPU and not compat.QUANTIZES_ON_CPU, reason="transformers 4 quantizes only on a GPU"
 )

@@ -13,8 +13,8 @@ from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
 from endpoint.tools.call_forms import built_in_argument
-from endpoint.tools.notation_rules import TaggedWriter
 from endpoint.tools.to_json import ArgumentTypes
+from endpoint.tools.writer_variants import TaggedWriter
 
 # With no keyword but these, `properties` lists every argument that the schema speaks of.
 _PLAIN_KEYWORDS = {

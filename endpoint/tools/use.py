@@ -20,9 +20,9 @@ from endpoint.tools.call_forms import forms_of, markers_of
 from endpoint.tools.call_grammar import CallGrammar, text_grammar
 from endpoint.tools.conversation import Conversation
 from endpoint.tools.families import GENERIC, LLAMA, PYTHON_TAG, choose_format
-from endpoint.tools.notation_rules import writer_for
 from endpoint.tools.parser import CallParser
 from endpoint.tools.translator import Translator
+from endpoint.tools.writer_variants import writer_for
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from endpoint.grammar.spelling import takes
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
-from endpoint.tools.notation_rules import writer_for
 from endpoint.tools.notations import Bracketed
+from endpoint.tools.writer_variants import writer_for
 from tests import tiny
 from tests.masks import END, TOKENIZER, compiled, passes, schema_of, wander
 

@@ -41,10 +41,10 @@ class ParsedGrammar(NamedTuple):
 
 def parse_gbnf(text: str, settings: Settings, budget: Budget) -> ParsedGrammar:
     """The rules come back pruned, and the language of `root` is not empty."""
-    return _Parser(text.removeprefix("\ufeff"), settings, budget).parse()
+    return _GbnfParser(text.removeprefix("\ufeff"), settings, budget).parse()
 
 
-class _Parser:
+class _GbnfParser:
     def __init__(self, text: str, settings: Settings, budget: Budget) -> None:
         self._text = text
         self._settings = settings

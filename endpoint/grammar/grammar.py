@@ -21,7 +21,7 @@ from endpoint.grammar.program import Program
 from endpoint.grammar.repeats.guard import RepeatGuard
 from endpoint.grammar.spelling import takes
 from endpoint.grammar.terminals import regex_to_lark
-from endpoint.grammar.tokens import Mark, TokenTable
+from endpoint.grammar.token_table import Mark, TokenTable
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings

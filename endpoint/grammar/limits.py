@@ -11,7 +11,7 @@ from functools import cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from endpoint.errors import OverloadedError, RequestError
-from endpoint.grammar.tokens import Mark
+from endpoint.grammar.token_table import Mark
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ from endpoint.grammar.program import TOO_COMPLEX, Program, Result, check_engine,
 from endpoint.grammar.repeats.guard import RepeatGuard
 from endpoint.grammar.repeats.place import RAW_QUOTE
 from endpoint.grammar.repeats.preview import OUTSIDE
-from endpoint.grammar.tokens import Mark, TokenTable
+from endpoint.grammar.token_table import Mark, TokenTable
 from endpoint.grammar.vocabulary import Mask
 
 # The guard asks the engine about everything that it has not been fed yet, so a long text goes in parts.

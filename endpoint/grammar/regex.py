@@ -57,7 +57,7 @@ _SET_SYNTAX = re.compile(r"\[:\^?[a-z]+:\]|(?:&&|--)\[")
 
 def parse_regex(source: str, budget: Budget, in_schema: bool = False) -> Group:
     """Where the two dialects differ, a schema's patterns follow JavaScript and other regexes Python."""
-    return _Parser(source, budget, in_schema).parse()
+    return _RegexParser(source, budget, in_schema).parse()
 
 
 def has_assertion(expression: Expression) -> bool:
@@ -70,7 +70,7 @@ def has_assertion(expression: Expression) -> bool:
     )
 
 
-class _Parser:
+class _RegexParser:
     def __init__(self, source: str, budget: Budget, in_schema: bool) -> None:
         self._source = source
         self._budget = budget

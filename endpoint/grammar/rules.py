@@ -86,14 +86,14 @@ def prune(rules: list[Rule]) -> list[Rule]:
     ]
 
 
-class Survey(NamedTuple):
+class RuleGraph(NamedTuple):
     order: list[int]  # The rules in use, each after those it refers to as far as cycles permit.
     depth: int  # The longest chain of references that closes no cycle.
     stack: int  # The longest chain that a depth-first walk has to hold, which may be far shorter.
     recursive: set[int]  # The rules that are part of a cycle or lead to one.
 
 
-def survey(rules: list[Rule], start: int) -> Survey:
+def survey(rules: list[Rule], start: int) -> RuleGraph:
     depths: dict[int, int] = {}
     recursive = set()
     seen, stack = {start}, 1
@@ -111,4 +111,4 @@ def survey(rules: list[Rule], start: int) -> Survey:
         if any(child not in depths or child in recursive for child in used):
             recursive.add(number)
         depths[number] = 1 + max((depths.get(child, 0) for child in used), default=0)
-    return Survey(list(depths), depths[start], stack, recursive)
+    return RuleGraph(list(depths), depths[start], stack, recursive)

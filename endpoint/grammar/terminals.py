@@ -24,15 +24,15 @@ _ESCAPED_IN_JSON: Characters = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
 _MAX_ASSERTIONS = 100
 
 
-class _Language(NamedTuple):
+class _Texts(NamedTuple):
     lark: str
     has_empty: bool
 
 
 # What the rest of the text must be: at the very start, after a word character, and after any other.
 # None is the empty language.
-_Rest = tuple[_Language | None, ...]
-_EMPTY_TEXT = _Language('""', True)
+_Rest = tuple[_Texts | None, ...]
+_EMPTY_TEXT = _Texts('""', True)
 
 
 class Terminals:
@@ -91,7 +91,7 @@ class Terminals:
         """The texts that match as a whole or, with `search`, anywhere. None if there are plainly none."""
         if (source, search) not in self._regexes:
             expression = parsed or parse_regex(source, self._budget, in_schema=search)
-            around = _Language(self.anything, True) if search else _EMPTY_TEXT
+            around = _Texts(self.anything, True) if search else _EMPTY_TEXT
             self._assertions = 0
             rest = self._before(expression, (around,) * 3)
             first = self._followed(around, rest)[0]
@@ -117,7 +117,7 @@ class Terminals:
         if self._assertions > _MAX_ASSERTIONS:
             reason = f"a regex has over {_MAX_ASSERTIONS} lookaheads and word boundaries; use fewer"
             raise RequestError("grammar", reason)
-        anything = _Language(self.anything, True)
+        anything = _Texts(self.anything, True)
         if isinstance(expression, Lookahead):
             seen = self._before(expression.body, (anything,) * 3)
             return tuple(self._both(*pair, expression.wanted) for pair in zip(rest, seen, strict=True))
@@ -127,7 +127,7 @@ class Terminals:
             for one, after_word in zip(rest, (False, True, False), strict=True)
         )
 
-    def _followed(self, plain: _Language | None, rest: _Rest) -> _Rest:
+    def _followed(self, plain: _Texts | None, rest: _Rest) -> _Rest:
         """`plain` followed by the part of `rest` that its last character calls for."""
         if plain is None or len(set(rest)) == 1:
             return (self._join(plain, rest[0]),) * 3
@@ -138,7 +138,7 @@ class Terminals:
                 return (joined,) * 3
             return self._either([rest[0], self._join(self._filled(plain), after_word)]), joined, joined
         filled = self._filled(plain)
-        word_last = self._join(_Language(self.anything, True), self._plain(WORD))
+        word_last = self._join(_Texts(self.anything, True), self._plain(WORD))
         endings = [
             self._join(self._both(filled, word_last, True), after_word),
             self._join(self._both(filled, word_last, False), after_other),
@@ -154,7 +154,7 @@ class Terminals:
                 run.append(part)
         return self._before(Group([run[::-1]]), rest)
 
-    def _plain(self, expression: Expression) -> _Language | None:
+    def _plain(self, expression: Expression) -> _Texts | None:
         self._budget.check()
         if isinstance(expression, Group):
             return self._either([self._join(*map(self._plain, parts)) for parts in expression.alternatives])
@@ -163,9 +163,9 @@ class Terminals:
             if body is None or body == _EMPTY_TEXT or expression.high == 0:
                 return _EMPTY_TEXT if body or not expression.low else None
             counts = quantifier(Item("", expression.low, expression.high))
-            return _Language(self.define(body.lark + counts), body.has_empty or not expression.low)
+            return _Texts(self.define(body.lark + counts), body.has_empty or not expression.low)
         assert isinstance(expression, tuple)
-        return _Language(self._set(expression), False) if expression else None
+        return _Texts(self._set(expression), False) if expression else None
 
     def _set(self, ranges: Characters) -> str:
         if ranges not in self._sets:
@@ -181,31 +181,31 @@ class Terminals:
             )
         return self._sets[ranges]
 
-    def _join(self, *parts: _Language | None) -> _Language | None:
+    def _join(self, *parts: _Texts | None) -> _Texts | None:
         kept = [part for part in parts if part and part != _EMPTY_TEXT]
         if None in parts:
             return None
         if len(kept) < 2:
             return kept[0] if kept else _EMPTY_TEXT
-        return _Language(self.define(" ".join(p.lark for p in kept)), all(p.has_empty for p in kept))
+        return _Texts(self.define(" ".join(p.lark for p in kept)), all(p.has_empty for p in kept))
 
-    def _either(self, options: list[_Language | None]) -> _Language | None:
+    def _either(self, options: list[_Texts | None]) -> _Texts | None:
         kept = list(dict.fromkeys(filter(None, options)))
         if len(kept) < 2:
             return kept[0] if kept else None
-        return _Language(self.define(" | ".join(o.lark for o in kept)), any(o.has_empty for o in kept))
+        return _Texts(self.define(" | ".join(o.lark for o in kept)), any(o.has_empty for o in kept))
 
-    def _both(self, one: _Language | None, other: _Language | None, wanted: bool) -> _Language | None:
+    def _both(self, one: _Texts | None, other: _Texts | None, wanted: bool) -> _Texts | None:
         if one is None or other is None:
             return None if wanted else one
         body = f"{one.lark} & {'' if wanted else '~'}{other.lark}"
-        return _Language(self.define(body), one.has_empty and other.has_empty == wanted)
+        return _Texts(self.define(body), one.has_empty and other.has_empty == wanted)
 
-    def _filled(self, language: _Language) -> _Language | None:
+    def _filled(self, language: _Texts) -> _Texts | None:
         """The language without the empty text."""
         if language == _EMPTY_TEXT:
             return None
-        something = _Language(self.define(f"{self.character}+"), False)
+        something = _Texts(self.define(f"{self.character}+"), False)
         return something if language.lark == self.anything else self._both(language, something, True)
 
 

@@ -42,7 +42,7 @@ class Vocabulary:
         control |= names.keys() & tokenizer.all_special_ids
         self.special = frozenset(control | self.end_tokens)
 
-        decoder = _Decoder(tokenizer)
+        decoder = _Detokenizer(tokenizer)
         ordinary = {token: name for token, name in names.items() if token not in control}
         spell = _speller(decoder, {token: name for token, name in ordinary.items() if token not in added})
         self.pieces = [b""] * size
@@ -79,7 +79,7 @@ def _conversation_text(tokenizer: Any) -> str:
     return text
 
 
-class _Decoder:
+class _Detokenizer:
     """The tokenizer's own decoding: slow, blind to parts of characters, but the authority."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -105,7 +105,7 @@ class _Decoder:
         return {step["type"] for step in pending}
 
 
-def _speller(decoder: _Decoder, names: dict[int, str]) -> Callable[[int, str], bytes]:
+def _speller(decoder: _Detokenizer, names: dict[int, str]) -> Callable[[int, str], bytes]:
     """The first known way of writing tokens that agrees with the tokenizer, else the tokenizer itself."""
 
     def byte_level(token: int, name: str) -> bytes:

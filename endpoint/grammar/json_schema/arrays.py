@@ -21,7 +21,7 @@ from endpoint.grammar.json_schema.unordered import PARAMETER_BITS, Unordered
 from endpoint.grammar.json_schema.variety import count_values, is_endless
 from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.rules import Item, Rule
-from endpoint.grammar.tokens import Mark
+from endpoint.grammar.token_table import Mark
 
 # The rule for an item that meets a term.
 ItemRule = Callable[[Term], Item]

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 
-from endpoint.grammar.tokens import Mark
+from endpoint.grammar.token_table import Mark
 
 _COMMENT = re.compile(r"^// keys (\[.*\])\n", re.MULTILINE)
 _KEY_SO_FAR = re.compile(rb'[{,]\s*"((?:[^"\\]|\\.)*+)\Z')

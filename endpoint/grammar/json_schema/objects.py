@@ -22,7 +22,7 @@ from endpoint.grammar.json_schema.unordered import PARAMETER_BITS, Unordered
 from endpoint.grammar.json_schema.variety import count_strings, is_endless
 from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.rules import Item, Rule
-from endpoint.grammar.tokens import Mark
+from endpoint.grammar.token_table import Mark
 
 
 def object_rule(writer: Writer, shape: Shape) -> Rule:

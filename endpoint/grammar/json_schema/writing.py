@@ -14,7 +14,7 @@ from endpoint.grammar.lark import literal, quantifier
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.rules import Item, Rule
 from endpoint.grammar.terminals import Terminals
-from endpoint.grammar.tokens import Mark
+from endpoint.grammar.token_table import Mark
 
 # Any spelling of one character; half of a surrogate pair is not one.
 _SPELLED_CHARACTER = (

@@ -11,7 +11,7 @@ from endpoint.grammar.pieces import PieceIndex, text_pieces
 from endpoint.grammar.program import check_engine, feed
 from endpoint.grammar.repeats.place import BARE_KEY_END, BLANKS, QUOTES, RAW_QUOTE, Phase, Place
 from endpoint.grammar.repeats.preview import Preview
-from endpoint.grammar.tokens import TokenTable
+from endpoint.grammar.token_table import TokenTable
 
 # A string that may be this long counts as having endless values.
 LONG_STRING = 16
@@ -136,7 +136,7 @@ class RepeatGuard:
             risky = ahead.place.risky_bytes()
             if not risky or self._differs_easily(ahead, risky):
                 return True
-            if ahead.place in searched:
+            if ahead.place in searched or ahead.place.is_padded_zero:
                 continue
             searched.add(ahead.place)
             if len(searched) > _MAX_SEARCHED_PLACES:

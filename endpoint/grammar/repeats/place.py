@@ -7,8 +7,11 @@ A value's *rivals* are the earlier values that it may still turn out to equal.
 Tool calls may have dialects of JSON: Python's quotes and constants, or Gemma's bare keys and raw strings.
 """
 
+import math
+import sys
 from decimal import Decimal
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 BLANKS = frozenset(b" \t\r\n")
@@ -23,6 +26,9 @@ RAW_QUOTE = b'<|"|>'
 
 _ESCAPE_BYTES = frozenset(b"\"'\\/nrtu0123456789abcdefABCDEF")
 _ZERO_WITH_EXPONENT = b"0e0"
+# Decimals that are the same double share the first of these many digits, and the second many settle which.
+_SHARED_DIGITS = 15
+_DECISIVE_DIGITS = 17
 _WORD_ENDS = BLANKS | frozenset(b",]}")
 _FIRST_BYTES: dict[type, bytes] = {bytes: b"\"'<", tuple: b"[", frozenset: b"{", str: b"tfnTFN"}
 _CONSTANTS = {b"true": "true", b"false": "false", b"null": "null"}
@@ -100,6 +106,11 @@ class Place(NamedTuple):
     def skips_blanks(self) -> bool:
         return self.phase not in (Phase.IN_STRING, Phase.IN_WORD)
 
+    @property
+    def is_padded_zero(self) -> bool:
+        """A number whose many zeros lead nowhere that fewer do not, so a search need not follow them."""
+        return self.phase is Phase.IN_WORD and self.text.lstrip(b"-") == b"0." + b"0" * _DECISIVE_DIGITS
+
     def risky_bytes(self) -> frozenset[int]:
         """The next bytes after which a repeat may still be under way. If there are none, none is."""
         if not self.rivals and not self.container.rivals:
@@ -130,9 +141,12 @@ class Place(NamedTuple):
 
 
 def longer_word(word: bytes, byte: int) -> bytes:
-    """Zero has the same value with any exponent, so they are all written alike and searched once."""
+    """Leaves out what cannot change the value, so that a search meets each number in few spellings."""
     if word == _ZERO_WITH_EXPONENT or (byte in b"eE" and word_value(word) == 0):
         return _ZERO_WITH_EXPONENT
+    in_fraction = b"." in word and b"e" not in word.lower() and byte not in b"eE"
+    if in_fraction and len(_significant_digits(word)) >= _DECISIVE_DIGITS:
+        return word
     return word + bytes([byte])
 
 
@@ -151,13 +165,27 @@ def word_rivals(word: bytes, rivals: tuple[Any, ...]) -> tuple[Any, ...]:
     if word[0] not in NUMBER_STARTS:
         meant = {value for spelling, value in _CONSTANTS.items() if spelling.startswith(word)}
         return tuple(rival for rival in rivals if rival in meant)
-    # An exponent can move the point anywhere, so only the significant digits tell numbers apart. A double
-    # has 15 of them, and is the same for many decimals beyond that.
-    digits = word.lower().partition(b"e")[0].replace(b".", b"").lstrip(b"-0").decode()[:15]
-    value = word_value(word)
+    # An exponent can move the point anywhere, so only the significant digits tell numbers apart. It can
+    # also take any number beyond the range of a double, to zero or to infinity.
+    digits = _significant_digits(word)[:_SHARED_DIGITS]
+    extremes = (0, math.inf, -math.inf) if b"e" in word.lower() else ()
     numbers = (rival for rival in rivals if isinstance(rival, int | float))
-    return tuple(number for number in numbers if number == value or _digits(number).startswith(digits))
+    return tuple(
+        number
+        for number in numbers
+        if number in extremes or any(start.startswith(digits) for start in _possible_digits(number))
+    )
 
 
-def _digits(number: float) -> str:
-    return "".join(map(str, Decimal(repr(number)).as_tuple().digits)).ljust(15, "0")
+def _significant_digits(word: bytes) -> str:
+    return word.lower().partition(b"e")[0].replace(b".", b"").lstrip(b"-0").decode()
+
+
+@lru_cache(maxsize=4096)
+def _possible_digits(number: float) -> frozenset[str]:
+    """How the decimals that are read as `number` may start. 0.99999999999999999 is read as 1."""
+    near = [number]
+    if 0 < abs(number) < sys.float_info.max:
+        near += [math.nextafter(number, -math.inf), math.nextafter(number, math.inf)]
+    spellings = ("".join(map(str, Decimal(one).as_tuple().digits)) for one in near)
+    return frozenset(digits[:_SHARED_DIGITS].ljust(_SHARED_DIGITS, "0") for digits in spellings)

@@ -24,7 +24,7 @@ from endpoint.grammar.repeats.place import (
     word_rivals,
     word_value,
 )
-from endpoint.grammar.tokens import Mark, TokenTable
+from endpoint.grammar.token_table import Mark, TokenTable
 
 OUTSIDE = Place()
 
@@ -117,7 +117,8 @@ class Preview:
             self._extend_string(letter)
         elif byte in WORD_BYTES and phase in (Phase.BEFORE_VALUE, Phase.IN_WORD):
             word = longer_word(text, byte)
-            self.place = Place(Phase.IN_WORD, container, rivals and word_rivals(word, rivals), word)
+            rivals = word_rivals(word, container.value_rivals()) if container.in_set else ()
+            self.place = Place(Phase.IN_WORD, container, rivals, word)
         else:
             # The text began like JSON, but the grammar took it for something else.
             self.place = OUTSIDE

@@ -196,6 +196,11 @@ def test_a_way_that_could_only_repeat_is_closed_early():
     assert not allows(short, '["ab", "a\\u0062')
     prices = unique({"type": "number", "multipleOf": 0.25, "minimum": 0, "maximum": 9})
     assert allows(prices, "[1.25, 1.") and not allows(prices, "[1.25, 1.2")
+    shares = unique({"type": "number", "minimum": 0, "maximum": 1})
+    assert allows(shares, "[1, 0." + "9" * 16) and not allows(shares, "[1, 0." + "9" * 17)
+    numbers = unique({"type": "number"})
+    assert allows(numbers, "[0, 9e999, 1e-99") and not allows(numbers, "[0, 9e999, 1e-999")
+    assert not allows(numbers, "[9e999, 1e400")
     people = unique(closed(["name", "ok"], name=STRING, ok=BOOLEAN))
     start = '[{"name": "Ada", "ok": true}, {"name": "Ada", "ok": '
     assert allows(people, start + "f") and not allows(people, start + "t")

@@ -2,7 +2,6 @@ import json
 import random
 import re
 from itertools import product
-from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +10,7 @@ from endpoint.grammar.gbnf import parse_gbnf
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.lark import rules_to_lark
 from endpoint.grammar.limits import Budget
+from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.conftest import SHARED, needs_shared
@@ -196,7 +196,9 @@ def test_masks_equal_an_independent_recognizer():
     words = ["".join(letters) for length in (1, 2, 3) for letters in product("abé", repeat=length)]
     pieces = [*(word.encode() for word in words), b"</s>"]
     end = len(words)
-    vocabulary = SimpleNamespace(size=len(pieces), pieces=pieces, special={end}, end_tokens={end})
+    vocabulary = object.__new__(Vocabulary)
+    vars(vocabulary).update(size=len(pieces), pieces=pieces, special={end}, end_tokens={end})
+    vars(vocabulary).update(nameable=set(), strips_leading_space=False)
     grammars, chance, compared = GrammarCache(vocabulary, Settings()), random.Random(1), 0
     for _ in range(150):
         source, plain = random_grammar(chance)

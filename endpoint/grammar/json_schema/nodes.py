@@ -44,7 +44,7 @@ class Node(dict[str, Any]):
 def pointers(document: Any) -> dict[int, str]:
     """The JSON Pointer of each object and list, by `id`, as a URI fragment with no space in it."""
     found = {id(document): "#"}
-    pending = [document] if isinstance(document, dict) else []
+    pending: list[Any] = [document] if isinstance(document, dict) else []
     for parent in pending:
         for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
             if isinstance(child, dict | list):
@@ -60,7 +60,8 @@ def kind_of(value: object) -> str:
         return "boolean"
     if isinstance(value, int | float):
         return "number"
-    return {dict: "object", list: "array", str: "string"}.get(type(value), "null")
+    kinds: dict[type, str] = {dict: "object", list: "array", str: "string"}
+    return kinds.get(type(value), "null")
 
 
 def has_type(value: object, types: list[str]) -> bool:

@@ -64,7 +64,7 @@ class RepeatGuard:
 
     def dead_ends(self, engine: LLMatcher, place: Place, allowed: bytes) -> list[int]:
         """The tokens to take out of `allowed`, which is the engine's packed mask."""
-        dead = []
+        dead: list[int] = []
         if place.rivals or place.container.rivals:
             dead += self._along_rivals(engine, place)
             odd = (*self.raw_quotes, *self._oddly_spelled)

@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     histories: Tensor
 
 
-class Placement(NamedTuple):
+class UploadedPass(NamedTuple):
     """What the host knows of a pass that it has uploaded."""
 
     logit_rows: int
@@ -86,7 +86,7 @@ class BatchBuffer:
                 history += segment.end
         yield members
 
-    def upload(self, segments: Sequence[Segment], size: int, tables: Mapping[str, int]) -> Placement:
+    def upload(self, segments: Sequence[Segment], size: int, tables: Mapping[str, int]) -> UploadedPass:
         """Fills `batches[size]` without waiting on the device. `tables` has the address of each LoRA's."""
         starts = self._starts[size]
         length = starts[-1] + sum(segment.end for segment in segments)
@@ -94,15 +94,15 @@ class BatchBuffer:
         staged = torch.empty(length, dtype=torch.int64, pin_memory=self._buffer.is_cuda)
         host = staged.numpy()
         host[: starts[-1]] = 0
-        sections, placement = self._describe(segments, size, tables, host[starts[-1] :])
+        sections, uploaded = self._describe(segments, size, tables, host[starts[-1] :])
         for start, end, numbers in zip(starts, starts[1:], sections, strict=False):
             host[start:end][: len(numbers)] = numbers
         self._buffer[:length].copy_(staged, non_blocking=True)
-        return placement
+        return uploaded
 
     def _describe(
         self, segments: Sequence[Segment], size: int, tables: Mapping[str, int], histories: np.ndarray
-    ) -> tuple[list[list[int]], Placement]:
+    ) -> tuple[list[list[int]], UploadedPass]:
         """Fills `histories`, and gives the other sections of a `Batch`."""
         ids: list[int] = []
         positions: list[int] = []
@@ -150,7 +150,7 @@ class BatchBuffer:
             if adapter in tables:
                 adapters[0] += 1
                 adapters += (tables[adapter], span.start, span.stop)
-        return [ids, positions, slots, wanted, adapters, narrow, wide], Placement(len(wanted), spans)
+        return [ids, positions, slots, wanted, adapters, narrow, wide], UploadedPass(len(wanted), spans)
 
     def _pieces(self, segment: Segment) -> Iterator[Segment]:
         while segment.count > self._largest or segment.logit_rows > MOST_ROWS:

@@ -20,9 +20,9 @@ def cuda_runner(loaded: LoadedModel, settings: Settings, context: int, image_pro
     _require_device(loaded)
     for modest in (False, True):
         try:
-            from endpoint.runners.cuda.assembly import assemble
+            from endpoint.runners.cuda.startup import start_runner
 
-            return assemble(loaded, settings, context, image_prompt, modest)
+            return start_runner(loaded, settings, context, image_prompt, modest)
         except Exception as error:
             was_memory = isinstance(error, torch.OutOfMemoryError)
             known = isinstance(error, UnavailableError)

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from endpoint.runners.cuda.batch import Batch, Placement
+from endpoint.runners.cuda.batch import Batch, UploadedPass
 from endpoint.runners.cuda.pool_attention import Heads, PoolAttention, Scoring
 from endpoint.runners.cuda.products import Product
 
@@ -30,11 +30,11 @@ class FlatForward(Protocol):
     def prepare(self, attention: PoolAttention, largest: int, context: int) -> None:
         """Allocates what passes of up to `largest` tokens share."""
 
-    def embed(self, batch: Batch, placement: Placement) -> None:
+    def embed(self, batch: Batch, uploaded: UploadedPass) -> None:
         """Runs before `body`."""
 
     def body(self, batch: Batch, stores: Stores, adapters: Tensor | None) -> None:
         """What a CUDA graph records. It leaves its result in a buffer from `prepare`."""
 
-    def logits(self, batch: Batch, placement: Placement) -> Tensor:
+    def logits(self, batch: Batch, uploaded: UploadedPass) -> Tensor:
         """Runs after `body`, and gives a new float32 tensor."""

@@ -9,7 +9,7 @@ from endpoint.model.adapters import BASE
 from endpoint.model.adapters.routing import Wrapper
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners import llama
-from endpoint.runners.cuda.batch import Batch, Placement
+from endpoint.runners.cuda.batch import Batch, UploadedPass
 from endpoint.runners.cuda.forward import Stores
 from endpoint.runners.cuda.layer_ops import add_norm, gated_silu, rotate_and_store
 from endpoint.runners.cuda.lora_tables import site_name
@@ -91,13 +91,13 @@ class FusedForward:
         half = self.heads.size // 2
         self._angles = (cos[0, :, :half].contiguous(), sin[0, :, :half].contiguous())
 
-    def embed(self, batch: Batch, placement: Placement) -> None:
+    def embed(self, batch: Batch, uploaded: UploadedPass) -> None:
         embedding = self._loaded.model.model.embed_tokens
         if type(embedding) is torch.nn.Embedding:
             self._residual[: len(batch.ids)] = embedding(batch.ids)
             return
         self._residual[: len(batch.ids)].zero_()
-        for adapter, span in placement.spans.items():
+        for adapter, span in uploaded.spans.items():
             with self._loaded.adapters.applied([adapter]):
                 self._residual[span] = embedding(batch.ids[None, span])[0]
 
@@ -117,9 +117,9 @@ class FusedForward:
             parts = block.down.parts(gated, adapters)
         add_norm(residual, parts, self._last_norm, normed)
 
-    def logits(self, batch: Batch, placement: Placement) -> Tensor:
+    def logits(self, batch: Batch, uploaded: UploadedPass) -> Tensor:
         head = self._loaded.model.lm_head
-        wanted = batch.wanted[: placement.logit_rows]
+        wanted = batch.wanted[: uploaded.logit_rows]
         hidden = self._normed.index_select(0, wanted)
         if type(head) is torch.nn.Linear:
             return head(hidden).float()
@@ -127,7 +127,7 @@ class FusedForward:
         if not len(wanted):
             return logits
         # More rows cost little beside reading the layer, so each adapter computes all and keeps its own.
-        for adapter, span in placement.spans.items():
+        for adapter, span in uploaded.spans.items():
             own = (wanted >= span.start) & (wanted < span.stop)
             with self._loaded.adapters.applied([adapter]):
                 logits = torch.where(own[:, None], head(hidden[None])[0], logits)

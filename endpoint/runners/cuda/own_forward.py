@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.routing import RoutedLora, Wrapper
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.cuda.batch import MOST_ROWS, Batch, Placement
+from endpoint.runners.cuda.batch import MOST_ROWS, Batch, UploadedPass
 from endpoint.runners.cuda.forward import Stores
 from endpoint.runners.cuda.lora_tables import LoraTables, site_name
 from endpoint.runners.cuda.pool_attention import Heads, PoolAttention, Scoring
@@ -112,7 +112,7 @@ class OwnForward:
         # The graphs read these by address, even after the model has put others in their place.
         self._kept = [tensor.data for tensor in (*self._model.parameters(), *self._model.buffers())]
 
-    def embed(self, batch: Batch, placement: Placement) -> None:
+    def embed(self, batch: Batch, uploaded: UploadedPass) -> None:
         """The model does that itself."""
 
     def body(self, batch: Batch, stores: Stores, adapters: Tensor | None) -> None:
@@ -132,8 +132,8 @@ class OwnForward:
                 stack.enter_context(replaced(parent._modules, attribute, layer))
             self._logits[: len(batch.wanted)] = self._call(batch.ids, batch.positions, attend)
 
-    def logits(self, batch: Batch, placement: Placement) -> Tensor:
-        return self._logits[: placement.logit_rows].to(torch.float32, copy=True)
+    def logits(self, batch: Batch, uploaded: UploadedPass) -> Tensor:
+        return self._logits[: uploaded.logit_rows].to(torch.float32, copy=True)
 
     def _call(self, ids: Tensor, positions: Tensor, attend: Callable[..., Any]) -> Tensor:
         # The registry is shared by every model in the process.

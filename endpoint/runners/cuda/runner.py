@@ -135,10 +135,10 @@ class CudaRunner:
         batch = self._buffer.batches[kind.size]
         self._passes += 1
         with self._on_device():
-            placement = self._buffer.upload(segments, kind.size, self._tables.addresses)
-            self._forward.embed(batch, placement)
+            uploaded = self._buffer.upload(segments, kind.size, self._tables.addresses)
+            self._forward.embed(batch, uploaded)
             self._bodies[kind]()
-            return self._forward.logits(batch, placement)
+            return self._forward.logits(batch, uploaded)
 
     def adapters_changed(self) -> None:
         forward = self._forward

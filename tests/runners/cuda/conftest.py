@@ -18,7 +18,7 @@ def _interpreter():
 @pytest.fixture(scope="module")
 def captures():
     """Passes are then recorded and replayed as on a GPU. Counts the recordings."""
-    from endpoint.runners.cuda import assembly
+    from endpoint.runners.cuda import startup
     from endpoint.runners.stock import graphs
     from tests.runners.cuda import interpreter
 
@@ -32,7 +32,7 @@ def captures():
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
             interpreter.tape_launches(patch)
-            patch.setattr(assembly, "captures", lambda device: True)
+            patch.setattr(startup, "captures", lambda device: True)
             patch.setattr(graphs, "Recorder", TapeRecorder)
             patch.setattr(graphs, "waits_on_device", lambda run: Tape(run).waits())
         patch.setattr(graphs.Recorder, "record", counted)

@@ -139,11 +139,11 @@ def test_any_batch_is_cut_into_passes_whose_tiles_cover_each_token_once(tiles):
         wanted_positions = []
         for members in buffer.passes(segments):
             size = next(size for size in sizes if size >= sum(segment.count for segment in members))
-            placement = buffer.upload(members, size, {"a": 1234})
+            uploaded = buffer.upload(members, size, {"a": 1234})
             batch = buffer.batches[size]
-            assert placement.logit_rows <= MOST_ROWS
+            assert uploaded.logit_rows <= MOST_ROWS
             assert all(section.data_ptr() % 16 == 0 for section in batch)
-            wanted_positions += batch.positions[batch.wanted[: placement.logit_rows]].tolist()
+            wanted_positions += batch.positions[batch.wanted[: uploaded.logit_rows]].tolist()
             covered = []
             histories = batch.histories[: sum(segment.end for segment in members)].numpy()
             written = batch.slots.tolist()

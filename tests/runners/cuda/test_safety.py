@@ -23,8 +23,10 @@ from tests.runners.cuda.devices import DEVICE, ON_GPU
 pytestmark = [pytest.mark.gpu] if ON_GPU else []
 SHAPE = tiny.SHAPE | {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 PRODUCT = ProductShape(64, (32,), "nf4", 64, False)
-QUESTION = choice.Question(DEVICE, torch.float16, Heads(2, 1, 16), False, False, (PRODUCT,), True, True)
-ANSWER = choice.Answer(NARROW_TILINGS[1], WIDE_TILINGS[2], [{1: "module", 16: ProductTiling(64, 64, 4, 2)}])
+NEEDS = choice.KernelNeeds(DEVICE, torch.float16, Heads(2, 1, 16), False, False, (PRODUCT,), True, True)
+SETTINGS = choice.KernelSettings(
+    NARROW_TILINGS[1], WIDE_TILINGS[2], [{1: "module", 16: ProductTiling(64, 64, 4, 2)}]
+)
 
 
 def no_triton(monkeypatch):
@@ -119,10 +121,8 @@ def test_running_out_of_memory_is_tried_again_with_half_the_pool(windowed, captu
 
 
 def test_the_child_process_answers():
-    question = QUESTION._replace(
-        shapes=(PRODUCT._replace(storage="other", scale_block=0),), heads=Heads(1, 1, 16)
-    )
-    answer = choice.ask_child(question)
+    needs = NEEDS._replace(shapes=(PRODUCT._replace(storage="other", scale_block=0),), heads=Heads(1, 1, 16))
+    answer = choice.ask_child(needs)
     assert (answer.narrow, answer.methods) == (NARROW_TILINGS[0], [{}])
 
 
@@ -138,28 +138,28 @@ def test_a_child_that_aborts_or_hangs_costs_only_the_fast_path(as_on_a_gpu, monk
         choice, "_CHILD", ("-c", "import os, sys; print('LLVM ERROR', file=sys.stderr); os.abort()")
     )
     with pytest.raises(UnavailableError, match="status -6: LLVM ERROR"):
-        choice.choose(QUESTION)
+        choice.choose(NEEDS)
     monkeypatch.setattr(choice, "_CHILD", ("-c", "import time; time.sleep(60)"))
     monkeypatch.setattr(choice, "_PATIENCE_SECONDS", 0.2)
     with pytest.raises(UnavailableError, match="took over"):
-        choice.choose(QUESTION)
+        choice.choose(NEEDS)
 
 
 def test_an_answer_is_cached_unless_it_was_a_second_try(as_on_a_gpu, monkeypatch, tmp_path):
     asked = []
 
-    def child(question):
-        asked.append(question.libraries_only)
+    def child(needs):
+        asked.append(needs.libraries_only)
         if len(asked) == 1:
             raise UnavailableError("it aborted")
-        return ANSWER
+        return SETTINGS
 
     monkeypatch.setattr(choice, "ask_child", child)
-    assert [choice.choose(QUESTION) for _ in range(3)] == [ANSWER] * 3
+    assert [choice.choose(NEEDS) for _ in range(3)] == [SETTINGS] * 3
     assert asked == [False, True, False]
     (file,) = tmp_path.rglob("*.json")
     file.write_text(file.read_text()[:20])
-    assert choice.choose(QUESTION) == choice.choose(QUESTION._replace(dtype=torch.bfloat16)) == ANSWER
+    assert choice.choose(NEEDS) == choice.choose(NEEDS._replace(dtype=torch.bfloat16)) == SETTINGS
     assert len(asked) == 5
 
 
@@ -175,7 +175,7 @@ def test_the_fastest_method_that_is_right_is_chosen(monkeypatch):
             x, _, method = run.args
             return {wrong: 1, slow: 3, "cublas": 4 if len(x) == 1 else 2, "module": 5}[method]
 
-    assert timing.choose_methods(QUESTION, PRODUCT, Scripted()) == {1: slow, 16: "cublas"}
+    assert timing.choose_methods(NEEDS, PRODUCT, Scripted()) == {1: slow, 16: "cublas"}
 
 
 def test_a_tiling_that_does_not_fit_the_card_is_passed_over(monkeypatch):
@@ -189,4 +189,4 @@ def test_a_tiling_that_does_not_fit_the_card_is_passed_over(monkeypatch):
     monkeypatch.setattr(PoolAttention, "__call__", on_a_small_card)
     monkeypatch.setattr(tilings, "_NARROW_TRIALS", [(16, [(40, 2)])])
     monkeypatch.setattr(tilings, "_WIDE_TRIALS", [(80, [(3, 40)])])
-    assert tilings.choose_tilings(QUESTION) == (NARROW_TILINGS[1], WIDE_TILINGS[1])
+    assert tilings.choose_tilings(NEEDS) == (NARROW_TILINGS[1], WIDE_TILINGS[1])

@@ -8,28 +8,28 @@ from pathlib import Path
 
 import torch
 
-from endpoint.runners.cuda.tuning.choice import Answer, Question
+from endpoint.runners.cuda.tuning.choice import KernelNeeds, KernelSettings
 from endpoint.runners.cuda.tuning.comparison import summary
 from endpoint.runners.cuda.tuning.tilings import choose_tilings
 from endpoint.runners.cuda.tuning.timing import Stopwatch, choose_methods
 
 
-def answer(question: Question) -> Answer:
+def answer(needs: KernelNeeds) -> KernelSettings:
     torch.manual_seed(0)
-    narrow, wide = choose_tilings(question)
-    stopwatch = Stopwatch(question.device)
-    return Answer(narrow, wide, [choose_methods(question, shape, stopwatch) for shape in question.shapes])
+    narrow, wide = choose_tilings(needs)
+    stopwatch = Stopwatch(needs.device)
+    return KernelSettings(narrow, wide, [choose_methods(needs, shape, stopwatch) for shape in needs.shapes])
 
 
 def main(asked: str, answered: str) -> None:
-    question: Question = pickle.loads(Path(asked).read_bytes())
-    if question.device.type == "cuda":
-        torch.cuda.set_device(question.device)
+    needs: KernelNeeds = pickle.loads(Path(asked).read_bytes())
+    if needs.device.type == "cuda":
+        torch.cuda.set_device(needs.device)
     # torch may collect garbage before each capture, and there are hundreds.
     gc.freeze()
     try:
         with torch.inference_mode():
-            Path(answered).write_text(json.dumps(answer(question)))
+            Path(answered).write_text(json.dumps(answer(needs)))
     except Exception as error:
         sys.exit(summary(error))
 

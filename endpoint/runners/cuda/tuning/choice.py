@@ -37,7 +37,7 @@ _CHILD = ("-m", "endpoint.runners.cuda.tuning.child")
 _PATIENCE_SECONDS = 240
 
 
-class Question(NamedTuple):
+class KernelNeeds(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     heads: Heads
@@ -60,45 +60,45 @@ class Question(NamedTuple):
         return torch.cuda.get_device_capability(self.device) >= (8, 0)
 
 
-class Answer(NamedTuple):
+class KernelSettings(NamedTuple):
     narrow: AttentionTiling
     wide: AttentionTiling
-    # For each of the question's shapes, by token class.
+    # For each of the shapes that are needed, by token class.
     methods: list[dict[int, Method]]
 
     @classmethod
-    def from_json(cls, text: str) -> "Answer":
+    def from_json(cls, text: str) -> "KernelSettings":
         narrow, wide, tables = json.loads(text)
         methods = [{int(tokens): _method(each) for tokens, each in table.items()} for table in tables]
         return cls(AttentionTiling(*narrow), AttentionTiling(*wide), methods)
 
 
-def choose(question: Question) -> Answer:
+def choose(needs: KernelNeeds) -> KernelSettings:
     if INTERPRETED:
-        return _untimed(question)
-    file = _cache_file(question)
+        return _untimed(needs)
+    file = _cache_file(needs)
     # There may be no answer yet, or a damaged one.
     with suppress(OSError, ValueError, TypeError, AttributeError):
-        return Answer.from_json(file.read_text())
+        return KernelSettings.from_json(file.read_text())
     log.info("Compiling and timing the Triton kernels for this GPU and model; later starts skip this")
     torch.cuda.empty_cache()
     try:
-        answer = ask_child(question)
+        answer = ask_child(needs)
     except UnavailableError as error:
         log.warning("Trying again with cuBLAS and bitsandbytes for every product, as %s", error)
         # Not cached, as the cause may pass.
-        return ask_child(question._replace(libraries_only=True))
+        return ask_child(needs._replace(libraries_only=True))
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         file.write_text(json.dumps(answer))
     return answer
 
 
-def ask_child(question: Question) -> Answer:
+def ask_child(needs: KernelNeeds) -> KernelSettings:
     with tempfile.TemporaryDirectory() as folder:
-        asked = Path(folder, "question")
+        asked = Path(folder, "needs")
         answered = Path(folder, "answer")
-        asked.write_bytes(pickle.dumps(question))
+        asked.write_bytes(pickle.dumps(needs))
         # A host may have put this package on the path by hand.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         command = [sys.executable, *_CHILD, str(asked), str(answered)]
@@ -120,18 +120,18 @@ def ask_child(question: Question) -> Answer:
                 f"the trial of its kernels ended with status {done.returncode}: {last_line}"
             )
         log.debug("The trial of the Triton kernels wrote:\n%s", output)
-        return Answer.from_json(answered.read_text())
+        return KernelSettings.from_json(answered.read_text())
 
 
 def _method(stored: Any) -> Method:
     return stored if stored in ("cublas", "module") else ProductTiling(*stored)
 
 
-def _untimed(question: Question) -> Answer:
+def _untimed(needs: KernelNeeds) -> KernelSettings:
     """The fused kernel for few tokens and the library's product for many, so that both are exercised."""
     few: dict[int, Method] = {16: ProductTiling(256, 64, 4, 1, splits=2)}
-    methods = [{} if shape.storage == "other" else few for shape in question.shapes]
-    return Answer(NARROW_TILINGS[0], WIDE_TILINGS[0], methods)
+    methods = [{} if shape.storage == "other" else few for shape in needs.shapes]
+    return KernelSettings(NARROW_TILINGS[0], WIDE_TILINGS[0], methods)
 
 
 def _card(device: torch.device) -> str:
@@ -139,9 +139,9 @@ def _card(device: torch.device) -> str:
     return f"{properties.name} with {properties.multi_processor_count} processors"
 
 
-def _cache_file(question: Question) -> Path:
+def _cache_file(needs: KernelNeeds) -> Path:
     versions = (torch.__version__, triton.__version__, metadata.version("bitsandbytes"))
-    facts = (question._replace(device=torch.device("cuda")), _card(question.device), versions)
+    facts = (needs._replace(device=torch.device("cuda")), _card(needs.device), versions)
     digest = hashlib.sha256(repr(facts).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())

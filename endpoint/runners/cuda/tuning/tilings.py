@@ -15,7 +15,7 @@ from endpoint.runners.cuda.pool_attention import (
     PoolAttention,
     Scoring,
 )
-from endpoint.runners.cuda.tuning.choice import Question
+from endpoint.runners.cuda.tuning.choice import KernelNeeds
 from endpoint.runners.cuda.tuning.comparison import fault_of
 from endpoint.runners.interface import Segment, UnavailableError
 from endpoint.runners.slots import RESERVED_SLOTS
@@ -27,36 +27,34 @@ _NARROW_TRIALS: list[Trial] = [(16, [(0, 1), (1100, 3), (64, 1)]), (48, [(300, 1
 _WIDE_TRIALS: list[Trial] = [(256, [(0, 37), (150, 170), (9, 1), (300, 2)])]
 
 
-def choose_tilings(question: Question) -> tuple[AttentionTiling, AttentionTiling]:
-    heads = question.heads
+def choose_tilings(needs: KernelNeeds) -> tuple[AttentionTiling, AttentionTiling]:
+    heads = needs.heads
     # Without tensor cores, a large tile takes minutes to compile and spills its registers.
-    first = 0 if question.has_tensor_cores else -1
+    first = 0 if needs.has_tensor_cores else -1
     narrow = _first_sound(
-        question,
+        needs,
         NARROW_TILINGS[first:],
         lambda each: PoolAttention(heads, each, WIDE_TILINGS[-1]),
         _NARROW_TRIALS,
     )
     wide = _first_sound(
-        question, WIDE_TILINGS[first:], lambda each: PoolAttention(heads, narrow, each), _WIDE_TRIALS
+        needs, WIDE_TILINGS[first:], lambda each: PoolAttention(heads, narrow, each), _WIDE_TRIALS
     )
     return narrow, wide
 
 
 def _first_sound(
-    question: Question,
+    needs: KernelNeeds,
     tilings: Sequence[AttentionTiling],
     attention_with: Callable[[AttentionTiling], PoolAttention],
     trials: list[Trial],
 ) -> AttentionTiling:
-    heads = question.heads
-    sinks = (
-        torch.randn(heads.queries, device=question.device).to(question.dtype) if question.has_sinks else None
-    )
-    cap = 2.0 if question.capped else None
+    heads = needs.heads
+    sinks = torch.randn(heads.queries, device=needs.device).to(needs.dtype) if needs.has_sinks else None
+    cap = 2.0 if needs.capped else None
     scorings = [Scoring(heads.size**-0.5, window, cap, sinks) for window in (None, 100)]
     for tiling in tilings:
-        compare = partial(attend_both_ways, attention_with(tiling), question.dtype, question.device)
+        compare = partial(attend_both_ways, attention_with(tiling), needs.dtype, needs.device)
         runs = [partial(compare, trial, scoring) for trial in trials for scoring in scorings]
         fault = next(filter(None, (fault_of(tiling, run) for run in runs)), None)
         if fault is None:

@@ -1,5 +1,6 @@
 """Timing each way to make a product, on random weights, and keeping the fastest that is right."""
 
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -19,10 +20,10 @@ from endpoint.runners.cuda.products import (
     lora_table,
     token_block,
 )
-from endpoint.runners.cuda.tuning.choice import Question
+from endpoint.runners.cuda.tuning.choice import KernelNeeds
 from endpoint.runners.cuda.tuning.comparison import fault_of
 from endpoint.runners.interface import UnavailableError
-from endpoint.runners.stock.graphs import Recorder
+from endpoint.runners.stock.graphs import Recorder, waits_on_device
 
 PLAIN_TILINGS = (ProductTiling(64, 128, 4, 4), ProductTiling(32, 128, 4, 3))
 FOUR_BIT_TILINGS = (
@@ -43,6 +44,9 @@ class Stopwatch:
         self._replays: list[Callable[[], None]] = []
 
     def seconds(self, run: Callable[[], None]) -> float:
+        if self._recorder and waits_on_device(run):
+            # It could not be recorded, which would cost every other kernel of the pass its graph.
+            return math.inf
         replay = self._recorder.record(run) if self._recorder else run
         self._replays.append(replay)
         times = []
@@ -112,9 +116,9 @@ class RandomProduct:
         return torch.randn((rows, columns), device=self._device) * columns**-0.5
 
 
-def choose_methods(question: Question, shape: ProductShape, stopwatch: Stopwatch) -> dict[int, Method]:
+def choose_methods(needs: KernelNeeds, shape: ProductShape, stopwatch: Stopwatch) -> dict[int, Method]:
     """By token class. Raises `UnavailableError` if even the libraries' product is wrong with our LoRA."""
-    trial = RandomProduct(shape, question.dtype, question.device)
+    trial = RandomProduct(shape, needs.dtype, needs.device)
     trial.add_loras()
     for tokens in (3, TOKEN_CLASSES[-1] + 16):
         if fault := fault_of("cublas", partial(trial.both_ways, "cublas", tokens, True)):
@@ -123,44 +127,44 @@ def choose_methods(question: Question, shape: ProductShape, stopwatch: Stopwatch
         return {}
 
     copies = 1
-    if question.device.type == "cuda":
-        bytes_per_weight = question.dtype.itemsize if shape.storage == "plain" else 0.5
+    if needs.device.type == "cuda":
+        bytes_per_weight = needs.dtype.itemsize if shape.storage == "plain" else 0.5
         copies = min(32, cdiv(_PAST_THE_CACHE, int(shape.inputs * sum(shape.outputs) * bytes_per_weight)))
-    products = [RandomProduct(shape, question.dtype, question.device).product for _ in range(max(2, copies))]
+    products = [RandomProduct(shape, needs.dtype, needs.device).product for _ in range(max(2, copies))]
 
     def run_all(x: Tensor, adapters: Tensor | None, method: Method) -> None:
         for product in products:
             product.methods = dict.fromkeys(TOKEN_CLASSES, method)
-            (product.parts if question.fused else product.whole)(x, adapters)
+            (product.parts if needs.fused else product.whole)(x, adapters)
 
     chosen: dict[int, Method] = {}
     for tokens in TOKEN_CLASSES:
         x = trial.inputs(tokens)
-        adapters = trial.adapters([range(tokens)]) if question.with_lora else None
+        adapters = trial.adapters([range(tokens)]) if needs.with_lora else None
         seconds = {
             method: stopwatch.seconds(partial(run_all, x, adapters, method)) / len(products)
-            for method in _candidates(question, trial.product, tokens)
-            if not fault_of(method, partial(trial.both_ways, method, tokens, question.with_lora))
+            for method in _candidates(needs, trial.product, tokens)
+            if not fault_of(method, partial(trial.both_ways, method, tokens, needs.with_lora))
         }
         # Adapters come and go, so the choice must be right with a LoRA and without.
         for method in sorted(seconds, key=seconds.__getitem__):
-            if not fault_of(method, partial(trial.both_ways, method, tokens, not question.with_lora)):
+            if not fault_of(method, partial(trial.both_ways, method, tokens, not needs.with_lora)):
                 chosen[tokens] = method
                 print(f"{shape}, {tokens} tokens: {method}, {1e6 * seconds[method]:.1f} µs", file=sys.stderr)
                 break
     return chosen
 
 
-def _candidates(question: Question, product: Product, tokens: int) -> list[Method]:
+def _candidates(needs: KernelNeeds, product: Product, tokens: int) -> list[Method]:
     shape = product.shape
     methods: list[Method] = ["cublas"]
     if shape.scale_block and not shape.computes_in_other_dtype:
         methods.append("module")
-    if question.libraries_only or not question.has_tensor_cores:
+    if needs.libraries_only or not needs.has_tensor_cores:
         return methods
     processors = 1
-    if question.device.type == "cuda":
-        processors = torch.cuda.get_device_properties(question.device).multi_processor_count
+    if needs.device.type == "cuda":
+        processors = torch.cuda.get_device_properties(needs.device).multi_processor_count
     for tiling in FOUR_BIT_TILINGS if shape.scale_block else PLAIN_TILINGS:
         programs = product.column_blocks(tiling.columns) * cdiv(tokens, token_block(tokens))
         # Splitting the inputs gives every processor work, at the price of partial sums to write and read.

@@ -1,4 +1,4 @@
-"""Putting the runner together: choose the kernels, size the pool, capture the graphs and check them."""
+"""Starting the runner: choose the kernels, size the pool, capture the graphs and check them."""
 
 import logging
 
@@ -15,7 +15,7 @@ from endpoint.runners.cuda.fused import FusedForward
 from endpoint.runners.cuda.own_forward import OwnForward
 from endpoint.runners.cuda.pool_attention import INTERPRETED, PoolAttention
 from endpoint.runners.cuda.runner import CudaRunner
-from endpoint.runners.cuda.tuning.choice import Question, choose
+from endpoint.runners.cuda.tuning.choice import KernelNeeds, choose
 from endpoint.runners.interface import UnavailableError
 from endpoint.runners.memory import free_bytes
 from endpoint.runners.stock.runner import StockRunner
@@ -33,7 +33,7 @@ _INTERPRETED_SLOTS = 2**15
 _LEAST_SLOTS = 16
 
 
-def assemble(
+def start_runner(
     loaded: LoadedModel, settings: Settings, context: int, image_prompt: Prompt | None, modest: bool
 ) -> CudaRunner:
     """`modest` is for a second try after the memory ran out: half the pool, and no long text in the check."""
@@ -98,7 +98,7 @@ def _forward_for(loaded: LoadedModel) -> FlatForward:
 def _tuned(loaded: LoadedModel, forward: FlatForward) -> PoolAttention:
     """Sets each product's methods."""
     scorings = forward.scorings.values()
-    question = Question(
+    needs = KernelNeeds(
         device=loaded.device,
         dtype=loaded.dtype,
         heads=forward.heads,
@@ -108,9 +108,9 @@ def _tuned(loaded: LoadedModel, forward: FlatForward) -> PoolAttention:
         with_lora=len(loaded.adapters.keys) > 1,
         fused=isinstance(forward, FusedForward),
     )
-    answer = choose(question)
+    answer = choose(needs)
     for product in forward.products:
-        product.methods = answer.methods[question.shapes.index(product.shape)]
+        product.methods = answer.methods[needs.shapes.index(product.shape)]
     return PoolAttention(forward.heads, answer.narrow, answer.wide)
 
 

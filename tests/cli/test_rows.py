@@ -80,3 +80,14 @@ def test_a_windows_code_page_is_named_and_never_guessed(read):
 def test_a_file_that_cannot_be_read_names_the_cause(read, content, options, cause):
     with pytest.raises(RequestError, match=cause):
         read(content, **options)
+
+
+def test_warnings_of_one_kind_are_counted_and_not_all_printed(capsys):
+    notes = Notes()
+    for line in range(1, 101):
+        notes.warn(line, f'the model wanted "{line}"')
+    notes.warn(7, "another kind")
+    notes.close()
+    *first, other, rest = capsys.readouterr().err.splitlines()
+    assert (len(first), other) == (3, "line 7: warning: another kind")
+    assert rest == 'line 4: warning: the model wanted "4" (and 96 more like it)'

@@ -135,9 +135,17 @@ def test_output_streams_and_stop_cancels(visit, server):
 
 def test_an_error_is_marked_and_in_view(visit, server):
     page = visit(server)
+    properties = {name: {"type": "string"} for name in "abc"} | {
+        "a b/c": {"anyOf": [{}, {"type": "interger"}]}
+    }
+    schema = json.dumps({"properties": properties}, indent=2)
+    unclosed = 'root ::= a b c d\na ::= "x\nb ::= "y"\nc ::= "z"\nd ::= "w"\ne ::= "v"'
     for kind, text, line, selected in (
         ("ebnf", 'root ::= a\n\na ::= "🦜" )', 3, ")"),
+        ("ebnf", unclosed, 2, '"'),
         ("json", '{\n\n"type": object}', 3, "o"),
+        ("json", schema, 16, '"interger"'),
+        ("regex", "🦜a(b", 1, "("),
     ):
         write(page, kind, text)
         generate(page)

@@ -33,7 +33,7 @@ number   ::= [1-9] [0-9]?`,
   Date: {
     prompt: "People first landed on the Moon on 20 July 1969. Write that date as YYYY-MM-DD.",
     kind: "regex",
-    grammar: "(19|20)\\d\\d-((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
+    grammar: "19\\d\\d-((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
   },
   Sentiment: {
     prompt: "In one word, is this review positive, negative or mixed? The soup was cold and the waiter rude.",

@@ -8,12 +8,20 @@ from collections.abc import Sequence
 
 import endpoint
 from endpoint.cli import generate, serve
+from endpoint.cli.bench import command as bench
 from endpoint.cli.check import command as check
 from endpoint.cli.evaluation import command as evaluation
 from endpoint.cli.pack import command as pack
 from endpoint.errors import GenerationError, RequestError, SetupError
 
-_COMMANDS = {"generate": generate, "eval": evaluation, "serve": serve, "check": check, "pack": pack}
+_COMMANDS = {
+    "generate": generate,
+    "eval": evaluation,
+    "serve": serve,
+    "check": check,
+    "pack": pack,
+    "bench": bench,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

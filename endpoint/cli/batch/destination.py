@@ -52,17 +52,21 @@ def open_destination(
     path = Path(name)
     if name == "-":
         require_stdout()
-        with closing(_Stream(None, form)) as stdout:
+        with closing(_StreamDestination(None, form)) as stdout:
             yield stdout
     elif path.is_dir():
         raise RequestError(name, "is a folder; name a file")
     elif _can_have_neighbours(path):
-        with claimed(path), closing(_File(path, form, resumable, append)) as file:
+        with claimed(path), closing(_FileDestination(path, form, resumable, append)) as file:
             yield file
     elif form == "csv":
         raise RequestError(name, "CSV needs an ordinary file in a folder that can be written")
     else:
-        sink = _File(path, form, resumable=False, append=append) if path.is_file() else _Stream(path, form)
+        sink = (
+            _FileDestination(path, form, resumable=False, append=append)
+            if path.is_file()
+            else _StreamDestination(path, form)
+        )
         with closing(sink):
             yield sink
 
@@ -74,7 +78,7 @@ def _can_have_neighbours(path: Path) -> bool:
     return path.is_file() and os.access(Path(os.path.realpath(path)).parent, os.W_OK)
 
 
-class _Stream(Destination):
+class _StreamDestination(Destination):
     def __init__(self, path: Path | None, form: Form) -> None:
         self._sink = StreamSink(path)
         self._form = form
@@ -87,7 +91,7 @@ class _Stream(Destination):
         self._sink.close()
 
 
-class _File(Destination):
+class _FileDestination(Destination):
     def __init__(self, path: Path, form: Form, resumable: bool, append: bool) -> None:
         self.resumable = resumable
         self._path = path

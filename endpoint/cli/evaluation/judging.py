@@ -36,7 +36,7 @@ class FieldOutcome:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RowOutcome:
     example: Example
     # By JSON Pointer: every field that some row labels.
     fields: dict[str, FieldOutcome]
@@ -54,17 +54,17 @@ class Outcome:
 
 def judge(
     examples: Sequence[Example], names: Sequence[str], records: Sequence[Record], notes: Notes
-) -> dict[str, list[Outcome]]:
+) -> dict[str, list[RowOutcome]]:
     """Each adapter's outcome on each example. A row that it did not answer counts as wrong."""
     by_order = {(record["line"], record["adapter"]): record for record in records}
     paths = list(dict.fromkeys(path for example in examples for path in _paths(example.label))) or [()]
     replies = {}
     for name in names:
-        replies[name] = [_Answer(example, by_order.get((example.line, name), {})) for example in examples]
+        replies[name] = [_RowAnswer(example, by_order.get((example.line, name), {})) for example in examples]
     answers = [answer for name in names for answer in replies[name]]
     kinds = {path: _kind_of(path, answers) for path in paths}
 
-    outcomes: dict[str, list[Outcome]] = {name: [] for name in names}
+    outcomes: dict[str, list[RowOutcome]] = {name: [] for name in names}
     for place, example in enumerate(examples):
         expected = {}
         for path in paths:
@@ -75,7 +75,7 @@ def judge(
     return outcomes
 
 
-class _Answer:
+class _RowAnswer:
     def __init__(self, example: Example, record: Record) -> None:
         self._example = example
         self._record = record
@@ -102,14 +102,14 @@ class _Answer:
             return _choices(constraint.source)
         return [_spelt(option) for option in self._odds.get(_pointer(path), {}).get("probabilities", ())]
 
-    def outcome(self, expected: Mapping[KeyPath, str]) -> Outcome:
+    def outcome(self, expected: Mapping[KeyPath, str]) -> RowOutcome:
         answered = self.value is not _NO_ANSWER
         fields = {}
         for path, label in expected.items():
             found = _spelt(_at(self.value, path)) if answered else None
             fields[_pointer(path)] = FieldOutcome(label, found, self._confidence([path]))
         unlabelled = [path for path in _paths(self.value) if not _within(path, list(expected))]
-        return Outcome(
+        return RowOutcome(
             self._example,
             fields,
             valid=bool(self._record.get("valid")) if self._grammar else None,
@@ -179,7 +179,7 @@ def _normal(value: Any) -> Any:
     return value
 
 
-def _kind_of(path: KeyPath, answers: Sequence[_Answer]) -> str:
+def _kind_of(path: KeyPath, answers: Sequence[_RowAnswer]) -> str:
     """What the answers hold there, which says how to read a label that is text."""
     values = [_at(answer.value, path) for answer in answers if answer.value is not _NO_ANSWER]
     types = {type(value) for value in values if value is not None}

@@ -8,8 +8,8 @@ from pathlib import Path
 import jinja2
 
 from endpoint.cli.evaluation import plots, table
-from endpoint.cli.evaluation.judging import Outcome
-from endpoint.cli.evaluation.scores import Scores, handover_curve
+from endpoint.cli.evaluation.judging import RowOutcome
+from endpoint.cli.evaluation.scores import AdapterScores, handover_curve
 from endpoint.request import Request
 
 _MOST_CLASSES = 20
@@ -27,7 +27,7 @@ class _Confusion:
 
 
 def as_html(
-    data: str, model: str, outcomes: Mapping[str, Sequence[Outcome]], scores: Mapping[str, Scores]
+    data: str, model: str, outcomes: Mapping[str, Sequence[RowOutcome]], scores: Mapping[str, AdapterScores]
 ) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(prompt=_prompt, probability=table.probability, colour=plots.colour)
@@ -51,13 +51,13 @@ def as_html(
     )
 
 
-def _mistakes(outcomes: Sequence[Outcome]) -> list[Outcome]:
+def _mistakes(outcomes: Sequence[RowOutcome]) -> list[RowOutcome]:
     """The worst are those that the model was surest of, as no threshold would catch them."""
     wrong = [outcome for outcome in outcomes if not outcome.right]
     return sorted(wrong, key=lambda outcome: outcome.confidence or 0.0, reverse=True)
 
 
-def _confusions(outcomes: Sequence[Outcome]) -> list[_Confusion]:
+def _confusions(outcomes: Sequence[RowOutcome]) -> list[_Confusion]:
     found = []
     for pointer in outcomes[0].fields:
         pairs = [(outcome.fields[pointer].expected, outcome.fields[pointer].found) for outcome in outcomes]

@@ -1,4 +1,4 @@
-"""An adapter's outcomes, summed up. The fields of `Scores` are the keys of `--json`."""
+"""An adapter's outcomes, summed up. The fields of `AdapterScores` are the keys of `--json`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from endpoint.cli.evaluation.judging import FieldOutcome, Outcome
+from endpoint.cli.evaluation.judging import FieldOutcome, RowOutcome
 
 HANDOVER_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)
 _BINS = 10
@@ -35,7 +35,7 @@ class FieldScores:
 
 
 @dataclass(frozen=True)
-class Scores:
+class AdapterScores:
     rows: int
     valid: float | None
     cut_off: float
@@ -49,7 +49,7 @@ class Scores:
     handover: list[Handover]
 
 
-def score(outcomes: Sequence[Outcome]) -> Scores:
+def score(outcomes: Sequence[RowOutcome]) -> AdapterScores:
     right = stats.binomtest(sum(outcome.right for outcome in outcomes), len(outcomes))
     interval = right.proportion_ci(confidence_level=0.95, method="wilson")
     verdicts = [outcome.valid for outcome in outcomes if outcome.valid is not None]
@@ -58,7 +58,7 @@ def score(outcomes: Sequence[Outcome]) -> Scores:
         column = [outcome.fields[pointer] for outcome in outcomes]
         fields[pointer] = FieldScores(_share([each.right for each in column]), _calibration_error(column))
     curve = handover_curve(outcomes)
-    return Scores(
+    return AdapterScores(
         rows=len(outcomes),
         valid=_share(verdicts) if verdicts else None,
         cut_off=_share([outcome.cut_off for outcome in outcomes]),
@@ -72,7 +72,7 @@ def score(outcomes: Sequence[Outcome]) -> Scores:
     )
 
 
-def handover_curve(outcomes: Sequence[Outcome]) -> list[Handover]:
+def handover_curve(outcomes: Sequence[RowOutcome]) -> list[Handover]:
     """One point for each confidence that occurs. A row with none is the first to be handed over."""
     if all(outcome.confidence is None for outcome in outcomes):
         return []
@@ -96,7 +96,7 @@ def _share(flags: Sequence[bool]) -> float:
     return sum(flags) / len(flags)
 
 
-def _reliability(outcomes: Sequence[Outcome | FieldOutcome]) -> list[ConfidenceBin]:
+def _reliability(outcomes: Sequence[RowOutcome | FieldOutcome]) -> list[ConfidenceBin]:
     rated = [outcome for outcome in outcomes if outcome.confidence is not None]
     if not rated:
         return []
@@ -108,7 +108,7 @@ def _reliability(outcomes: Sequence[Outcome | FieldOutcome]) -> list[ConfidenceB
     ]
 
 
-def _calibration_error(outcomes: Sequence[Outcome | FieldOutcome]) -> float | None:
+def _calibration_error(outcomes: Sequence[RowOutcome | FieldOutcome]) -> float | None:
     """The expected calibration error: the mean gap between confidence and accuracy, over equal bins."""
     bins = _reliability(outcomes)
     if not bins:

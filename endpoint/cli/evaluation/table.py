@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
-from endpoint.cli.evaluation.scores import HANDOVER_SHARES, Handover, Scores
+from endpoint.cli.evaluation.scores import HANDOVER_SHARES, AdapterScores, Handover
 
 Table = list[list[str]]
 HANDOVER_TITLE = "Accuracy of the other rows, if those below a confidence go to a person"
@@ -21,10 +21,10 @@ def probability(value: float | None) -> str:
     return f"{math.floor(value * 10**digits) / 10**digits:.{digits}f}"
 
 
-def summary(scores: Mapping[str, Scores]) -> Table:
+def summary(scores: Mapping[str, AdapterScores]) -> Table:
     table = [["", *scores]]
 
-    def add(title: str, cell: Callable[[Scores], str]) -> None:
+    def add(title: str, cell: Callable[[AdapterScores], str]) -> None:
         table.append([title, *map(cell, scores.values())])
 
     add("rows", lambda each: str(each.rows))
@@ -40,7 +40,7 @@ def summary(scores: Mapping[str, Scores]) -> Table:
     return table
 
 
-def handovers(scores: Mapping[str, Scores]) -> Table:
+def handovers(scores: Mapping[str, AdapterScores]) -> Table:
     """Empty if no answer has a confidence."""
     rated = {name: each.handover for name, each in scores.items() if each.handover}
     if not rated:
@@ -55,7 +55,7 @@ def _handover(point: Handover) -> str:
     return f"{percent(point.accuracy)} (below {probability(point.threshold)})"
 
 
-def as_text(scores: Mapping[str, Scores]) -> str:
+def as_text(scores: Mapping[str, AdapterScores]) -> str:
     text = _aligned(summary(scores))
     if routing := handovers(scores):
         text += f"\n\n{HANDOVER_TITLE}\n{_aligned(routing)}"

@@ -16,7 +16,7 @@ from endpoint.grammar.lark import literal
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.rules import Item, Rule
 from endpoint.grammar.terminals import Terminals
-from endpoint.grammar.tokens import Mark
+from endpoint.grammar.token_table import Mark
 from endpoint.tools.notations import Bracketed, Notation, Tagged
 from endpoint.values import shown
 

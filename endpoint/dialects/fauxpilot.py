@@ -14,7 +14,8 @@ def parse(payload: object, deployment: Deployment, engine: str) -> Exchange:
     fields = Fields(payload)
     fields.refuse({"echo": (False,), "truncate_prompt_tokens": (), "truncate": ()})
     body = completions.read(fields, deployment, temperature=0.6)
-    arguments = body.arguments | {"fill_context": True}
+    arguments = body.arguments
+    arguments["fill_context"] = True
     # Editors choose the engine's name themselves.
     arguments["adapter"] = arguments["adapter"] or deployment.adapter_for(engine, lenient=True)
     suffix = body.options.get("suffix", "")

@@ -82,7 +82,12 @@ def test_logprobs_spell_the_answer(scripted):
     assert [token.token for token in response.output[0].content[0].logprobs] == ["Good", " day"]
 
 
-@pytest.mark.parametrize("choice", ["required", {"type": "function", "name": "weather"}])
+NAMED = {"type": "function", "name": "weather"}
+
+
+@pytest.mark.parametrize(
+    "choice", ["required", NAMED, {"type": "allowed_tools", "mode": "required", "tools": [NAMED]}]
+)
 def test_a_demanded_call(tiny, choice):
     (call,) = both_ways(tiny, **ONE_CALL | {"tool_choice": choice}).output
     assert (call.name, call.status) == ("weather", "completed")

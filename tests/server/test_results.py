@@ -94,6 +94,15 @@ def test_the_odds_of_choices(tiny):
         assert "probability_bounds" not in other
 
 
+def test_odds_that_were_cut_short_have_bounds(tiny):
+    options = {"grammar": CHOICES, "probabilities": True}
+    truth = tiny.call("/", {"inputs": HELLO, **options}).json[0]["probabilities"]
+    for ending in endings(tiny, options | {"max_new_tokens": 2}):
+        for choice, (least, most) in ending["probability_bounds"].items():
+            assert least - 0.005 <= truth[choice] <= most + 0.005
+        assert ending["probability_bounds"].keys() == truth.keys()
+
+
 def test_a_warning_that_comes_with_the_requests_end(scripted):
     """The model is sure that it wants to write "Good day"."""
     for ending in endings(scripted, {"grammar": CHOICES, "temperature": 0}):

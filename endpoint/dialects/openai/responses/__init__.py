@@ -34,6 +34,7 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     body = read_body(fields, deployment, "responses", temperature=1.0, budget=None)
     options = body.options
     options["tool_choice"] = _chat_tool_choice(options.get("tool_choice"))
+    body.arguments["reasoning_effort"] = _effort(body)
     wants_logprobs = "message.output_text.logprobs" in options.get("include", ())
     request = Request(
         read_conversation(fields.raw("input"), options.get("instructions")),
@@ -41,7 +42,7 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
         tools=body.tools,
         logprobs=options.get("top_logprobs", 0) if wants_logprobs else None,
         answer_only=True,
-        **body.arguments | {"reasoning_effort": _effort(body)},
+        **body.arguments,
     )
     writer = ResponseWriter(request, deployment, _echoed(fields, request))
     names = body.field_names | {"inputs": "input", "messages": "input"}

@@ -60,7 +60,7 @@ class ResponseWriter:
         return envelope.token_logprobs(tokens[start:], self._end_tokens)
 
     def begun(self, started: Started) -> Json:
-        progress = {"status": "in_progress", "output": [], "usage": None}
+        progress: Json = {"status": "in_progress", "output": [], "usage": None}
         return self._head | envelope.answered_by(started) | progress
 
     def ended(self, started: Started, finished: Finished, ended: Ended, output: list[Json]) -> Json:

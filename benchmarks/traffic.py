@@ -233,7 +233,11 @@ class Traffic:
 
     def _swap(self, version: str) -> None:
         body = {"lora_name": "hot", "lora_path": version}
-        answer = self._server.call("/v1/load_lora_adapter", body, authorization=f"Bearer {ADMIN_KEY}")
+        # An injected fault may hit the pass that tries the new weights. The old ones then keep serving.
+        for _ in range(10):
+            answer = self._server.call("/v1/load_lora_adapter", body, authorization=f"Bearer {ADMIN_KEY}")
+            if b"injected" not in answer.body:
+                break
         _require(answer.status == 200, answer.body)
 
     def _ask_adapter(self, prompt: str, stream: bool) -> tuple[str, str]:

@@ -121,8 +121,7 @@ def test_a_model_that_wants_to_repeat_itself_meets_unique_items_and_multiple_of(
     assert numbers(ask(digit)) == [4, 4, 4]
     assert len(set(numbers(ask(digit, uniqueItems=True)))) == 3
     assert set(numbers(ask(digit | {"multipleOf": 3}))) <= {3, 6, 9}
-    refused = ask({}, uniqueItems=True)
-    assert refused.status == 422 and "uniqueItems" in refused.json["error"]
+    assert len(set(numbers(ask({}, uniqueItems=True)))) == 3
 
 
 @pytest.mark.parametrize("other", [{"inputs": "B"}, {"adapter_id": "sql"}])

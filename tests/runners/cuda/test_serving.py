@@ -150,7 +150,7 @@ def test_a_doubly_and_partly_quantized_checkpoint_is_read_as_stored(model_type, 
         assert served_only_by_triton(handler)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma"])
+@pytest.mark.parametrize("model_type", ["llama", "granite"])
 def test_adapters_mix_and_change_while_no_graph_is_captured(model_type, tmp_path, captures):
     base = tiny.save(tmp_path / "base", tiny.make_model(model_type, shape=NARROW | {"num_hidden_layers": 1}))
     outer = {"target_modules": ["v_proj", "lm_head", "embed_tokens"]}

@@ -144,4 +144,4 @@ def _frozen(value: Any) -> Hashable:
     if isinstance(value, list):
         return tuple(map(_frozen, value))
     # With its type, because Python takes true for 1.
-    return type(value), value
+    return type(value).__name__, value

@@ -88,7 +88,7 @@ class _Uniforms:
 
 
 class _MaskedWalk:
-    """Draws one sample. A forced token uses no random number, whether or not its logits are asked for."""
+    """Draws one sample. Asking for log-probabilities does not change which steps use a random number."""
 
     def __init__(self, task: Task, outbox: Outbox, rng: np.random.Generator) -> None:
         self._task = task
@@ -112,7 +112,7 @@ class _MaskedWalk:
         if options == []:
             return False
         self._was_forced = options is not None
-        draws = options is None or _ends_a_run(len(sample.steps))
+        draws = options is None or self._draws_when_forced(len(sample.steps))
         if options and not (draws or task.scored):
             outcome = Outcome(options[0])
         else:
@@ -147,7 +147,9 @@ class _MaskedWalk:
         for count, token in enumerate(draft, 1):
             if token in task.ending_tokens or (matcher and not takes(matcher, token)):
                 break
-            draws += self._only_options(question.mask) is None or _ends_a_run(len(sample.steps) + count - 1)
+            is_free = self._only_options(question.mask) is None
+            if is_free or self._draws_when_forced(len(sample.steps) + count - 1):
+                draws += 1
             question = following = self._question(question.path.then(token), draws)
             following.mask = grammar_mask(task, matcher) if matcher else None
             if following.output is not None:
@@ -190,6 +192,10 @@ class _MaskedWalk:
         # The model's own end tokens come first, as a stop token would give another finish reason.
         return sorted(tokens, key=lambda token: token not in self._task.vocabulary.end_tokens)
 
+    def _draws_when_forced(self, generated: int) -> bool:
+        """Standing in for an aligned method, it needs every step's logits, and draws at each as they do."""
+        return self._task.alignment != "mask" or generated % _LONGEST_RUN == _LONGEST_RUN - 1
+
     def _only_the_end_is_left(self) -> bool:
         options = self._only_options(self.sample.allowed())
         return bool(options and options[0] in self._task.vocabulary.end_tokens)
@@ -215,7 +221,3 @@ def _closer_for(task: Task) -> Closing | None:
     if task.closer:
         return task.closer(task)
     return Closer(task) if task.json and task.grammar else None
-
-
-def _ends_a_run(generated: int) -> bool:
-    return generated % _LONGEST_RUN == _LONGEST_RUN - 1

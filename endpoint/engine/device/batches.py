@@ -217,7 +217,7 @@ class Summary:
         return self._top
 
 
-def _alternatives(own: Tensor, questions: Sequence[Draw] | Sequence[Survey]) -> dict[str, Tensor]:
+def _alternatives(own: Tensor, questions: Sequence[Draw | Survey]) -> dict[str, Tensor]:
     count = max(question.task.logprobs or 0 for question in questions)
     if not count:
         return {}

@@ -59,7 +59,7 @@ def normalized(scores: Tensor) -> Tensor:
     return scores - scores.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
 
 
-def penalized(logits: Tensor, questions: Sequence[Draw] | Sequence[Survey]) -> Tensor:
+def penalized(logits: Tensor, questions: Sequence[Draw | Survey]) -> Tensor:
     """After biases, penalties and the tokens that may not be drawn. It may be `logits` itself."""
     biases = [_biases(question) for question in questions]
     has_biases = any(biases)
@@ -87,7 +87,7 @@ def _biases(question: Draw | Survey) -> tuple[Ids, NDArray[np.float64]] | None:
     return np.concatenate([tokens, banned]), np.concatenate([values, np.full(len(banned), IMPOSSIBLE)])
 
 
-def _apply_penalties(scores: Tensor, questions: Sequence[Draw] | Sequence[Survey]) -> None:
+def _apply_penalties(scores: Tensor, questions: Sequence[Draw | Survey]) -> None:
     """In place. A token that occurs twice is written twice, with the same value."""
     options = [question.task.sampling for question in questions]
     table = [

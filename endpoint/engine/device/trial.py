@@ -1,12 +1,13 @@
 """Holding the torch sampler to NumPy's while loading, on this device and at this vocabulary's size."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from endpoint.decoding.logits import IMPOSSIBLE, take_uniforms
+from endpoint.decoding.logits import IMPOSSIBLE, Floats, take_uniforms
 from endpoint.decoding.questions import Draw, Question, Score, Steering, Survey
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask
@@ -72,7 +73,7 @@ def disagreement(device: torch.device, size: int, seed: int = 0) -> str | None:
     return f"differs from NumPy's in {len(wrong)} of {len(questions)} answers"
 
 
-def _questions(logits: Any, seed: int) -> list[Question[Any]]:
+def _questions(logits: Floats, seed: int) -> list[Question[Any]]:
     """Every kind of question under every option. The same seed gives the same ones."""
     size, rng = len(logits), np.random.default_rng(seed)
     vocabulary = _BareVocabulary(size)
@@ -84,7 +85,7 @@ def _questions(logits: Any, seed: int) -> list[Question[Any]]:
         Score(path=EMPTY_PATH, tokens=likely.tolist(), mask=within, top=3) for within in (mask, None)
     ]
     for options in _OPTIONS:
-        sampling = Sampling(**{"do_sample": True} | options)
+        sampling = replace(Sampling(do_sample=True), **options)
         task = Task(vocabulary, tuple(likely[:2].tolist()), sampling, 8, 0, logprobs=2, records=True)
         common: dict[str, Any] = {"task": task, "path": EMPTY_PATH}
         common["output"] = np.repeat(likely[2:5], 2) if task.penalizes else None

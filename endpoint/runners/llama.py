@@ -60,11 +60,11 @@ class DecoderShape:
 
 
 @dataclass(frozen=True)
-class Decoder(DecoderShape):
+class DecoderStack(DecoderShape):
     blocks: tuple[DecoderBlock, ...]
 
 
-def describe(model: Any) -> Decoder:
+def describe(model: Any) -> DecoderStack:
     """Raises `UnavailableError` for any other kind of model. Loading an adapter outdates the result."""
     config = model.config
     if type(model).__module__ not in _FAMILIES:
@@ -82,7 +82,7 @@ def describe(model: Any) -> Decoder:
         feed_width=config.intermediate_size,
     )
     window = config.sliding_window if config.model_type == "mistral" else None
-    return Decoder(**vars(shape), blocks=tuple(_block(layer, shape, window or 0) for layer in layers))
+    return DecoderStack(**vars(shape), blocks=tuple(_block(layer, shape, window or 0) for layer in layers))
 
 
 def _block(layer: Any, shape: DecoderShape, window: int) -> DecoderBlock:

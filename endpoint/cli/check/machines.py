@@ -72,7 +72,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryNeeds:
     """What decides how much of a GPU a deployment takes."""
 
     config: Any

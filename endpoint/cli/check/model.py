@@ -5,7 +5,7 @@ from pathlib import Path
 import psutil
 
 from endpoint.cli.check.files import is_inside, lfs_pointers
-from endpoint.cli.check.machines import Footprint
+from endpoint.cli.check.machines import MemoryNeeds
 from endpoint.cli.check.placement import place
 from endpoint.cli.check.report import Report
 from endpoint.cli.check.trial import try_model
@@ -32,7 +32,7 @@ def check_model(
     context = min(plan.context_length, settings.max_total_tokens or plan.context_length)
     needed = _describe_memory(plan, counts, context, report)
     own = plan.adapters[OWN_ADAPTER] if plan.source.is_adapter else None
-    _describe_placement(plan, Footprint(plan.config, counts, context, own, settings), report)
+    _describe_placement(plan, MemoryNeeds(plan.config, counts, context, own, settings), report)
     untried = "the engine path" + " and the adapter's effect" * bool(plan.adapters)
     if not weights:
         report.fact("not tried", f"{untried}: the weights were not read")
@@ -112,9 +112,9 @@ def _describe_memory(plan: LoadPlan, counts: WeightCounts, context: int, report:
     return here
 
 
-def _describe_placement(plan: LoadPlan, footprint: Footprint, report: Report) -> None:
+def _describe_placement(plan: LoadPlan, needs: MemoryNeeds, report: Report) -> None:
     adapters = [adapter.source for adapter in plan.adapters.values()]
-    placement = place(plan.base, adapters, footprint.settings, footprint)
+    placement = place(plan.base, adapters, needs.settings, needs)
     report.fact("hosts", placement.hosts())
     report.fact("GPUs", placement.gpus() or "")
     command = placement.command(Path(plan.source.location).name, repo=None)

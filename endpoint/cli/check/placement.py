@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from endpoint.cli.check.hosts import HF_SERVE, TOOLKIT, Host
-from endpoint.cli.check.machines import USUAL_MACHINE, Footprint
+from endpoint.cli.check.machines import USUAL_MACHINE, MemoryNeeds
 from endpoint.model.precision import named_device, named_dtype
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source
 from endpoint.settings import Settings
@@ -32,7 +32,7 @@ class Placement:
     # For each host, why it cannot load the deployment, or None.
     obstacles: dict[Host, str | None]
     # None if the model's size is not known.
-    footprint: Footprint | None
+    needs: MemoryNeeds | None
 
     def hosts(self) -> str:
         lines = []
@@ -46,9 +46,9 @@ class Placement:
         return "\n".join([*lines, "this project's own image can load it"])
 
     def gpus(self) -> str | None:
-        if self.footprint is None:
+        if self.needs is None:
             return None
-        return "\n".join(map(str, self.footprint.fits()))
+        return "\n".join(map(str, self.needs.fits()))
 
     def command(self, folder_name: str, repo: str | None) -> str:
         machine = self._machine_flags()
@@ -60,17 +60,17 @@ class Placement:
 
     def _machine_flags(self) -> str | None:
         if not _needs_cpu(self.settings):
-            machine = self.footprint.recommended() if self.footprint else USUAL_MACHINE
+            machine = self.needs.recommended() if self.needs else USUAL_MACHINE
             return machine.flags if machine else None
         itemsize = getattr(named_dtype(self.settings.dtype), "itemsize", 4)
-        weights = self.footprint.weights.size(itemsize, self.settings.quantization) if self.footprint else 0
+        weights = self.needs.weights.size(itemsize, self.settings.quantization) if self.needs else 0
         # Half of the memory is left for the libraries, the keys and values, and the loading itself.
         cores = next((count for count in _CPU_CORES if 2 * weights <= count * _BYTES_PER_CORE), None)
         return f"--accelerator cpu --instance-type intel-spr --instance-size x{cores}" if cores else None
 
 
 def place(
-    base: Source | None, adapters: Sequence[Source], settings: Settings, footprint: Footprint | None
+    base: Source | None, adapters: Sequence[Source], settings: Settings, needs: MemoryNeeds | None
 ) -> Placement:
     """Without `base`, the hosts are judged by the adapters alone."""
     config = base.json(MODEL_CONFIG) if base else {}
@@ -79,7 +79,7 @@ def place(
     is_quantized = settings.quantization in ("4bit", "8bit") or bool(config.get("quantization_config"))
     if is_quantized and _needs_cpu(settings) and not obstacles[TOOLKIT]:
         obstacles[TOOLKIT] = f"its transformers {TOOLKIT.transformers} quantizes only on a GPU"
-    return Placement(settings, obstacles, footprint)
+    return Placement(settings, obstacles, needs)
 
 
 def quoted_repo(folder_name: str, repo: str | None) -> str:

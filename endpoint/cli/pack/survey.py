@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from endpoint.cli.check.machines import Footprint
+from endpoint.cli.check.machines import MemoryNeeds
 from endpoint.cli.check.placement import Placement, place
 from endpoint.errors import SetupError
 from endpoint.model.adapters.saved import read_adapter
@@ -36,9 +36,9 @@ def survey(folder: Path, settings: Settings) -> tuple[Placement, list[str]]:
     for name, location in settings.adapters.items():
         if adapter := attempt(f"The adapter {name!r}", partial(_readable, location)):
             adapters.append(adapter)
-    footprint = attempt("Which GPUs it fits", partial(_footprint, base, own, settings)) if base else None
+    needs = attempt("Which GPUs it fits", partial(_memory_needs, base, own, settings)) if base else None
     with suppress(SetupError):
-        return place(base, adapters, settings, footprint), unknown
+        return place(base, adapters, settings, needs), unknown
     return place(None, [], settings, None), [
         *unknown,
         "The hosts were not checked: a config is not valid JSON",
@@ -57,9 +57,9 @@ def _base_of(adapter: Source, settings: Settings) -> Source:
     return base
 
 
-def _footprint(base: Source, own: Source | None, settings: Settings) -> Footprint:
+def _memory_needs(base: Source, own: Source | None, settings: Settings) -> MemoryNeeds:
     config = load_config(base, settings)
     weights = count_weights(auto_class_for(config, base, settings), config, settings.trust_remote_code)
     context = context_length(config, tokenizer=None)
     context = min(context, settings.max_total_tokens or context)
-    return Footprint(config, weights, context, read_adapter(own) if own else None, settings)
+    return MemoryNeeds(config, weights, context, read_adapter(own) if own else None, settings)

@@ -20,13 +20,13 @@ from endpoint.runners.cpu.structures import (
     ProjectionStruct,
 )
 from endpoint.runners.interface import UnavailableError
-from endpoint.runners.llama import Decoder, DecoderBlock, Projection, RmsNorm
+from endpoint.runners.llama import DecoderBlock, DecoderStack, Projection, RmsNorm
 
 
 class NativeBlocks:
     """Shares the model's packed weights. Raises `UnavailableError` for a model that it cannot run."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: DecoderStack) -> None:
         self._library = kernels()
         self._width = decoder.width
         self.key_heads = decoder.key_heads

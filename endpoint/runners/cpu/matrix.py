@@ -7,7 +7,6 @@ Arithmetic is float32 in every format, on exactly the weights that were given.
 
 import ctypes
 from collections.abc import Iterator
-from ctypes import c_int64, c_void_p
 from enum import IntEnum
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from endpoint.runners.cpu.library import kernels
+from endpoint.runners.cpu.structures import WeightsStruct
 from endpoint.runners.interface import UnavailableError
 
 # Inputs that share a scale in the 4-bit format.
@@ -31,13 +31,6 @@ class Format(IntEnum):
     CODE4 = 4
 
 
-class _Matrix(ctypes.Structure):
-    _fields_ = (
-        *((name, c_int64) for name in ("format", "inputs", "outputs")),
-        *((name, c_void_p) for name in ("words", "scales", "bias", "codes")),
-    )
-
-
 class Matrix:
     """`entries` is [output, input]. `scales` is [output, 1], or [output, block] for the 4-bit format."""
 
@@ -50,7 +43,8 @@ class Matrix:
         codes: Tensor | None = None,
     ) -> None:
         self._library = kernels()
-        self.format, (self.outputs, self.inputs) = format, entries.shape
+        self.format = format
+        self.outputs, self.inputs = entries.shape
         lanes = self._library.lanes()
         first = _words(format, entries[:1], lanes)
         panels = first.new_empty((-(-self.outputs // (2 * lanes)), *first.shape[1:]))
@@ -66,7 +60,7 @@ class Matrix:
         )
         self._parts = [None if part is None else part.contiguous() for part in parts]
         addresses = (None if part is None else part.data_ptr() for part in self._parts)
-        self._structure = _Matrix(format, self.inputs, self.outputs, *addresses)
+        self._structure = WeightsStruct(format, self.inputs, self.outputs, *addresses)
         self.address = ctypes.addressof(self._structure)
 
     @classmethod

@@ -3,6 +3,15 @@
 from ctypes import POINTER, Structure, c_double, c_int64, c_void_p
 
 
+class WeightsStruct(Structure):
+    """The `matrix` of matmul.h."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("format", "inputs", "outputs")),
+        *((name, c_void_p) for name in ("words", "scales", "bias", "codes")),
+    )
+
+
 class LoraStruct(Structure):
     _fields_ = (("down", c_void_p), ("up", c_void_p), ("layout", c_int64))
 

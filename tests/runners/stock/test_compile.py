@@ -117,6 +117,7 @@ def test_the_same_graphs_serve_named_and_mixed_adapters(
         request.getfixturevalue(route)
     device = "cuda" if route == "cuda" else "cpu"
     options = {"adapters": adapters, "quantization": quantization, "device": device, "dtype": "float32"}
+    options["triton"] = "off"
     with EndpointHandler(tiny_folder, compile="off", native="off", **options) as handler:
         eager = {name: greedy_together(handler, [name], monkeypatch)[0] for name in (*adapters, "base")}
     assert len({tuple(tokens) for tokens in eager.values()}) == len(eager)
@@ -263,7 +264,7 @@ def test_a_failed_compile_is_reported_and_decoding_goes_on(half_precision, monke
     "options", [{"dtype": "bfloat16"}, {"quantization": "4bit"}, {"quantization": "8bit"}]
 )
 def test_a_gpu_batches_at_each_precision(half_precision, options):
-    with EndpointHandler(half_precision[0], **options) as handler:
+    with EndpointHandler(half_precision[0], triton="off", **options) as handler:
         assert handler.info()["device"].startswith("cuda")
         assert handler.info()["engine"] == "batching"
         replies = handler({"inputs": ["a", "b c d"], "n": 4, "grammar": 'root ::= "car" | "bus"'})
@@ -305,6 +306,7 @@ def test_a_step_waits_on_the_device_as_often_for_any_number_of_rows(
         "device": device,
         "compile": compiling,
         "native": "off",
+        "triton": "off",
         "draft_tokens": 0,
     }
     with EndpointHandler(tiny_folder, **options) as handler:

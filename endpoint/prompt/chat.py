@@ -174,6 +174,8 @@ class ChatTemplate:
         thought = shaped.get("reasoning_content")
         if thought:
             shaped |= dict.fromkeys(_THOUGHT_KEYS, thought)
+        if CALL_MARKERS in message:
+            message = {"content": tuple(part for part in parts_of(message) if isinstance(part, Image))}
         pieces: list[str | None] = []
         # Neighbours are escaped together, or each could hold half of a control token.
         for kind, run in itertools.groupby(parts_of(message), type):

@@ -14,8 +14,8 @@ class Markup:
 
 
 Part = str | Markup | Image
-# Where a template drops the text of a message with calls, this key lists the markers that it opens those
-# calls with. The text is then put before the first.
+# Where a template drops or misplaces the text of a message with calls, this key lists the markers that it
+# opens those calls with. The text is then kept from the template, and put before the first.
 CALL_MARKERS = "call_markers"
 
 

@@ -39,7 +39,11 @@ class Conversation:
         self._takes_several_calls = "Qx7argument1" in two_calls and style.parallel
         result: Message = {"role": "ipython", "content": "Qx7result"}
         self._has_ipython = style is LLAMA and "Qx7result" in prompter.trial([_USER, result])
-        self._drops_text_before_calls = "Qx7argument1" in two_calls and "Qx7text" not in two_calls
+        up_to_results = two_calls.partition("Qx7result0")[0]
+        self._misplaces_text = "Qx7argument1" in two_calls and "Qx7text" not in up_to_results
+        *call, named_result = _probe_chat("", 1)
+        unnamed_result = {key: part for key, part in named_result.items() if key != "name"}
+        self._needs_result_names = "Qx7result0" not in prompter.trial([*call, unnamed_result], tools)
 
     def build(self, request: Request, messages: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
         try:
@@ -62,13 +66,15 @@ class Conversation:
     def _with_template(self, request: Request, messages: Sequence[Message], tools: Sequence[Tool]) -> Prompt:
         listed = bool(tools) and self._lists_tools
         writes_calls = self._writes_calls[listed]
+        if self._needs_result_names:
+            messages = _with_result_names(messages)
         if self._style.short_ids:
             messages = _with_short_ids(messages)
         if self._style is LLAMA or (writes_calls and not self._takes_several_calls):
             messages = _one_call_a_message(messages)
         if not writes_calls:
             messages = [self._calls_as_content(message) for message in messages]
-        elif self._drops_text_before_calls and self._takes_several_calls:
+        elif self._misplaces_text and self._takes_several_calls:
             messages = [self._text_before_marker(message) for message in messages]
         if not self._writes_results[listed]:
             messages = _merge_results(messages, [self._result_as_content(message) for message in messages])
@@ -110,7 +116,10 @@ class Conversation:
         return _without_calls(message) | {"content": (*parts, *written_calls(self._style, calls))}
 
     def _text_before_marker(self, message: Message) -> Message:
-        """Some templates, such as Mistral's older ones, have no place for the text before calls."""
+        """Mistral's older templates drop the text before calls.
+
+        Gemma 4's puts it behind their results and ends the turn there, so the model could not answer.
+        """
         if not message.get("tool_calls"):
             return message
         marker = forms_of([_PROBE_TOOL], self._style)[0].opener[0]
@@ -162,6 +171,19 @@ def _definition(tool: Tool) -> dict[str, Any]:
 
 def _without_calls(message: Message) -> dict[str, Any]:
     return {key: part for key, part in message.items() if key != "tool_calls"}
+
+
+def _with_result_names(messages: Sequence[Message]) -> list[Message]:
+    """OpenAI's clients send a result with the id of its call, and not with the name of its tool."""
+    names: dict[str, str] = {}
+    named: list[Message] = []
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            names[call["id"]] = call["function"]["name"]
+        if message["role"] == "tool" and (name := names.get(message.get("tool_call_id", ""))):
+            message = {"name": name, **message}
+        named.append(message)
+    return named
 
 
 def _with_short_ids(messages: Sequence[Message]) -> list[Message]:

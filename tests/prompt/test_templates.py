@@ -3,8 +3,8 @@
 import pytest
 
 from endpoint.errors import RequestError
-from tests import tiny
-from tests.families import ALL, THINKING, cases, model_of
+from tests import templates, tiny
+from tests.families import ALL, THINKING, cases, model_of, tokenizer_of
 from tests.scripted import QUESTION, Scripted, tool
 
 TOOLS = [tool("tide", port={"type": "string"})]
@@ -95,6 +95,28 @@ def test_a_format_that_is_set_is_also_the_one_that_the_prompt_asks_for(name):
     text = Scripted(model_of(name).tokenizer, tool_format="hermes").prepare(ROUND, TOOLS).prompt.text
     assert "<function=" not in text
     assert '{"name": "tide", "arguments": {"port": "Words3."}}' in text
+
+
+def test_the_text_before_a_call_does_not_end_the_turn_behind_its_result():
+    """As in Gemma 4's template, a reply's turn stays open after its results unless the reply has text."""
+    template = (
+        "{{ tools | tojson if tools }}{% for m in messages if m.role != 'tool' %}<|turn>"
+        "{% for c in m.tool_calls or [] %}<|tool_call>call:{{ c.function.name }}"
+        "{{ c.function.arguments | tojson }}<tool_call|>{% endfor %}"
+        "{% for r in messages if m.tool_calls and r.role == 'tool' %}{{ r.content }}{% endfor %}"
+        "{{ m.content + '<turn|>' if m.content }}{% endfor %}"
+    )
+    text = Scripted(tokenizer_of(template)).prepare(ROUND, TOOLS).prompt.text
+    assert "<|turn>Words2.<|tool_call>call:tide" in text
+    assert text.endswith("<tool_call|>Words5.Words6.")
+
+
+def test_a_template_that_needs_the_name_of_a_result_gets_that_of_its_call():
+    needs_name = "{{ m.name or raise_exception('no name') }}: "
+    template = templates.HERMES.replace("<tool_response>\n", f"<tool_response>{needs_name}")
+    prepared = Scripted(tokenizer_of(template)).prepare(ROUND, TOOLS)
+    assert "<tool_response>tide: Words6." in prepared.prompt.text
+    assert prepared.warnings == ()
 
 
 def test_a_message_that_no_arrangement_saves_is_reported():

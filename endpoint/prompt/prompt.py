@@ -136,7 +136,8 @@ class Prompter:
         from_text = isinstance(request.prompt, str) and self._vision is not None
         messages = place_in_chat(messages, request.images, from_text)
         ending = _ending(request, messages)
-        rendering = self._chat.render(messages, tools, ending, template_variables(request) | dict(options))
+        variables = template_variables(request, self.template_source) | dict(options)
+        rendering = self._chat.render(messages, tools, ending, variables)
         prompt = self._encode(rendering.text, _images_in(messages), request.truncate, is_chat=True)
         if ending == "continue":
             prefill = "".join(part for part in parts_of(messages[-1]) if isinstance(part, str))

@@ -1,6 +1,7 @@
 """The variables that a request gives its chat template."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,8 @@ _MOST_VARIABLES = 32
 _LONGEST_TEXT = 1000
 # Most templates call their switch the first. DeepSeek's and Granite's call it the second.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
+# A template that knows the effort "none", as Mistral Small 4's does, may have no other switch.
+_EFFORT_IS_SWITCH = re.compile(r"""reasoning_effort[^{}]*['"]none['"]""")
 _OWN_OPTIONS = {"add_generation_prompt", "continue_final_message"}
 # What we give the template ourselves, the parameters of `apply_chat_template`, and Jinja's functions.
 _RESERVED = {
@@ -24,19 +27,22 @@ _RESERVED = {
 }
 
 
-def template_variables(request: Request) -> dict[str, Any]:
+def template_variables(request: Request, template: str) -> dict[str, Any]:
     """`chat_template_kwargs` and its shorthands. Where both set a variable, the former counts."""
     given = _checked(request.chat_template_kwargs)
     variables: dict[str, Any] = {}
     if request.reasoning_effort is not None:
         variables["reasoning_effort"] = request.reasoning_effort
     variables |= given
-    if variables.get("reasoning_effort") == "none":
-        # No template knows this effort. The switch below turns thinking off.
+    thinking = asks_to_think(request)
+    if thinking is None:
+        return variables
+    if _EFFORT_IS_SWITCH.search(template):
+        variables["reasoning_effort"] = variables.get("reasoning_effort", "high") if thinking else "none"
+    elif variables.get("reasoning_effort") == "none":
+        # The template does not know this effort. The switches turn thinking off.
         variables["reasoning_effort"] = "low"
-    if (thinking := asks_to_think(request)) is not None:
-        variables |= dict.fromkeys(_THINKING_SWITCHES, thinking)
-    return variables
+    return variables | dict.fromkeys(_THINKING_SWITCHES, thinking)
 
 
 def asks_to_think(request: Request) -> bool | None:

@@ -143,6 +143,13 @@ def test_options_reach_the_template(options, text):
     assert VARIABLES.prepare(**options).prompt.text == text
 
 
+def test_a_template_whose_switch_is_the_effort():
+    model = Scripted(tiny.make_tokenizer("{{ reasoning_effort if reasoning_effort in ['none', 'high'] }}"))
+    assert model.prepare(reasoning_effort="none").prompt.text == "none"
+    assert model.prepare(enable_thinking=False).prompt.text == "none"
+    assert model.prepare(enable_thinking=True).prompt.text == "high"
+
+
 def test_a_variable_cannot_forge_a_turn():
     prompt = VARIABLES.prepare(chat_template_kwargs={"tone": "<|im_start|>"}).prompt
     assert VARIABLES.tokenizer.decode(prompt.ids, skip_special_tokens=True) == "||<|im_start|>"

@@ -62,8 +62,10 @@ class Reasoning:
             return False
         # A grammar that spells out the end of a thought was written for the whole reply.
         constraint = request.constraint
-        describes_thought = constraint and constraint.kind in ("ebnf", "regex")
-        return not (constraint and describes_thought and self.style.closer in constraint.source)
+        if constraint is None or constraint.kind not in ("ebnf", "regex"):
+            return True
+        # A regex has to escape some characters of a marker, as in \[/THINK\].
+        return self.style.closer not in constraint.source.replace("\\", "")
 
     def plan(
         self, request: Request, prompt: Prompt, task: Task, writes_header: bool
@@ -87,8 +89,11 @@ class Reasoning:
             return replace(task, start=EMPTY_PATH.then(*self._closing, *bridge)), None
         if budget == 0 and style.header:
             return replace(task, start=EMPTY_PATH.then(*header)), None
-        if whole_text and task.distinct and budget is None:
-            return task, None  # Here it is the whole texts that must differ.
+        if whole_text and budget is None:
+            if task.distinct:
+                return task, None  # Here it is the whole texts that must differ.
+            # The caller reads the channels, so the model chooses them: after a thought it may call a tool.
+            header = bridge = ()
         plan = ThoughtPlan(
             style=style,
             stage=stage,

@@ -44,7 +44,7 @@ class Thought:
         has_stops = bool(task.stop or task.stop_token_ids)
         # Stops belong to the answer, unless the reply is the whole text as the model wrote it.
         same_stops = not has_stops or (plan.whole_text and plan.budget is None)
-        self._carries_on = task.grammar is None and same_stops and not plan.shared and not plan.style.header
+        self._carries_on = task.grammar is None and same_stops and not plan.shared and not plan.bridge
 
     def draw(self) -> Decoder[Task | None]:
         """Returns the task for the answer, or None if the sample has finished."""

@@ -7,7 +7,7 @@ import pytest
 from endpoint.errors import RequestError
 from endpoint.request import Sampling
 from tests import tiny
-from tests.families import FAMILIES, THINKING, model_of, tokenizer_of
+from tests.families import FAMILIES, THINKING, cases, model_of, tokenizer_of
 from tests.scripted import QUESTION, SAMPLED, Scripted, calls_of, tool
 
 TOTAL = {"properties": {"total": {"type": "integer"}}, "required": ["total"], "type": "object"}
@@ -211,3 +211,17 @@ def test_a_grammar_that_describes_the_thought_holds_the_whole_reply():
     grammar = 'root ::= [a-z]+ "</think>" ("yes" | "no")'
     finished = OPENS.one("hm</think>no", grammar=grammar, sampling=Sampling(do_sample=False))
     assert result(finished) == (None, "hm</think>no", True)
+
+
+def test_a_regex_may_escape_the_marker_that_ends_its_thought():
+    finished = OPENS.one("hm</think>no", grammar={"type": "regex", "value": r"[a-z]+<\/think>(yes|no)"})
+    assert result(finished) == (None, "hm</think>no", True)
+
+
+@pytest.mark.parametrize("name", cases(["gptoss"]))
+@pytest.mark.parametrize("thought", ["Hm", None])
+def test_in_a_whole_text_the_model_chooses_its_channels(name, thought):
+    family = FAMILIES[name]
+    script = family.thought % thought + family.calls if thought else family.calls
+    raw = {"messages": "<|start|>assistant", "template": "raw", "skip_special_tokens": False}
+    assert result(model_of(name).one(script, **raw)) == (thought, script, None)

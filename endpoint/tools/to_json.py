@@ -162,11 +162,14 @@ class TaggedReader:
         return len(value) + len(closing), _in_string(value.removesuffix(self._notation.padding)) + '"'
 
     def _read_value(self, text: str) -> tuple[int, str]:
-        value, found, _ = text.partition(self._notation.value_close)
-        if not found:
-            return 0, ""
-        self._step = self._read_key
-        return len(value) + len(found), self._as_json(value.removesuffix(self._notation.padding))
+        """A closing tag ends the value unless it stands inside a string of a JSON array or object."""
+        for closing in re.finditer(re.escape(self._notation.value_close), text):
+            value = text[: closing.start()].removesuffix(self._notation.padding)
+            if _ends_in_json_string(value) and not self._types.allows(self._key, value):
+                continue
+            self._step = self._read_key
+            return closing.end(), self._as_json(value)
+        return 0, ""
 
     def _as_json(self, text: str) -> str:
         """Text that spells another value that the schema allows is that value. Anything else is a string."""
@@ -179,6 +182,10 @@ class TaggedReader:
         if isinstance(value, str) or not self._types.allows(self._key, value):
             return f'"{_in_string(text)}"'
         return spelled
+
+
+def _ends_in_json_string(text: str) -> bool:
+    return _ESCAPE.sub("", text).count('"') % 2 == 1
 
 
 def _refuse_constant(name: str) -> None:

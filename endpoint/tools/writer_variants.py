@@ -207,6 +207,11 @@ class _QuoteMarkWriter(_BareKeys[Bracketed]):
     def constant_member(self, name: str, value: Any) -> list[Item]:
         return [self._assigned(self.texts([name]), self._notation.assign), *self.constant(value)]
 
+    def constants(self, keys: tuple[Hashable, ...]) -> Rule:
+        # Gemma 4's template writes null as None.
+        values = [self.solver.values[key] for key in keys]
+        return super().constants(keys) + _python_constants(self, values)
+
     def constant(self, value: Any) -> list[Item]:
         return [self.quoted(self.texts([value]))] if isinstance(value, str) else super().constant(value)
 

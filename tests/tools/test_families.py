@@ -160,6 +160,8 @@ def xml(**values):
         ({"enum": ["1", 2]}, "1", "1"),
         ({}, '{"a": [null]}', {"a": [None]}),
         ({}, "NaN", "NaN"),
+        ({"type": ["string", "null"]}, '5" nails', '5" nails'),
+        ({"type": "array"}, '["a\\"</parameter>", "b"]', ['a"</parameter>', "b"]),
         ({"type": "number"}, "-1.5", -1.5),
     ],
 )
@@ -197,6 +199,13 @@ def test_allowed_tools_limits_the_calls_and_not_the_prompt(name):
     assert model.allows(call % ("tide_table", "{}"), tools=TOOLS, choice=choice)
     assert not model.allows(call % ("tide", '{"port": "a", "days": 1}'), tools=TOOLS, choice=choice)
     assert not model.allows("Hello", tools=TOOLS, choice=choice)
+
+
+@pytest.mark.parametrize("null", ["null", "None"])
+def test_gemma_writes_null_in_either_way(null):
+    tools = [tool("f", x={"type": ["string", "null"]})]
+    finished = model_of("gemma4").one(f"<|tool_call>call:f{{x:{null}}}<tool_call|>", tools=tools)
+    assert calls_of(finished) == [("f", {"x": None})]
 
 
 def test_a_name_that_the_format_cannot_write_is_refused():

@@ -177,3 +177,20 @@ def test_a_closed_stdout_is_said_and_a_file_needs_none(generate, tmp_path):
         assert (code, errors.count("\n"), "stdout: is closed" in errors) == (1, 1, True)
         assert generate("hi", "--choice", "x", "--output", tmp_path / "out")[0] == 0
     assert records((tmp_path / "out").read_text())[0]["generated_text"] == "x"
+
+
+def test_the_flags_for_reasoning_reach_the_model(generate, tmp_path):
+    opening = "{% if add_generation_prompt and enable_thinking is not false %}<think>\n{% endif %}"
+    tokenizer = tiny.make_tokenizer(tiny.CHATML + opening)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    model = tiny.save(tmp_path, tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
+
+    def reply(*flags):
+        (record,) = records(generate("hi", "--choice", "x", "--details", *flags, model=model)[1])
+        assert record["generated_text"] == "x"
+        return record
+
+    thinking = reply("--enable-thinking", "--max-reasoning-tokens", 4, "--stop-token-ids", "0,1")
+    assert thinking["reasoning_content"] and thinking["details"]["reasoning_tokens"] < 10
+    assert "reasoning_content" not in reply("--enable-thinking", "false")
+    assert "reasoning_content" not in reply("--chat-template-kwargs", '{"enable_thinking": false}')

@@ -37,10 +37,11 @@ def job_digest(orders: Sequence[Order], service: "Service") -> str:
     """Changes with any prompt, option, kept cell or weight."""
     settings = [getattr(service.settings, name) for name in _DEFINING_SETTINGS]
     digest = hashlib.sha256(ascii(settings).encode())
+    weights = service.loaded.fingerprints
+    default = service.loaded.adapters.default
     for order in orders:
-        fingerprint = service.loaded.fingerprints.get(
-            order.request.adapter or service.loaded.adapters.default
-        )
+        # A name that is spelt in another way may mean any of them.
+        fingerprint = weights.get(order.request.adapter or default, sorted(weights.values()))
         shape = (order.call.details, order.call.return_full_text)
         digest.update(ascii((order.label, order.kept, asdict(order.request), shape, fingerprint)).encode())
     return digest.hexdigest()

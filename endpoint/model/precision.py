@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -161,7 +162,11 @@ def _has_bfloat16(device: str) -> bool:
 
 
 def _stored_quantization(config: Any) -> str | None:
-    options = getattr(config, "quantization_config", None)
+    return quantization_method(getattr(config, "quantization_config", None))
+
+
+def quantization_method(options: Mapping[str, Any] | None) -> str | None:
+    """What a checkpoint's `quantization_config` says that its weights are stored in."""
     if not options:
         return None
     for name in _BITSANDBYTES:

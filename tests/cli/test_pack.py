@@ -250,6 +250,33 @@ def test_an_edited_module_that_is_now_stale_is_named_and_never_lost(adapter, cap
     assert [file.name for file in adapter.glob("endpoint/removed*")] == ["removed.py.orig"]
 
 
+OWN_CODE = {"AutoConfig": "own.Config"}
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "verdict", "deploys"),
+    [
+        ({"model_type": "vit"}, [], "cannot generate text with vit models", False),
+        ({"model_type": "own", "auto_map": OWN_CODE}, [], "set trust_remote_code", False),
+        (
+            {"model_type": "own", "auto_map": OWN_CODE},
+            ["--trust-remote-code"],
+            "container can load it\n",
+            True,
+        ),
+        ({"quantization_config": {"bits": 4}}, [], "names no quant_method", False),
+        ({"quantization_config": {"quant_method": "awq"}}, [], "only if you add the package for awq", True),
+        ({"quantization_config": {"load_in_4bit": True}}, [], "container can load it\n", True),
+    ],
+)
+def test_no_host_is_promised_for_a_model_that_needs_more(tmp_path, capsys, model, flags, verdict, deploys):
+    write_config(tmp_path, {"model_type": "llama", "num_hidden_layers": 1} | model)
+    assert pack(tmp_path, *flags) == 0
+    hosts, _, command = capsys.readouterr().out.partition("Deploy it")
+    assert verdict in hosts
+    assert ("hf endpoints deploy" in command) == deploys
+
+
 @pytest.mark.parametrize(
     ("model", "options", "obstacle"),
     [
@@ -258,6 +285,7 @@ def test_an_edited_module_that_is_now_stale_is_named_and_never_lost(adapter, cap
         ({"model_type": "llava", "text_config": {"model_type": "smollm3"}}, {}, "smollm3"),
         ({}, {"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
         ({}, {"peft_type": "SHIRA"}, "SHIRA"),
+        ({"model_type": "smollm3", "auto_map": OWN_CODE}, {}, "smollm3"),
     ],
 )
 def test_the_deploy_command_is_for_a_host_that_can_load_it(adapter, capsys, model, options, obstacle):

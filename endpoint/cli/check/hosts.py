@@ -17,16 +17,18 @@ class Host:
     adapter_types: frozenset[str]
     lora_options: frozenset[str]
 
-    def obstacle(self, config: Mapping[str, Any], adapters: Sequence[Mapping[str, Any]]) -> str | None:
+    def obstacle(
+        self, config: Mapping[str, Any], adapters: Sequence[Mapping[str, Any]], trust_remote_code: bool
+    ) -> str | None:
         """Why it cannot load a model with this config.json and these adapter_config.json files."""
         model_types = [config.get("model_type")]
         text_type = (config.get("text_config") or {}).get("model_type") or ""
         # A text half with a type of its own is a model in its own right, which may be newer than the whole.
         if text_type in HF_SERVE.model_types and not text_type.endswith("_text"):
             model_types.append(text_type)
-        has_own_code = "AutoConfig" in (config.get("auto_map") or {})
+        runs_own_code = has_own_code(config) and trust_remote_code
         for model_type in model_types:
-            if model_type and model_type not in self.model_types and not has_own_code:
+            if model_type and model_type not in self.model_types and not runs_own_code:
                 return f"its transformers {self.transformers} does not know {model_type} models"
         for adapter in adapters:
             kind = adapter.get("peft_type")
@@ -35,6 +37,10 @@ class Host:
             if kind == "LORA" and (unknown := used_options(adapter) - self.lora_options):
                 return f"its peft {self.peft} does not know the adapter's {min(unknown)}"
         return None
+
+
+def has_own_code(config: Mapping[str, Any]) -> bool:
+    return "AutoConfig" in (config.get("auto_map") or {})
 
 
 def _names(text: str) -> frozenset[str]:

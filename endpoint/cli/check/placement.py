@@ -2,12 +2,16 @@
 
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from endpoint.cli.check.hosts import HF_SERVE, TOOLKIT, Host
+from transformers.models.auto import modeling_auto
+
+from endpoint.cli.check.hosts import HF_SERVE, TOOLKIT, Host, has_own_code
 from endpoint.cli.check.machines import USUAL_MACHINE, MemoryNeeds
-from endpoint.model.precision import named_device, named_dtype
+from endpoint.model import compat
+from endpoint.model.precision import named_device, named_dtype, quantization_method
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source
 from endpoint.settings import Settings
 
@@ -24,6 +28,14 @@ hf endpoints deploy {name} --repo {repo} --framework custom \\
 # The platform's CPU machines have 2 GB for each core.
 _CPU_CORES = (4, 8, 16)
 _BYTES_PER_CORE = 2e9
+# Weights that are stored in any other way need a package that no image has.
+_BUILT_IN_QUANTIZATION = (None, "4bit", "8bit", "fp8", "mxfp4")
+# The types of model that generate text under the installed transformers.
+_TYPES_KNOWN_HERE = {
+    *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
 
 
 @dataclass(frozen=True)
@@ -33,17 +45,26 @@ class Placement:
     obstacles: dict[Host, str | None]
     # None if the model's size is not known.
     needs: MemoryNeeds | None
+    # How the base's weights are stored, if they are quantized.
+    stored: str | None
+    # Why not even this project's own image can be expected to load it.
+    fault: str | None
 
     def hosts(self) -> str:
+        if self.fault:
+            return f"none is known to load it: {self.fault}"
+        can_load = "can load it"
+        if self.stored not in _BUILT_IN_QUANTIZATION:
+            can_load += f" only if you add the package for {self.stored} weights to requirements.txt"
         lines = []
         for host, obstacle in self.obstacles.items():
             if obstacle:
                 lines.append(f"{host.name} cannot load it: {obstacle}")
             elif host is HF_SERVE:
-                lines.append(f"{host.name} can load it, given the variable TRUST_REMOTE_CODE=1")
+                lines.append(f"{host.name} {can_load}, given the variable TRUST_REMOTE_CODE=1")
             else:
-                lines.append(f"{host.name} can load it")
-        return "\n".join([*lines, "this project's own image can load it"])
+                lines.append(f"{host.name} {can_load}")
+        return "\n".join([*lines, f"this project's own image {can_load}"])
 
     def gpus(self) -> str | None:
         if self.needs is None:
@@ -51,6 +72,8 @@ class Placement:
         return "\n".join(map(str, self.needs.fits()))
 
     def command(self, folder_name: str, repo: str | None) -> str:
+        if self.fault:
+            return f"Not as it is: {self.fault}."
         machine = self._machine_flags()
         if machine is None:
             return "None of the platform's machines holds this model; try quantization = 4bit on a GPU."
@@ -75,11 +98,26 @@ def place(
     """Without `base`, the hosts are judged by the adapters alone."""
     config = base.json(MODEL_CONFIG) if base else {}
     adapter_configs = [adapter.json(ADAPTER_CONFIG) for adapter in adapters]
-    obstacles = {host: host.obstacle(config, adapter_configs) for host in (TOOLKIT, HF_SERVE)}
-    is_quantized = settings.quantization in ("4bit", "8bit") or bool(config.get("quantization_config"))
+    obstacles = {
+        host: host.obstacle(config, adapter_configs, settings.trust_remote_code)
+        for host in (TOOLKIT, HF_SERVE)
+    }
+    stored = quantization_method(config.get("quantization_config"))
+    is_quantized = settings.quantization in ("4bit", "8bit") or stored is not None
     if is_quantized and _needs_cpu(settings) and not obstacles[TOOLKIT]:
         obstacles[TOOLKIT] = f"its transformers {TOOLKIT.transformers} quantizes only on a GPU"
-    return Placement(settings, obstacles, needs)
+    return Placement(settings, obstacles, needs, stored, _fault(config, stored, settings))
+
+
+def _fault(config: Mapping[str, Any], stored: str | None, settings: Settings) -> str | None:
+    if stored == "unknown":
+        return "its quantization_config names no quant_method, as in MLX's files; use the original model"
+    model_type = config.get("model_type")
+    if not model_type or model_type in _TYPES_KNOWN_HERE | HF_SERVE.model_types:
+        return None
+    if has_own_code(config):
+        return None if settings.trust_remote_code else "it runs code of its own; set trust_remote_code"
+    return f"transformers {compat.VERSION} cannot generate text with {model_type} models"
 
 
 def quoted_repo(folder_name: str, repo: str | None) -> str:

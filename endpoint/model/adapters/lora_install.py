@@ -11,7 +11,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from endpoint.model.adapters import BASE
-from endpoint.model.adapters.lora_keys import MatchedLora, match_lora
+from endpoint.model.adapters.lora_keys import MatchedLora, match_lora, unknown_module
 from endpoint.model.adapters.routing import (
     Factors,
     RoutedCopies,
@@ -57,6 +57,11 @@ class LoraSwitch:
     def match(self, weights: AdapterWeights) -> MatchedLora:
         """The part of a later load that needs no turn on the model thread."""
         lora = match_lora(weights, self._sites)
+        if lora is None and weights.saved.is_plain_lora and (name := unknown_module(weights, self._sites)):
+            raise weights.saved.fault(
+                f"has tensors for {name}, which this model lacks; check that it was trained on this base, "
+                "and try it with `endpoint check` before a restart"
+            )
         if lora is None:
             raise weights.saved.fault(
                 "is no plain LoRA on this model's layers, so peft must run it, which can only be arranged "

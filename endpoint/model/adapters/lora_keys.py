@@ -78,6 +78,15 @@ def match_lora(weights: AdapterWeights, sites: Mapping[str, Site]) -> MatchedLor
     return lora
 
 
+def unknown_module(weights: AdapterWeights, sites: Mapping[str, Site]) -> str | None:
+    """A module of the adapter that the model does not have, under any name that it may go by."""
+    saved = {_module_of(key) for key in weights.tensors}
+    if _places(saved, sites) is not None:
+        return None
+    names = {name.removeprefix("base_model.model.") for name in saved}
+    return min(names - sites.keys(), default=None)
+
+
 def _module_of(key: str) -> str:
     factor = _FACTOR.fullmatch(key)
     return factor[1] if factor else _PEFT_WRAPPER.sub("", key).rpartition(".")[0]

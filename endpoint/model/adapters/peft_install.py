@@ -85,7 +85,8 @@ class PeftSwitch:
         """If this raises, `remove` takes out what it left."""
         self._current = None
         self._disabled.close()
-        with _wrappers_lifted(self._base):
+        # Parameters made in the model thread's inference mode could not be switched outside it.
+        with torch.inference_mode(False), _wrappers_lifted(self._base):
             if _overwrites_base(self._base, weights.saved.config(), weights.tensors):
                 raise weights.saved.fault("changes the weights of its base; deploy it as the model")
             self._put(key, weights)

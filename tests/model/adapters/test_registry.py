@@ -120,12 +120,17 @@ def with_more_tokens(folder, base):
     lora.train(model, modules_to_save=["lm_head"]).save_pretrained(folder)
 
 
+def for_a_deeper_model(folder, base):
+    lora.train(tiny.make_model(num_hidden_layers=3), target_modules=["q_proj"]).save_pretrained(folder)
+
+
 @pytest.mark.parametrize(
     ("write", "message"),
     [
         (lambda folder, base: None, "adapter_config.json"),
         (overflowing, "overflow"),
         (with_more_tokens, "cannot grow"),
+        (for_a_deeper_model, "model.layers.2.self_attn.q_proj, which this model lacks"),
         (lambda folder, base: lora.save(folder, base, use_dora=True), "restart"),
         (lambda folder, base: lora.edit_json(lora.save(folder, base), r=16), "rank 16"),
     ],
@@ -226,7 +231,9 @@ def test_an_adapter_that_peft_runs_is_replaced_by_its_like(base, saved, tmp_path
     sizes = []
     for old, new in zip(paths, [*paths[1:], paths[0]], strict=True):
         with loaded.adapters.lease(None) as lease:
-            loaded.adapters.load("default", new)
+            # The model thread loads in this mode, and `check` and the garbage collector switch outside it.
+            with torch.inference_mode():
+                loaded.adapters.load("default", new)
             assert_close(through(loaded, lease.key), logits(lora.reference(base, old)))
         assert_close(answer(loaded), logits(lora.reference(base, new)))
         sizes.append(sum(each.numel() for each in loaded.model.parameters()))

@@ -200,9 +200,6 @@ def measure_in(tree, folder, length, spread):
 
 
 def main():
-    # Not at the top, because a worker has another commit's package on its path and not this one.
-    from benchmarks.release import ROOT, unpack
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--release", default="8a04faa", help="the commit to compare with")
     parser.add_argument("--lengths", type=int, nargs="+", default=[200, 2000], help="generated tokens")
@@ -217,6 +214,9 @@ def main():
     if args.worker:
         print(json.dumps(measure(args.worker, args.lengths[0], args.spread)))
         return
+    # Not at the top, because a worker has another commit's package on its path and not this one.
+    from benchmarks.release import ROOT, unpack
+
     longest = max(args.lengths) + MARGIN
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as release:
         save_model(folder, longest + 8)

@@ -72,7 +72,8 @@ class GrammarLogitsProcessor:
         everything = [tuple(ids) for ids in input_ids.tolist()]
         last = {row.prompt + row.path: row for row in self._rows}
         rows = [self._continued(ids, last) for ids in everything]
-        # A jump to text outside the grammar is a longer prompt. One more token is a draft or a finished row.
+        # Ids that jump ahead to text outside the grammar are a new, longer prompt. Ids that leave the grammar
+        # by one token are a wrong draft or a finished row.
         stepped = all(ids[:-1] in last for ids in everything)
         if None in rows or not (stepped or any(row and row.matcher for row in rows)):
             self.reset()
@@ -93,10 +94,12 @@ class GrammarLogitsProcessor:
     def _continued(self, ids: _Tokens, last: dict[_Tokens, _Row]) -> _Row | None:
         assert self._grammar is not None
         if parent := last.get(ids[:-1]):
-            prompt, new, matcher = parent.prompt, ids[-1:], parent.matcher and parent.matcher.copy()
+            new = ids[-1:]
+            matcher = parent.matcher.copy() if parent.matcher else None
         elif parent := next((row for row in self._rows if ids[: len(row.prompt)] == row.prompt), None):
             # Assisted decoding goes back, or ahead by several tokens.
-            prompt, new, matcher = parent.prompt, ids[len(parent.prompt) :], self._grammar.matcher()
+            new = ids[len(parent.prompt) :]
+            matcher = self._grammar.matcher()
         else:
             return None
         try:
@@ -107,7 +110,7 @@ class GrammarLogitsProcessor:
                 matcher.consume(token)
         except RequestError:
             matcher = None
-        return _Row(prompt, ids[len(prompt) :], matcher)
+        return _Row(parent.prompt, ids[len(parent.prompt) :], matcher)
 
 
 class AlignedLogitsProcessor(GrammarLogitsProcessor):
@@ -141,7 +144,8 @@ class AlignedLogitsProcessor(GrammarLogitsProcessor):
         if self._grammar is None:
             return scores
         self._follow(input_ids, scores.shape[-1])
-        before, self._places = self._places, {}
+        before = self._places
+        self._places = {}
         weights = torch.log_softmax(scores.detach().float(), -1).cpu().numpy()
         for row, logprobs in zip(self._rows, weights, strict=True):
             assert row.allowed is not None
@@ -151,8 +155,9 @@ class AlignedLogitsProcessor(GrammarLogitsProcessor):
             if not row.path:
                 cursor = Cursor(self._tries.setdefault(row.prompt, Trie(self._claim)))
             elif row.matcher and ids[:-1] in before:
-                cursor = before[ids[:-1]][0].fork()
-                cursor.take(ids[-1], before[ids[:-1]][1])
+                parent, parents_odds = before[ids[:-1]]
+                cursor = parent.fork()
+                cursor.take(ids[-1], parents_odds)
             else:
                 continue
             cursor.observe(legal)

@@ -1,1 +1,1 @@
-"""Choosing tokens: grammars, sampling and alignment."""
+"""Choosing tokens: the decoders, the questions that they ask, and the reference sampler."""

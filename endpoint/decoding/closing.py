@@ -28,7 +28,8 @@ _CUT_WORD_TOKENS = 6
 _MOST_FAILED_SEARCHES = 3
 _TRIED_WITHOUT_A_MASK = 7
 _BYTES_BETWEEN_PAUSES = 24
-# First tokens and budgets with no ending. That search is the longest, and most samples start alike.
+# For each grammar, the pairs of a first token and a budget after which no ending was found. Such a search is
+# the longest of all, and most samples start alike, so it is not repeated.
 _hopeless: WeakKeyDictionary[Grammar, set[tuple[int, int]]] = WeakKeyDictionary()
 _MOST_REMEMBERED = 64
 
@@ -44,11 +45,15 @@ class Closer:
         self._view = ByteView.of(task.vocabulary)
         # The ending found last, and its tokens.
         self._last: tuple[bytes, Tokens] = b"", ()
-        # No bracket or quote has been written since, so if that ending may follow, it closes everything.
+        # True while no bracket or quote has been written since that ending was found. If the grammar allows
+        # the ending then, it still closes everything.
         self._is_fresh = False
+        # The path that a search pauses on.
         self._here = task.start
+        # Tokens until the next search.
         self._wait = 0
         self._failures = 0
+        # The last search found no ending.
         self._lost = False
 
     def is_due(self, token: int) -> bool:
@@ -121,7 +126,7 @@ class Closer:
             tokens = fewest_tokens(self._vocabulary, found) if probe.complete else None
             if tokens and len(tokens) <= room:
                 return tokens
-            # Other bytes help only if it was stuck in one string.
+            # The next attempt prefers other bytes, which helps only if this one was stuck inside one string.
             if probe.complete or found[len(found) // 2 :].count(_QUOTE):
                 break
         return None

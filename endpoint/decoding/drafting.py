@@ -106,7 +106,7 @@ class Drafter:
             found = history.rfind(history[-length * size :], 0, len(history) - size)
             if found >= 0 and found % size == 0:
                 following = array(sample.ids.typecode, history[found + length * size :][: limit * size])
-                # A longer match is likelier to go on. One that reaches the present is a loop.
+                # A longer match gets a longer draft. A match that runs up to the newest token is repeated.
                 return tuple(islice(cycle(following), min(limit, 3 * length)))
         return ()
 

@@ -19,15 +19,15 @@ _IMPOSSIBLE_BITS = np.float32(IMPOSSIBLE).view(np.int32)
 
 def log_sum(logs: Floats) -> float:
     peak = logs.max(initial=IMPOSSIBLE)
-    return (
-        IMPOSSIBLE
-        if peak == IMPOSSIBLE
-        else float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
-    )
+    if peak == IMPOSSIBLE:
+        return IMPOSSIBLE
+    return float(peak) + float(np.log(np.exp(logs - peak).sum(dtype=np.float64)))
 
 
 def only(scores: Floats, allowed: Mask) -> Floats:
-    # Plus or minus infinity, by the sign bit. np.where branches on each token, and is up to ten times slower.
+    """`scores` with every token that is not allowed made impossible."""
+    # Each token gets a ceiling of plus or minus infinity, by setting the sign bit. np.where would branch on
+    # each token, and is up to ten times slower.
     ceilings = np.left_shift(allowed, 31, dtype=np.int32)
     ceilings ^= _IMPOSSIBLE_BITS
     return np.minimum(scores, ceilings.view(np.float32))

@@ -50,7 +50,7 @@ def never_rejecting(task: Task, outbox: Outbox, walk: Callable[[int], Decoder[No
 
 
 def launches_per_step(task: Task) -> int:
-    """A walk through a known trie needs no logits, so without a bound they would keep the model thread."""
+    """Walks through a known trie need no logits, so without a bound they would keep the model thread."""
     if task.alignment == "mask":
         return max(64, task.width)
     return min(64, max(1, 8192 // max(1, task.max_new_tokens)))
@@ -104,7 +104,8 @@ class _MaskedWalk:
     def advance(self) -> Decoder[bool]:
         task, sample = self._task, self.sample
         question = self._next_question()
-        # Asking before the mask is known wastes a pass only at the start of a forced run.
+        # The engine can then compute the mask during the pass. That wastes a pass only where a run of forced
+        # tokens begins.
         if task.overlaps and not self._was_forced and question.answer is None:
             yield (question,)
         question.prepare()
@@ -118,7 +119,8 @@ class _MaskedWalk:
         else:
             outcome = question.answer or (yield from ask(question))
         if options and outcome.record:
-            outcome = outcome._replace(record=None)  # It would depend on whether logits were asked for.
+            # A forced step has a record only if its logits were asked for, and a reply must not show that.
+            outcome = outcome._replace(record=None)
         if draws:
             self._uniforms.use()
         closer, matcher = self._closer, sample.matcher
@@ -143,18 +145,23 @@ class _MaskedWalk:
             return []  # These masks depend on more than the grammar.
         matcher = sample.matcher.copy() if sample.matcher else None
         questions: list[Draw] = []
+        path = question.path
+        mask = question.mask
+        # How many draws come before the next question's, which decides its random numbers.
         draws = 0
         for count, token in enumerate(draft, 1):
             if token in task.ending_tokens or (matcher and not takes(matcher, token)):
                 break
-            is_free = self._only_options(question.mask) is None
+            is_free = self._only_options(mask) is None
             if is_free or self._draws_when_forced(len(sample.steps) + count - 1):
                 draws += 1
-            question = following = self._question(question.path.then(token), draws)
+            path = path.then(token)
+            following = self._question(path, draws)
             following.mask = grammar_mask(task, matcher) if matcher else None
             if following.output is not None:
                 following.output = np.append(following.output, draft[:count])
             questions.append(following)
+            mask = following.mask
         self._ahead = questions[::-1]
         return questions
 
@@ -193,7 +200,10 @@ class _MaskedWalk:
         return sorted(tokens, key=lambda token: token not in self._task.vocabulary.end_tokens)
 
     def _draws_when_forced(self, generated: int) -> bool:
-        """Standing in for an aligned method, it needs every step's logits, and draws at each as they do."""
+        """Whether a step with one option still asks the model, and uses up a random number.
+
+        As the fallback of an aligned method it always does, because those report every log-probability.
+        """
         return self._task.alignment != "mask" or generated % _LONGEST_RUN == _LONGEST_RUN - 1
 
     def _only_the_end_is_left(self) -> bool:

@@ -134,8 +134,11 @@ class _WholeFindings(LegalOdds):
     """Keeps the vectors and works out each part when it is asked, so a draw sees the trie as it is then."""
 
     def __init__(self, survey: Survey, own: _OwnOdds) -> None:
-        # The survey holds this answer. Holding it in turn would leave the vectors to the garbage collector.
-        self._task, self._mask, self._rng, self._steer = survey.task, survey.mask, survey.rng, survey.steer
+        # The survey holds this answer, so keeping the survey would make a cycle that holds whole vectors.
+        self._task = survey.task
+        self._mask = survey.mask
+        self._rng = survey.rng
+        self._steer = survey.steer
         self._own = own
         warped = warp(_penalized(survey, own.logits), survey.task.sampling)
         self._free = warped - np.float32(log_sum(warped))

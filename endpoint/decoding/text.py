@@ -24,8 +24,11 @@ class ReplyText:
         """The text that `piece` releases."""
         if self.skip and piece:
             shared = min(len(self.skip), len(piece))
-            matches = self.skip[:shared] == piece[:shared]
-            self.skip, piece = (self.skip[shared:], piece[shared:]) if matches else (b"", piece)
+            if self.skip[:shared] == piece[:shared]:
+                self.skip = self.skip[shared:]
+                piece = piece[shared:]
+            else:
+                self.skip = b""
         data = self._partial + piece
         characters, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
@@ -35,15 +38,17 @@ class ReplyText:
         # The match that ends first wins, so the reply does not depend on where tokens split.
         found = [(start + len(stop), start) for stop in self.stop if (start := pending.find(stop)) >= 0]
         if found:
-            self.stopped, self._partial = True, b""
+            self.stopped = True
+            self._partial = b""
             return self._release(pending[: min(found)[1]], "")
         safe = min((_possible_start(pending, stop) for stop in self.stop), default=len(pending))
         return self._release(pending[:safe], pending[safe:])
 
     def flush(self, *, mark_partial: bool) -> str:
         """The text still held. An unfinished character becomes U+FFFD, or is dropped."""
-        partial, self._partial = self._partial, b""
-        return self._release(self._held + (partial.decode(errors="replace") if mark_partial else ""), "")
+        mark = self._partial.decode(errors="replace") if mark_partial else ""
+        self._partial = b""
+        return self._release(self._held + mark, "")
 
     def _release(self, text: str, held: str) -> str:
         self.text += text

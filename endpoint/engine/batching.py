@@ -115,7 +115,8 @@ class Batching:
                 computed.append((row, logits[start : start + row.logit_rows]))
                 start += row.logit_rows
             return computed
-        # Halves need less memory and single out the row at fault. By now the failed pass is freed.
+        # Two halves need less memory, and single out the row at fault. They run outside the `except` block,
+        # whose traceback would keep the failed pass's tensors alive.
         first = self._run([row for row in rows[: len(rows) // 2] if not row.job.done])
         return first + self._run([row for row in rows[len(rows) // 2 :] if not row.job.done])
 
@@ -133,7 +134,7 @@ class Batching:
         for row, logits in computed:
             end += len(logits)
             if False in finite[end - len(logits) : end]:
-                # Before the commit, so that nobody else is given these keys and values.
+                # A failed job's slots are not committed, so nobody else is given these keys and values.
                 row.job.fail(not_finite())
             if row.job.done:
                 continue

@@ -16,8 +16,8 @@ from endpoint.prompt.prompt import Prompt
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
-# A request whose own decoding takes longer than this in a step, as under a very ambiguous grammar, then
-# sits out while others run, so that it gets at most a fifth of the thread.
+# A very ambiguous grammar makes a request's decoding slow. One that takes longer than this in two steps
+# running sits out for a multiple of that time, so that it gets at most a fifth of the model thread.
 _SECONDS_PER_STEP = 0.015
 _SECONDS_PER_PATH = 0.005
 _REST_FACTOR = 4

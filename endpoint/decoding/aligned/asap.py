@@ -43,7 +43,7 @@ def _advance(
         cursor.take(known[0])
         sample.push(*known)
     else:
-        # The node has just passed over the tokens that it lists.
+        # The node's own draw chose none of the tokens that it lists, so the survey must leave them out.
         passed_over = 0 if node is None else len(node.tokens)
 
         def steer(mask: TokenMask | None) -> Steering:

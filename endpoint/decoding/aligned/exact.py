@@ -34,10 +34,17 @@ _MOST_ON_ONE_PREFIX = 2
 
 class ExactSampler:
     def __init__(self, task: Task, outbox: Outbox, trie: Trie) -> None:
-        self._task, self._outbox, self._trie, self._run = task, outbox, trie, trie.runs
+        self._task = task
+        self._outbox = outbox
+        self._trie = trie
+        self._run = trie.runs
         now = time.monotonic()
         self.last_launch = now + (task.deadline - now) * _SHARE_OF_TIME
-        self._launched = self._taken = self._accepted = 0
+        self._launched = 0
+        # How many attempts have had their result taken, which happens in launch order.
+        self._taken = 0
+        # Valid samples that are not sent yet.
+        self._accepted = 0
         # Attempts that have ended and wait for an earlier one.
         self._ended: dict[int, SampleState | None] = {}
         # A moving average, because acceptance rises as the trie learns.
@@ -89,7 +96,8 @@ class ExactSampler:
         return self._walk(self._launched - 1)
 
     def _walk(self, number: int) -> Decoder[None]:
-        sample, cursor = SampleState(self._task), Cursor(self._trie)
+        sample = SampleState(self._task)
+        cursor = Cursor(self._trie)
         try:
             accepted = yield from self._attempt(sample, cursor, self._task.rng(_STREAM, self._run, number))
         finally:
@@ -135,9 +143,12 @@ class ExactSampler:
         return sample.accepted
 
     def _repeats(self, sample: SampleState, cursor: Cursor) -> bool:
-        if repeats := self._outbox.drawn is not None and self._outbox.drawn.spent(sample.data):
-            cursor.withhold()
-        return repeats
+        """Whether `distinct` has drawn every text that starts so. The trie then rules the prefix out."""
+        drawn = self._outbox.drawn
+        if drawn is None or not drawn.spent(sample.data):
+            return False
+        cursor.withhold()
+        return True
 
 
 def _steer(cursor: Cursor, passed_over: int | None, mask: TokenMask | None) -> Steering:

@@ -50,11 +50,12 @@ def write_state(path: Path, data: bytes) -> None:
     """Replaces the file in one step, so that a crash leaves the old one whole."""
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-            with open(draft := Path(folder, path.name), "wb") as file:
+            staged = Path(folder, path.name)
+            with open(staged, "wb") as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(draft, path)
+            os.replace(staged, path)
     except OSError as error:
         raise RequestError(str(path), f"cannot be written: {error.strerror}") from None
 

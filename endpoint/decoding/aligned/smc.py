@@ -39,12 +39,13 @@ class _Particle:
 def sample_smc(
     task: Task, outbox: Outbox, trie: Trie, size: int, last_start: float = math.inf
 ) -> Decoder[None]:
-    """Populations of `size` in turn. Each gives at most that many samples."""
+    """Runs populations of `size` particles, one after another. Each gives at most `size` samples."""
     run = trie.runs
     for number in itertools.count():
-        missing, rng = outbox.missing, task.rng(_STREAM, run, number)
+        missing = outbox.missing
         if not missing or time.monotonic() >= last_start:
             return
+        rng = task.rng(_STREAM, run, number)
         particles = [_Particle(SampleState(task), Cursor(trie)) for _ in range(size)]
         outbox.attempts += len(particles)
         try:
@@ -64,16 +65,15 @@ def sample_smc(
 def _evolve(
     task: Task, outbox: Outbox, particles: list[_Particle], rng: np.random.Generator
 ) -> Decoder[None]:
+    tokens_at_once = 1 if task.width > 1 else _TOKENS_BETWEEN_SWITCHES
     while running := [particle for particle in particles if particle.running]:
         groups = list(_by_path(running).values())
         for start in range(0, len(groups), task.width):
             batch = list(itertools.chain.from_iterable(groups[start : start + task.width]))
-            yield from _advance(task, outbox, batch, 1 if task.width > 1 else _TOKENS_BETWEEN_SWITCHES, rng)
+            yield from _advance(task, outbox, batch, tokens_at_once, rng)
         weights = np.array([particle.weight for particle in particles])
-        effective = (
-            np.exp(2 * log_sum(weights) - log_sum(2 * weights)) if weights.max() > IMPOSSIBLE else np.inf
-        )
-        if effective < len(particles) / 2 and any(particle.running for particle in particles):
+        is_uneven = _effective_size(weights) < len(particles) / 2
+        if is_uneven and any(particle.running for particle in particles):
             particles[:] = [particles[place].fork() for place in _resample(weights, len(particles), rng)]
 
 
@@ -130,10 +130,19 @@ def _by_path(particles: list[_Particle]) -> dict[TokenPath, list[_Particle]]:
     return groups
 
 
+def _effective_size(weights: Floats) -> float:
+    """How many equally weighted particles these are worth. Infinite if none has any weight."""
+    if weights.max() == IMPOSSIBLE:
+        return math.inf
+    return math.exp(2 * log_sum(weights) - log_sum(2 * weights))
+
+
 def _resample(weights: Floats, count: int, rng: np.random.Generator) -> NDArray[np.intp]:
     """Systematic resampling, which adds less noise than independent draws."""
     totals = np.exp(weights - weights.max()).cumsum()
-    return totals.searchsorted((np.arange(count) + 1 - rng.random()) / count * totals[-1] * (1 - 1e-15))
+    shares = (np.arange(count) + 1 - rng.random()) / count
+    # Just under the total, so that rounding cannot lead past the last particle.
+    return totals.searchsorted(shares * totals[-1] * (1 - 1e-15))
 
 
 def _deliver(outbox: Outbox, particles: list[_Particle], rng: np.random.Generator) -> None:
@@ -145,9 +154,8 @@ def _deliver(outbox: Outbox, particles: list[_Particle], rng: np.random.Generato
         return
     if outbox.drawn:
         # Gumbel noise orders the particles as draws without replacement would.
-        order = np.argsort(-(weights + rng.gumbel(size=len(weights))))[
-            : np.count_nonzero(weights > IMPOSSIBLE)
-        ]
+        keys = weights + rng.gumbel(size=len(weights))
+        order = np.argsort(-keys)[: np.count_nonzero(weights > IMPOSSIBLE)]
     else:
         order = rng.permutation(_resample(weights, min(outbox.missing, len(particles)), rng))
     for place in order:

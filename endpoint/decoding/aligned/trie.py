@@ -21,7 +21,8 @@ from endpoint.decoding.tokens import TokenMask
 TOKEN, LOGP, RAW, UPPER, LOWER = range(5)
 ROWS = 5
 # Python's objects for a node and its place in its parent, rounded up.
-NODE_BYTES, EDGE_BYTES = 640, 8 * ROWS
+NODE_BYTES = 640
+EDGE_BYTES = 8 * ROWS
 
 
 class TrieNode:
@@ -87,7 +88,8 @@ class Cursor:
 
     def fork(self) -> "Cursor":
         twin = Cursor(self._trie)
-        twin._trail, twin._lost = list(self._trail), self._lost
+        twin._trail = list(self._trail)
+        twin._lost = self._lost
         return twin
 
     @property
@@ -149,7 +151,10 @@ class Cursor:
         """The last token ended the sample."""
         if not self._lost:
             node, edge = self._trail[-1]
-            node.table[(LOWER if valid else UPPER), edge] = 0.0 if valid else IMPOSSIBLE
+            if valid:
+                node.table[LOWER, edge] = 0.0
+            else:
+                node.table[UPPER, edge] = IMPOSSIBLE
 
     def withhold(self) -> None:
         """Nothing after the last token is wanted any more, valid or not."""

@@ -1,1 +1,1 @@
-"""Loading a model, and turning requests into its inputs."""
+"""Loading a model, its tokenizer and its adapters."""

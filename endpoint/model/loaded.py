@@ -6,11 +6,8 @@ from typing import Any
 
 import torch
 
-from endpoint.model.adapters import BASE
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.request import Sampling
-
-__all__ = ["BASE", "LoadedModel"]
 
 
 @dataclass(frozen=True)

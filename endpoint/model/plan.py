@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.named import read_named_adapter
-from endpoint.model.adapters.saved import SavedAdapter, read_adapter
+from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter, read_adapter
 from endpoint.model.precision import Precision, choose_precision
 from endpoint.model.sources import (
     ADAPTER_CONFIG,
@@ -49,6 +49,8 @@ _IGNORED = {
 }
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
+# How an adapter's keys start if it was trained on the text half of an image-text model.
+_TEXT_HALF = ("base_model.model.model.layers.", "base_model.model.model.embed_tokens.")
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,24 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         context_length=context_length(config, tokenizer),
         default_sampling=_stated_sampling(next(filter(None, generation), {})),
     )
+
+
+def fit_to_adapters(plan: LoadPlan, adapters: Collection[AdapterWeights]) -> LoadPlan:
+    """Leaves out the image encoder if peft has to run an adapter that was trained without it.
+
+    `AutoModelForCausalLM` builds only the text half of a model such as Qwen3.5, whose layers then have other
+    names. A plain LoRA is renamed to fit the whole model, which peft does not do for the other kinds.
+    """
+    if not plan.has_vision or all(each.saved.is_plain_lora for each in adapters):
+        return plan
+    text_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(plan.config), None)
+    if text_class in (None, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(plan.config), None)):
+        return plan
+    if not any(key.startswith(_TEXT_HALF) for each in adapters for key in each.tensors):
+        return plan
+    cause = "its adapter is no plain LoRA, and was trained on the model without its image encoder"
+    log.warning("this model takes only text here, because %s", cause)
+    return replace(plan, auto_class=transformers.AutoModelForCausalLM, processor=None, images_need=cause)
 
 
 def _choose_source(path: str, settings: Settings) -> tuple[str, Source]:

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,11 @@ from endpoint.model.adapters import BASE
 from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.adapters.registry import AdapterRegistry
+from endpoint.model.adapters.saved import AdapterWeights
 from endpoint.model.bitsandbytes_fixes import keep_stored_layout, steady_8bit_layers
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import count_weights
-from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
+from endpoint.model.plan import OWN_ADAPTER, LoadPlan, fit_to_adapters, plan_load
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
 from endpoint.settings import Settings
@@ -52,6 +53,9 @@ def bars_only_on_a_terminal() -> Iterator[None]:
 
 
 def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
+    # Before the base, which can take minutes, so that a damaged file shows at once.
+    adapter_weights = {name: adapter.read() for name, adapter in plan.adapters.items()}
+    plan = fit_to_adapters(plan, adapter_weights.values())
     facts = plan.facts()
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
     model = _load_base(plan, settings)
@@ -63,7 +67,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
-    adapters = _attach_adapters(model, plan, settings)
+    adapters = _attach_adapters(model, adapter_weights, plan, settings)
     model = adapters.model
     vocab_size = _logits_width(model, plan)
     return LoadedModel(
@@ -96,10 +100,12 @@ def _logits_width(model: Any, plan: LoadPlan) -> int:
     return logits.shape[-1]
 
 
-def _attach_adapters(model: Any, plan: LoadPlan, settings: Settings) -> AdapterRegistry:
+def _attach_adapters(
+    model: Any, adapters: Mapping[str, AdapterWeights], plan: LoadPlan, settings: Settings
+) -> AdapterRegistry:
     return AdapterRegistry(
         model,
-        plan.adapters,
+        adapters,
         OWN_ADAPTER if plan.source.is_adapter else BASE,
         takes_images=plan.has_vision,
         fingerprint=_fingerprinter(plan, settings),

@@ -149,22 +149,34 @@ def _replacements(
 
 
 def _check_complete(adapter: SavedAdapter, config: Any, lora: MatchedLora, sites: Mapping[str, Site]) -> None:
-    def stack(name: str) -> str:
-        return re.split(r"\.\d+\.", name)[0]
-
     # A whole stack may be absent: an image model's text half is often trained as a model of its own.
-    stacks = {stack(name) for name in lora.factors}
+    stacks = {_stack_of(name) for name in lora.factors}
+    filled = {*lora.factors, *lora.replacements}
+    untouched = _untouched_parts(filled, sites)
     for name, site in sites.items():
+        if name in lora.factors or name.startswith(untouched):
+            continue
         if _is_saved_whole(name, config):
-            absent = name not in lora.replacements and site.has_parameters
-            absent = absent and name not in lora.factors and (stack(name) == name or stack(name) in stacks)
+            is_expected = site.has_parameters and _stack_of(name) in (name, *stacks)
+            is_absent = is_expected and name not in lora.replacements
         else:
-            absent = name not in lora.factors and site.kind == "linear" and stack(name) in stacks
-            absent = absent and bool(config.target_modules and check_target_module_exists(config, name))
-        if absent:
+            may_be_target = site.kind == "linear" and _stack_of(name) in stacks and config.target_modules
+            is_absent = bool(may_be_target and check_target_module_exists(config, name))
+        if is_absent:
             raise adapter.fault(
                 f"has no tensors for {name}, which its config names; it is incomplete, or base_model is wrong"
             )
+
+
+def _stack_of(name: str) -> str:
+    """The list of blocks that holds a module, or the module itself if it is in none."""
+    return re.split(r"\.\d+\.", name)[0]
+
+
+def _untouched_parts(filled: set[str], sites: Mapping[str, Site]) -> tuple[str, ...]:
+    """The prefixes of parts with their own blocks, such as an image encoder, that get no tensor at all."""
+    parts = {_stack_of(name).rpartition(".")[0] + "." for name in sites if _stack_of(name) != name}
+    return tuple(part for part in parts if not any(name.startswith(part) for name in filled))
 
 
 def _check_shapes(adapter: SavedAdapter, lora: MatchedLora, sites: Mapping[str, Site]) -> None:

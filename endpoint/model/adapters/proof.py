@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.lora_install import LoraSwitch
 from endpoint.model.adapters.peft_install import PeftSwitch
-from endpoint.model.adapters.routing import RoutedLayer
+from endpoint.model.adapters.routing import RoutedCopies, RoutedLayer
 from endpoint.model.adapters.saved import AdapterWeights
 
 log = logging.getLogger(__name__)
@@ -88,8 +88,13 @@ def _find_rows(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], takes_im
             layer.rows_are = "first"
         elif len(shape) == 2 and shape[0] == _PROBE_ROWS * _PROBE_TOKENS:
             layer.rows_are = "merged"
-        elif name in shapes or not takes_images:
+        elif name in shapes or not takes_images or _is_read_by_parent(name, layer, shapes):
             layer.mixes = False
+
+
+def _is_read_by_parent(name: str, layer: RoutedLayer, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """A copy that is idle while its parent runs may be used through its weight, as Qwen3.5's conv1d is."""
+    return isinstance(layer, RoutedCopies) and name.rpartition(".")[0] in shapes
 
 
 def _moved_layers(tensors: Mapping[str, Tensor]) -> list[str]:

@@ -64,7 +64,7 @@ class AdapterRegistry(InstalledAdapters):
     def __init__(
         self,
         model: Any,
-        saved: Mapping[str, SavedAdapter],
+        adapters: Mapping[str, AdapterWeights],
         default: str,
         *,
         takes_images: bool,
@@ -72,7 +72,6 @@ class AdapterRegistry(InstalledAdapters):
         read: Callable[[str, str], SavedAdapter],
     ) -> None:
         """`fingerprint` takes an adapter's digest, and `read` a name and a location."""
-        adapters = {name: adapter.read() for name, adapter in saved.items()}
         super().__init__(model, adapters, default, takes_images)
         self.default_name = default
         self._fingerprint = fingerprint

@@ -17,22 +17,15 @@ from endpoint.model.sources import ADAPTER_CONFIG, Source
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # These say where the adapter came from or how it was trained, and change nothing that it computes.
 _INERT = {
-    *(
-        "auto_mapping",
-        "base_model_name_or_path",
-        "revision",
-        "peft_version",
-        "inference_mode",
-        "runtime_config",
-    ),
-    *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config"),
+    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
+    *("runtime_config", "lora_dropout", "megatron_core", "qalora_group_size", "eva_config"),
 }
 _PLAIN_OPTIONS = {
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
     "fan_in_fan_out",
 }
-_STARTS_FROM_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica")
+_STARTS_FROM_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # These subtract part of the base's weights, in a way that peft repeats when it loads.
 # The fast PiSSA, `pissa_niter_N`, is not among them: its decomposition starts from random numbers.
 _REPEATABLE_STARTS = ("pissa", "olora", "loftq")

@@ -88,13 +88,16 @@ def test_the_image_has_compilers_and_caches_that_its_user_can_write():
     )
 
 
-def test_a_git_url_generates(source, tiny_folder, tmp_path):
+def test_a_git_url_installs_what_the_wheel_does(source, tmp_path):
     require(shutil.which("git"), "git")
     clone = shutil.copytree(source, tmp_path / "clone", ignore=shutil.ignore_patterns("build", "*.egg-info"))
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for step in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         run(*git, *step, cwd=clone)
-    assert generates(install(tmp_path / "environment", f"git+{clone.as_uri()}"), tiny_folder)
+    commands = install(tmp_path / "environment", f"git+{clone.as_uri()}")
+    (installed,) = commands.parent.glob("lib/*/site-packages/endpoint")
+    assert files(installed) == files(source / "endpoint")
+    assert "generate" in run(commands / "endpoint", "--help", cwd=commands)
 
 
 def test_the_model_cards_commands_work_in_a_packed_folder(tiny_folder, tmp_path):

@@ -62,8 +62,14 @@ if "gemma4_text" in CONFIG_MAPPING:
 PROMPTS = ["hello", "the quick brown fox jumps over the lazy dog 0 1 0 1", "red green blue"]
 
 
-@pytest.mark.parametrize("native", ["auto", "off"])
-@pytest.mark.parametrize("model_type", POOLED)
+@pytest.mark.parametrize(
+    ("model_type", "native"),
+    [
+        *((name, "auto") for name in POOLED),
+        # Otherwise the native kernels would take these from the stock runner.
+        *((name, "off") for name in ("llama", "mistral", "qwen2", "qwen3")),
+    ],
+)
 def test_pooled_logits_equal_an_uncached_forward(model_type, native, tmp_path):
     model = tiny.make_model(model_type, shape=POOLED[model_type])
     with (

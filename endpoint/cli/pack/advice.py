@@ -19,14 +19,8 @@ _CHECKPOINTS = "checkpoint-*"
 # What trainers keep to resume or to chart a run. It is often several times the size of the weights.
 _TRAINING_FILES = (
     *("optimizer*.pt", "optimizer*.bin", "scheduler.pt", "scheduler.bin", "scaler.pt", "rng_state*.pth"),
-    *(
-        "random_states_*.pkl",
-        "trainer_state.json",
-        "training_args.bin",
-        "pytorch_model_fsdp*",
-        "optimizer_0/*",
-    ),
-    *("global_step*/*", "zero_to_fp32.py", "latest", "runs/*", "wandb/*"),
+    *("random_states_*.pkl", "trainer_state.json", "training_args.bin", "pytorch_model_fsdp*"),
+    *("optimizer_0/*", "global_step*/*", "zero_to_fp32.py", "latest", "runs/*", "wandb/*"),
 )
 
 

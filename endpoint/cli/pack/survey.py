@@ -1,7 +1,6 @@
 """Reads the configs of a packed folder's model and adapters, to place it without loading it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,12 +36,8 @@ def survey(folder: Path, settings: Settings) -> tuple[Placement, list[str]]:
         if adapter := attempt(f"The adapter {name!r}", partial(_readable, location)):
             adapters.append(adapter)
     needs = attempt("Which GPUs it fits", partial(_memory_needs, base, own, settings)) if base else None
-    with suppress(SetupError):
-        return place(base, adapters, settings, needs), unknown
-    return place(None, [], settings, None), [
-        *unknown,
-        "The hosts were not checked: a config is not valid JSON",
-    ]
+    placement = attempt("Which hosts load it", partial(place, base, adapters, settings, needs))
+    return placement or place(None, [], settings, None), unknown
 
 
 def _readable(location: str, revision: str | None = None) -> Source:

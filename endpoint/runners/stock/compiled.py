@@ -99,7 +99,7 @@ class CompiledRunner(StockRunner):
     def _warm_up(self) -> None:
         self._compiler.install(self._loaded.model, self.pool)
         for rows in _WARM_UP_ROWS:
-            table = self._table(self._trial(0, rows)).to(self._loaded.device)
+            table = self._table(self._trial(token=0, rows=rows)).to(self._loaded.device)
             self._step(table)
         self._compiler.warming_up = False
         if not self._compiler.graphs:

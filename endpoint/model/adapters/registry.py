@@ -3,7 +3,7 @@
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -160,6 +160,12 @@ class AdapterRegistry(InstalledAdapters):
             version = self._serving[self.resolve(name)]
             version.leases += 1
         return Lease(version, partial(self._release, version))
+
+    def lease_all(self, names: Sequence[str | None]) -> list[Lease]:
+        """All or none, and of one moment, so that a batch never mixes two versions of an adapter."""
+        with self._lock:
+            served = [self.resolve(name) for name in names]
+            return [self.lease(name) for name in served]
 
     def load(self, name: str, location: str) -> str:
         """Adds or replaces an adapter, and returns its fingerprint. New requests get it from then on."""

@@ -3,12 +3,11 @@
 import os
 import weakref
 from collections.abc import Generator, Mapping
-from contextlib import closing
 from typing import Any, Self
 
 from endpoint.dialects import handler as inference
 from endpoint.errors import GenerationError, RequestError
-from endpoint.events import Event, collect
+from endpoint.events import Event
 from endpoint.service import Service
 from endpoint.settings import load_settings
 
@@ -34,8 +33,7 @@ class EndpointHandler:
             raise RequestError(
                 "stream", "a plain call cannot stream; use handler.stream() or `endpoint serve`"
             )
-        with closing(self.service.stream(call.requests)) as events:
-            return inference.render(call, collect(events))
+        return inference.render(call, self.service.run(call.requests))
 
     def stream(self, data: Mapping[str, Any]) -> Generator[Event, None, None]:
         """The events of `endpoint.events`, as they happen. Closing the iterator cancels the request."""

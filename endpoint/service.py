@@ -21,8 +21,9 @@ from endpoint.engine.build import build_backend
 from endpoint.engine.job import Job
 from endpoint.engine.loop import Engine
 from endpoint.errors import RequestError
-from endpoint.events import Ended, Event, Failed, Scored, Started
+from endpoint.events import Ended, Event, Failed, Reply, Scored, Started, collect
 from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.spelling import ids_by_piece
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.adapters.registry import Lease
@@ -69,23 +70,25 @@ class Service:
         )
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
         self.grammars = GrammarCache(self.vocabulary, settings)
-        ids_by_piece(self.vocabulary)  # Built now, or the first request to need it would stall the others.
+        # These indexes are built now, or the first request to need one would stall all the others.
+        ids_by_piece(self.vocabulary)
+        PieceIndex.of(self.vocabulary)
         self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
-        pictured = self.prompter.probe()
+        image_prompt = self.prompter.probe()
         self._engine = Engine(
-            lambda: build_backend(loaded, settings, pictured), loaded.device, settings.max_queue
+            lambda: build_backend(loaded, settings, image_prompt), loaded.device, settings.max_queue
         )
         backend = self._engine.backend
         loaded.adapters.connect(self._engine.call, backend.adapters_changed, backend.drop_prefixes)
         longest = backend.context_length
         self.context_length = min(longest, settings.max_total_tokens or longest)
         # How many requests run at once.
-        self.width = self._engine.backend.width
+        self.width = backend.width
         capacity = Capacity(
             context_length=self.context_length,
             width=self.width,
-            slots=self._engine.backend.stats()["slots_total"],
-            overlaps=self._engine.backend.overlaps,
+            slots=backend.stats()["slots_total"],
+            overlaps=backend.overlaps,
         )
         self.preparer = Preparer(loaded, settings, self.vocabulary, self.grammars, self.prompter, capacity)
 
@@ -117,6 +120,26 @@ class Service:
                 job.cancelled = True
 
         return cancel
+
+    def run(self, requests: Sequence[Request]) -> list[Reply]:
+        """Waits for every reply. The first failure is raised, and cancels the other requests."""
+        events: list[Event] = []
+        endings: queue.SimpleQueue[Ended | Failed] = queue.SimpleQueue()
+
+        def deliver(event: Event) -> None:
+            events.append(event)
+            # Waking this thread for each token would take the interpreter from the model thread.
+            if isinstance(event, Ended | Failed):
+                endings.put(event)
+
+        cancel = self.start(requests, deliver)
+        try:
+            for _ in requests:
+                if isinstance(ending := endings.get(), Failed):
+                    raise ending.error
+        finally:
+            cancel()
+        return collect(events)
 
     def stream(self, requests: Sequence[Request], owner: object = None) -> Generator[Event, None, None]:
         """Refuses a bad request at once, not at the first event. Closing or dropping it cancels.

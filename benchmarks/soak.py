@@ -39,6 +39,8 @@ ALLOWED_GROWTH = 0.03
 class Report:
     outcomes: Counter = field(default_factory=Counter)
     injected: Counter = field(default_factory=Counter)
+    # How often a request met a full queue, and was sent again.
+    retries: int = 0
     megabytes: list[float] = field(default_factory=list)
     objects: list[int] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -149,6 +151,7 @@ def soak(requests: int, clients: int, seed: int = 0, rounds: int = ROUNDS, mix: 
             gc.collect()
             report.megabytes.append(round(psutil.Process().memory_info().rss / 2**20, 1))
             report.objects.append(len(gc.get_objects()))
+        report.retries = traffic.full_queues
         # This one needs the whole pool, so a slot that was lost without being counted shows too.
         whole = {"prompt": [5] * (SETTINGS["cache_tokens"] - 1), "max_tokens": 1}
         if server.call("/v1/completions", whole).status != 200:
@@ -165,9 +168,11 @@ def main() -> int:
     args = parser.parse_args()
     logging.getLogger("endpoint").setLevel(logging.CRITICAL)  # Each injected fault would log a traceback.
     began = time.perf_counter()
+    cpu_before = time.process_time()
     report = soak(args.requests, args.clients, args.seed, mix=args.mix)
     report.problems += report.memory_problems()
-    print(json.dumps(vars(report) | {"seconds": round(time.perf_counter() - began)}, indent=1))
+    cost = {"seconds": round(time.perf_counter() - began), "cpu_seconds": round(time.process_time() - cpu_before)}
+    print(json.dumps(vars(report) | cost, indent=1))
     return bool(report.problems)
 
 

@@ -1,5 +1,6 @@
 """The soak's requests, and what the reply to each must be."""
 
+import http.client
 import json
 import math
 import random
@@ -13,8 +14,9 @@ VERSIONS = ("sql", "poems")
 MIXES = ("even", "long")
 # How often each kind of request is sent in each mix. The second makes the costly kinds rarer.
 KINDS = {
-    "sampled": (18, 250),
-    "greedy": (14, 240),
+    "sampled": (14, 100),
+    "seeded": (8, 190),
+    "greedy": (10, 200),
     "constrained": (12, 60),
     "aligned": (4, 2),
     "cancelled": (12, 4),
@@ -27,6 +29,8 @@ KINDS = {
     "probabilities": (4, 25),
 }
 
+# Seconds for which a request is sent again while the queue is full.
+_PATIENCE = 120
 _WORDS = ["hello", "world", "red", "green", "blue", "car", "bus", "fox", "dog", "é", "🦜", "101"]
 _PROMPTS = ("hello world", "red green blue " * 8, "the quick brown fox")
 _CHAT = "/v1/chat/completions"
@@ -35,6 +39,7 @@ _RESPONSES = "/v1/responses"
 _WORKER = "/worker_generate_stream"
 _ROUTES = ("/", "/generate", _CHAT, _COMPLETIONS, _RESPONSES, "/v1/engines/codegen/completions", _WORKER)
 _GREEDY = {"temperature": 0, "max_new_tokens": 3}
+_SEEDED = {"temperature": 0.8, "seed": 7, "max_new_tokens": 3}
 _CHOICES = {"type": "choice", "value": ["car", "bus", "red"]}
 _THINKING = {"temperature": 0, "enable_thinking": True, "max_reasoning_tokens": 3, "grammar": _CHOICES}
 _BAD = (
@@ -49,10 +54,6 @@ _BAD = (
 
 
 class WrongReply(Exception):
-    pass
-
-
-class QueueFull(Exception):
     pass
 
 
@@ -140,14 +141,18 @@ class Traffic:
         self._server = server
         self._seed = seed
         self._weights = [weights[MIXES.index(mix)] for weights in KINDS.values()]
+        self.full_queues = 0
         self._greedy = {}
+        self._seeded = {}
         for route in _ROUTES:
             for prompt in _PROMPTS:
                 self._greedy[route, prompt] = self._ask(route, prompt, _GREEDY, stream=False)
+                self._seeded[route, prompt] = self._ask(route, prompt, _SEEDED, stream=False)
+        self._digests = {}
         # Each version's digest, with its reply.
         self._adapted = {prompt: set() for prompt in _PROMPTS}
         for version in VERSIONS:
-            self._swap(version)
+            self._digests[version] = self._swap(version)
             for prompt in _PROMPTS:
                 self._adapted[prompt].add(self._ask_adapter(prompt, stream=False))
         self._thoughts = {prompt: self._ask_thought(prompt, stream=False) for prompt in _PROMPTS}
@@ -162,10 +167,7 @@ class Traffic:
         (kind,) = chance.choices(list(KINDS), self._weights)
         try:
             self._check(kind, chance)
-        except QueueFull:
-            time.sleep(0.2)
-            return "queue full", None
-        except (WrongReply, OSError, LookupError, ValueError) as error:
+        except (WrongReply, OSError, http.client.HTTPException, LookupError, ValueError) as error:
             return kind, f"{kind} {number}: {error!r}"
         return kind, None
 
@@ -181,6 +183,9 @@ class Traffic:
             case "sampled":
                 texts = self._ask(route, prompt, options | {"stop": "o"}, stream)
                 _require(len(texts) == options.get("n", 1) and "o" not in "".join(texts), texts)
+            case "seeded":
+                texts = self._ask(route, known, _SEEDED, stream)
+                _require(texts == self._seeded[route, known], texts)
             case "greedy":
                 texts = self._ask(route, known, _GREEDY, stream)
                 _require(texts == self._greedy[route, known], texts)
@@ -208,7 +213,9 @@ class Traffic:
                 with self._server.send(route, _body(route, prompt, endless, stream)):
                     time.sleep(chance.choice((0, 0.01, 0.1, 0.5)))
             case "swap":
-                self._swap(chance.choice(VERSIONS))
+                version = chance.choice(VERSIONS)
+                digest = self._swap(version)
+                _require(digest == self._digests[version], digest)
             case "adapted":
                 reply = self._ask_adapter(known, stream)
                 _require(reply in self._adapted[known], reply)
@@ -223,15 +230,18 @@ class Traffic:
                 _require(math.dist(odds, self._odds[known]) < 0.01, odds)
 
     def _post(self, route: str, prompt: str, options: dict, stream: bool):
-        answer = self._server.call(route, _body(route, prompt, options, stream))
-        if answer.status == 429:
-            raise QueueFull
+        """A full queue is no answer, so the request is sent again."""
+        deadline = time.monotonic() + _PATIENCE
+        while (answer := self._server.call(route, _body(route, prompt, options, stream))).status == 429:
+            _require(time.monotonic() < deadline, "the queue stayed full")
+            self.full_queues += 1
+            time.sleep(0.2)
         return answer
 
     def _ask(self, route: str, prompt: str, options: dict, stream: bool) -> list[str]:
         return _texts(route, prompt, self._post(route, prompt, options, stream))
 
-    def _swap(self, version: str) -> None:
+    def _swap(self, version: str) -> str:
         body = {"lora_name": "hot", "lora_path": version}
         # An injected fault may hit the pass that tries the new weights. The old ones then keep serving.
         for _ in range(10):
@@ -239,6 +249,7 @@ class Traffic:
             if b"injected" not in answer.body:
                 break
         _require(answer.status == 200, answer.body)
+        return answer.json["fingerprint"]
 
     def _ask_adapter(self, prompt: str, stream: bool) -> tuple[str, str]:
         answer = self._post(_CHAT, prompt, _GREEDY | {"model": "hot"}, stream)

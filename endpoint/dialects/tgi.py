@@ -57,20 +57,32 @@ def parse(payload: object, deployment: Deployment, stream: bool = False) -> Exch
         name = "best_of" if best_of > 1 else "decoder_input_details"
         raise RequestError(name, "cannot be streamed; remove it or do not stream")
 
-    do_sample = _samples(options, deployment.settings, has_parameters="parameters" in body)
-    arguments = protocol_arguments(options, deployment.settings, temperature=1.0, do_sample=do_sample)
+    arguments = _arguments(options, deployment.settings, has_parameters="parameters" in body)
     if best_of > 1 and not arguments["sampling"].do_sample:
         raise RequestError("best_of", "needs sampling; set do_sample to true")
-    arguments.setdefault("template", "raw")
     if stream or with_details or best_of > 1:
         arguments["logprobs"] = options.get("top_n_tokens", 0)
-    fill_context = "max_new_tokens" not in options
-    request = Request(prompt, n=best_of, fill_context=fill_context, prompt_logprobs=with_prefill, **arguments)
+    request = Request(prompt, n=best_of, prompt_logprobs=with_prefill, **arguments)
     echo = prompt if options.get("return_full_text") else ""
     if stream:
         streamer = Stream([request], [echo], deployment.settings.stream_special_tokens)
         return Exchange([request], streamer=streamer, field_names={"n": "best_of"})
     return Exchange([request], partial(_render, echo, with_details), field_names={"n": "best_of"})
+
+
+def request_to_count(payload: object, settings: Settings) -> Request:
+    """For /tokenize, which takes the same body. Its prompt may be empty, and so may its reply."""
+    body = Fields(payload)
+    options = Fields(body.raw("parameters", {}), "parameters").options("tgi")
+    arguments = _arguments(options, settings, has_parameters="parameters" in body)
+    scores_only = options.get("max_new_tokens") == 0
+    return Request(as_text("inputs", body.raw("inputs")), prompt_logprobs=scores_only, **arguments)
+
+
+def _arguments(options: Json, settings: Settings, has_parameters: bool) -> Json:
+    do_sample = _samples(options, settings, has_parameters)
+    arguments = protocol_arguments(options, settings, temperature=1.0, do_sample=do_sample)
+    return {"template": "raw", "fill_context": "max_new_tokens" not in options} | arguments
 
 
 def _samples(options: Json, settings: Settings, has_parameters: bool) -> bool:

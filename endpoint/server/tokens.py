@@ -1,18 +1,15 @@
 """TGI's /tokenize and /chat_tokenize: the very tokens that generation would be given."""
 
+from endpoint.dialects import tgi
 from endpoint.dialects.exchange import Json
-from endpoint.dialects.fields import Fields
 from endpoint.dialects.openai import chat
+from endpoint.errors import RequestError
 from endpoint.request import Request
 from endpoint.server.loader import Ready
-from endpoint.values import as_text
 
 
 def tokenize(payload: object, ready: Ready) -> list[Json]:
-    body = Fields(payload)
-    truncate = Fields(body.raw("parameters", {}), "parameters").options("tgi").get("truncate")
-    request = Request(as_text("inputs", body.raw("inputs")), template="raw", truncate=truncate)
-    tokens, _ = _tokens(request, ready)
+    tokens, _ = _tokens(tgi.request_to_count(payload, ready.deployment.settings), ready)
     return tokens
 
 
@@ -23,7 +20,13 @@ def tokenize_chat(payload: object, ready: Ready) -> Json:
 
 
 def _tokens(request: Request, ready: Ready) -> tuple[list[Json], str]:
-    prompt = ready.service.preparer.prompt(request)
+    preparer = ready.service.preparer
+    try:
+        # The grammar and the token limit can turn thinking off, and that changes the prompt.
+        prompt = preparer.prepare(request).prompt
+    except RequestError:
+        # A prompt that is too long to generate from is one that callers most need to count.
+        prompt = preparer.prompt(request)
     encoding = ready.tokenizer(
         prompt.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
     )

@@ -87,7 +87,7 @@ GENERATE = _body(
     inputs=_WHOLE_PROMPT,
     parameters=record(**_options("tgi")),
 )
-TOKENIZE = _body({"inputs": "Hello"}, "inputs", inputs=_WHOLE_PROMPT)
+TOKENIZE = GENERATE | {"example": {"inputs": "Hello"}}
 CHAT = _body({"messages": _CHAT, "grammar": _YES_OR_NO}, "messages", messages=_MESSAGES, **_options("chat"))
 COMPLETION = _body(
     {"prompt": "def add(a, b):\n    return", "max_tokens": 8, "temperature": 0},

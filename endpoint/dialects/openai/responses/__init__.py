@@ -33,7 +33,6 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     fields.refuse_misplaced(["messages"], "send them in input, or use /v1/chat/completions")
     body = read_body(fields, deployment, "responses", temperature=1.0, budget=None)
     options = body.options
-    options["tool_choice"] = _chat_tool_choice(options.get("tool_choice"))
     body.arguments["reasoning_effort"] = _effort(body)
     wants_logprobs = "message.output_text.logprobs" in options.get("include", ())
     request = Request(
@@ -60,16 +59,6 @@ def _effort(body: OpenAIBody) -> str | None:
     if plain not in (None, nested):
         raise RequestError("reasoning.effort and reasoning_effort", "have different values; keep one")
     return as_text("reasoning.effort", nested)
-
-
-def _chat_tool_choice(choice: object) -> object:
-    """A chat nests the allowed tools one level deeper."""
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools" and "tools" in choice:
-        return {
-            "type": "allowed_tools",
-            "allowed_tools": {"mode": choice.get("mode"), "tools": choice["tools"]},
-        }
-    return choice
 
 
 def _echoed(fields: Fields, request: Request) -> Json:

@@ -171,7 +171,10 @@ def main() -> int:
     cpu_before = time.process_time()
     report = soak(args.requests, args.clients, args.seed, mix=args.mix)
     report.problems += report.memory_problems()
-    cost = {"seconds": round(time.perf_counter() - began), "cpu_seconds": round(time.process_time() - cpu_before)}
+    cost = {
+        "seconds": round(time.perf_counter() - began),
+        "cpu_seconds": round(time.process_time() - cpu_before),
+    }
     print(json.dumps(vars(report) | cost, indent=1))
     return bool(report.problems)
 

@@ -1,13 +1,11 @@
 """Following a compiled grammar token by token."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
-from llguidance import LLExecutor
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from endpoint.errors import RequestError
@@ -59,7 +57,6 @@ class Matcher:
         # What the engine has been fed, to feed a new one if this one fails.
         self._fed: list[int] = []
         self._was_slow = False
-        self._needs_timing = False
         self._restarted = False
 
     @property
@@ -74,10 +71,6 @@ class Matcher:
     def allowed_bits(self) -> NDArray[np.uint8]:
         """`allowed`, packed eight tokens to a byte with the lowest in the lowest bit."""
         return self._attempt(self._timed_mask)
-
-    def fill_bitmask(self, row: NDArray[np.int32]) -> None:
-        """Writes `allowed` into a contiguous row, with token t at bit t % 32 of word t // 32."""
-        _write_row(self.allowed_bits(), row)
 
     def text_of(self, token: int) -> bytes:
         """What `token` would add to the grammar's text here."""
@@ -236,44 +229,3 @@ class Matcher:
         if not complete and not np.count_nonzero(packed):
             raise RequestError("grammar", "needs a character that this model has no token for; remove it")
         return packed
-
-
-def fill_bitmasks(matchers: Sequence[Matcher], rows: Sequence[NDArray[np.int32]]) -> dict[int, RequestError]:
-    """`fill_bitmask` for many matchers over one vocabulary. Returns the error of each that failed, by index.
-
-    The masks of different grammars are computed in parallel, without the GIL. Matchers of one grammar share
-    a lexer, and llguidance lets them take turns with it.
-    """
-    # A thread pool cannot time each mask, so a matcher that may be slow is timed on this thread.
-    pooled = [index for index, matcher in enumerate(matchers) if not matcher._needs_timing]
-    computed: dict[int, bytes] = {}
-    if len({id(matchers[index]._language) for index in pooled}) > 1:
-        scratch = allocate_token_bitmask(len(pooled), matchers[0]._table.tokenizer.vocab_size)
-        engines = [(matchers[index]._engine, place) for place, index in enumerate(pooled)]
-        started = time.monotonic()
-        fill_next_token_bitmask_par(_executor(), engines, scratch)
-        seconds = time.monotonic() - started
-        for place, index in enumerate(pooled):
-            matchers[index]._needs_timing = seconds > matchers[index]._language.max_mask_time
-            if not matchers[index]._engine.is_error():
-                computed[index] = scratch[place].tobytes()
-    errors = {}
-    for index, (matcher, row) in enumerate(zip(matchers, rows, strict=True)):
-        try:
-            bits = matcher._finished(computed[index]) if index in computed else matcher.allowed_bits()
-        except RequestError as error:
-            errors[index] = error
-        else:
-            _write_row(bits, row)
-    return errors
-
-
-@cache
-def _executor() -> LLExecutor:
-    return LLExecutor()
-
-
-def _write_row(bits: NDArray[np.uint8], row: NDArray[np.int32]) -> None:
-    target = row.view(np.uint8)
-    target[: len(bits)] = bits
-    target[len(bits) :] = 0

@@ -1,13 +1,11 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 from endpoint.errors import OverloadedError, RequestError
 from endpoint.grammar import limits
 from endpoint.grammar.grammar import GrammarCache
-from endpoint.grammar.matcher import fill_bitmasks
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from tests.masks import END, TOKENIZER, VOCABULARY, compiled, cpu_time_under, passes, schema_of
@@ -116,32 +114,6 @@ def test_the_cache_counts_what_a_lexer_builds_with_use():
         assert passes(grammar, f'"{"the lazy dog " * 30}"')
     assert cache.get(constraints[-1]) is grammars[-1]
     assert cache.get(constraints[3]) is not grammars[3]
-
-
-@pytest.mark.parametrize("parallel", [False, True])
-def test_bitmask_rows(parallel):
-    grammars = [compiled({"type": "array", "uniqueItems": True}, "json"), compiled("a?", "regex")]
-    matchers = [grammar.matcher() for grammar in grammars * 2]
-    assert matchers[2].consume_text(b'["a", "a') and matchers[3].consume_text(b"a")
-    rows = np.full((4, VOCABULARY.size // 32 + 2), -1, np.int32)
-    if parallel:
-        assert fill_bitmasks(matchers, rows) == {}
-    else:
-        for matcher, row in zip(matchers, rows, strict=True):
-            matcher.fill_bitmask(row)
-    for matcher, row in zip(matchers, rows, strict=True):
-        tokens = [token for token in range(32 * len(row)) if row[token // 32] >> token % 32 & 1]
-        assert tokens == matcher.allowed().nonzero()[0].tolist()
-    assert not matchers[2].allowed()[token('"')]
-
-
-def test_a_failing_row_leaves_the_others_filled():
-    slow = compiled("root ::= root root | [a-z ]", max_mask_time=1e-9).matcher()
-    matchers = [slow, compiled(["a"], "choice").matcher()]
-    rows = np.zeros((2, VOCABULARY.size // 32 + 1), np.int32)
-    errors = [fill_bitmasks(matchers, rows) for _ in range(3)]
-    assert list(errors[-1]) == [0] and "max_mask_time" in str(errors[-1][0])
-    assert rows[1].any()
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
     def atom(item: Item) -> str:
         return (f"r{item.symbol}" if isinstance(item.symbol, int) else str(item.symbol)) + quantifier(item)
 
-    lines = [f"start: r{start}", *writer.raw_rules]
+    lines = [f"start: r{start}"]
     for number in found.order:
         if number in unordered:
             lines += unordered[number].lark(f"r{number}", atom)

@@ -41,7 +41,6 @@ class Writer:
         self.terminals = Terminals(budget, in_json=True)
         self.rules: list[Rule] = []
         self.more_terminals: list[Terminals] = []
-        self.raw_rules: list[str] = []
         self.unwritten: list[tuple[Writer, Term, int]] = []
         # The rules that are written out as lists in any order, once it is known which elements are possible.
         self.unordered: dict[int, Unordered] = {}

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 def add_norm(residual: Tensor, parts: Tensor | None, norm: "RmsNorm", out: Tensor) -> None:
     tokens, width = residual.shape
     step = 128 if INTERPRETED else 1
+    block = next_power_of_2(width)
+    # With more threads than columns, some would read a copy of the residual while others overwrite it.
+    warps = min(16 if tokens <= FEW_TOKENS else 8, cdiv(block, 128))
     elementwise.add_norm[(cdiv(tokens, step),)](
         residual,
         parts,
@@ -25,10 +28,10 @@ def add_norm(residual: Tensor, parts: Tensor | None, norm: "RmsNorm", out: Tenso
         tokens,
         float(norm.epsilon),
         WIDTH=width,
-        BLOCK=next_power_of_2(width),
+        BLOCK=block,
         TOKENS=step,
         SPLITS=0 if parts is None else len(parts),
-        num_warps=16 if tokens <= FEW_TOKENS else 8,
+        num_warps=warps,
     )
 
 

@@ -27,8 +27,6 @@ class ProductTiling(NamedTuple):
     warps: int
     stages: int
     splits: int = 1
-    # Whether 4-bit weights are scaled before their product, or its result is.
-    scale_first: bool = False
 
 
 # "cublas" decodes 4-bit weights into a scratch matrix first, and "module" calls the model's own layers.
@@ -95,10 +93,10 @@ class Product:
             nested=bool(scale_block and layers[0].weight.quant_state.nested),
             computes_in_other_dtype=getattr(layers[0], "compute_dtype", dtype) != dtype,
         )
-        self._assembly = ("", "")
+        self._table = None
         first = self._weights[0]
         if first and first.code is not None and dtype.itemsize == 2 and not INTERPRETED:
-            self._assembly = matmul.lookup_assembly(first.code.to(dtype).view(torch.int16).tolist())
+            self._table = matmul.lookup_table(first.code.to(dtype))
 
     def method_for(self, tokens: int) -> Method:
         token_class = next((size for size in TOKEN_CLASSES if size >= tokens), 0)
@@ -156,6 +154,7 @@ class Product:
             *(each.data for each in weights),
             *(each.scales for each in weights),
             weights[0].code,
+            self._table,
             self._bias,
             adapters,
             None if adapters is None else shrunk,
@@ -169,10 +168,7 @@ class Product:
             COLUMNS=tiling.columns,
             DEPTH=tiling.depth,
             STAGES=tiling.stages,
-            SCALE_FIRST=tiling.scale_first,
             SCALE_BLOCK=self.shape.scale_block,
-            LOW=self._assembly[0],
-            HIGH=self._assembly[1],
             RANK_ROOM=RANK_ROOM,
             SHRUNK_SPLITS=len(shrunk),
             num_warps=tiling.warps,
@@ -232,7 +228,7 @@ def token_block(tokens: int) -> int:
 def _dense(weights: _Weights, x: Tensor) -> Tensor:
     if weights.code is None:
         return weights.data
-    out = x.new_empty(2 * weights.data.numel())
+    out = x.new_empty(4 * weights.data.numel())
     blocks = out.numel() // 64
     step = 1024 if INTERPRETED else 64
     matmul.dequantize[(cdiv(blocks, step),)](
@@ -260,7 +256,7 @@ def _read_weights(layer: Any, dtype: torch.dtype) -> _Weights | None:
 
         # Decoded once, they take what the scales of a singly quantized layer do.
         scales = dequantize_blockwise(state.absmax, state.state2) + state.offset
-    packed = layer.weight.data.flatten().view(torch.uint8)
+    packed = layer.weight.data.flatten().view(torch.int16)
     code = state.code.to(packed.device, torch.float32)
     return _Weights(packed, state.quant_type, scales.float().contiguous(), code, state.blocksize)
 

@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from endpoint.runners.cuda import budget, pool_attention, products
 from endpoint.runners.cuda.batch import MOST_ROWS, BatchBuffer, TileSizes
-from endpoint.runners.cuda.kernels.matmul import lookup_assembly
+from endpoint.runners.cuda.kernels.matmul import lookup_assembly, lookup_table
 from endpoint.runners.cuda.pool_attention import NARROW_TILINGS, WIDE_TILINGS, Heads, PoolAttention, Scoring
 from endpoint.runners.cuda.products import ProductShape, ProductTiling
 from endpoint.runners.cuda.tuning.comparison import fault_of
@@ -66,7 +66,7 @@ def test_attention_reaches_slots_past_32_bits():
         (ProductShape(100, (1,), "plain", 0, False), ProductTiling(32, 64, 4, 2, splits=4), 150),
         (ProductShape(200, (72, 24), "plain", 0, True), "cublas", 150),
         (ProductShape(192, (72, 24, 8), "nf4", 64, True), ProductTiling(64, 128, 4, 2, splits=2), 20),
-        (ProductShape(192, (40,), "nf4", 128, False, nested=True), ProductTiling(64, 64, 4, 2, 1, True), 1),
+        (ProductShape(192, (40,), "nf4", 128, False, nested=True), ProductTiling(64, 64, 4, 2), 1),
         (ProductShape(64, (40, 40), "fp4", 64, False), ProductTiling(64, 128, 4, 2), 3),
         (ProductShape(192, (72, 24), "nf4", 128, True, nested=True), "cublas", 5),
     ],
@@ -98,7 +98,9 @@ def test_the_grids_of_a_gpu_give_the_same_results(monkeypatch):
 
 def test_the_assembly_looks_up_every_nibble():
     """The interpreter cannot run PTX, so its few instructions are played here."""
-    code = torch.randn(16, generator=torch.Generator().manual_seed(0)).bfloat16().view(torch.int16).tolist()
+    code = torch.randn(16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    bits_of = [bits & 0xFFFF for bits in code.view(torch.int16).tolist()]
+    table = [number & 0xFFFFFFFF for number in lookup_table(code).tolist()]
 
     def permute(low, high, picks):
         assert not picks & 0x8888, "that bit would copy a byte's sign"
@@ -110,17 +112,18 @@ def test_the_assembly_looks_up_every_nibble():
 
     operations = {"and": int.__and__, "shr": int.__rshift__, "lop3": logic, "prmt": permute}
     rng = random.Random(0)
-    for plane, text in enumerate(lookup_assembly(code)):
-        for word in (rng.getrandbits(32) for _ in range(100)):
-            registers = {"$2": word}
-            for name, target, sources in re.findall(r"(and|shr|lop3|prmt)\.\w+ (\S+), ([^;]+);", text):
+    for plane in range(4):
+        instructions = re.findall(r"(and|shr|lop3|prmt)\.\w+ (\S+), ([^;]+);", lookup_assembly(plane))
+        for words in (rng.getrandbits(32) for _ in range(100)):
+            registers = {"$1": words} | {f"${2 + at}": table[at // 2] for at in range(16)}
+            for name, target, sources in instructions:
                 values = [
                     registers[each] if each in registers else int(each, 0) for each in sources.split(", ")
                 ]
                 registers[target] = operations[name](*values)
-            found = registers["$1"] << 32 | registers["$0"]
-            for at in range(4):
-                assert found >> 16 * at & 0xFFFF == code[word >> 8 * at + 4 * plane & 15] & 0xFFFF
+            # bitsandbytes keeps the first of two weights in a byte's high nibble.
+            nibbles = [nibble for byte in words.to_bytes(4, "little") for nibble in divmod(byte, 16)]
+            assert registers["$0"] == bits_of[nibbles[plane]] | bits_of[nibbles[4 + plane]] << 16
 
 
 @pytest.mark.parametrize("tiles", [TileSizes(1, 1), TileSizes(2, 18), TileSizes(4, 32), TileSizes(16, 128)])

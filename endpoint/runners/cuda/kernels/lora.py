@@ -43,8 +43,8 @@ def shrink(
 ):
     """Fills `shrunk` for layers that share the input `x`, if there are `adapters`.
 
-    It also fills `planes`, if given, which saves the 4-bit product a launch of its own: that is `x` with the
-    even columns of every 64 before the odd ones, as the nibbles of bitsandbytes' bytes have them.
+    It also fills `planes`, if given, which saves the 4-bit product a launch of its own: that is `x` with its
+    columns sorted by their remainder after division by four.
 
     Grid: (tokens / TOKENS, splits, layers * LANES * LANES). Lanes share out the adapters and the ranks.
     """
@@ -55,12 +55,14 @@ def shrink(
     lane = tl.program_id(2)
 
     if planes is not None:
-        for start in range((lane * splits + split) * DEPTH, inputs, tl.num_programs(2) * splits * DEPTH):
+        # From the last lane down, as the first is the one that a single adapter keeps busy.
+        turn = (tl.num_programs(2) - 1 - lane) * splits + split
+        for start in range(turn * DEPTH, inputs, tl.num_programs(2) * splits * DEPTH):
             column = start + tl.arange(0, DEPTH)
             inside = (token < tokens)[:, None] & (column < inputs)[None, :]
-            source = column // 64 * 64 + column % 32 * 2 + column % 64 // 32
-            moved = tl.load(x + token[:, None] * inputs + source[None, :], inside, 0.0)
-            tl.store(planes + token[:, None] * inputs + column[None, :], moved, inside)
+            moved = tl.load(x + token[:, None] * inputs + column[None, :], inside, 0.0)
+            target = column % 4 * (inputs // 4) + column // 4
+            tl.store(planes + token[:, None] * inputs + target[None, :], moved, inside)
 
     if adapters is not None:
         layer = lane // (LANES * LANES)

@@ -3,67 +3,61 @@
 
 bitsandbytes keeps a row's inputs two to a byte, the even one in the high nibble. A nibble picks one of the 16
 values of `code`, and every SCALE_BLOCK weights, counted across rows, share a float32 scale.
-"""
 
-import struct
-from collections.abc import Sequence
+The kernels read those bytes as words of 16 bits. A tile of words has the layout of a tile of 16-bit weights,
+so it is loaded in long rows and decoded in the registers that the tensor cores read. Each of a word's four
+nibbles then meets its own plane of the input: every fourth column.
+"""
 
 import triton
 import triton.language as tl
+from torch import Tensor, int32, uint8
 
 from endpoint.runners.cuda.kernels.lora import expanded, locate
 
 
-def lookup_assembly(code_bits: Sequence[int]) -> tuple[str, str]:
-    """PTX that turns four bytes into the 16-bit values of their low nibbles, and the same for the high ones.
+def lookup_table(code: Tensor) -> Tensor:
+    """For `lookup_assembly`: the low bytes of the 16-bit values of `code`, and then the high ones."""
+    return code.view(uint8).view(16, 2).T.contiguous().view(int32).flatten()
 
-    `prmt` picks among eight bytes, so the 16 values are four such tables: the low or the high byte, of
-    entries 0-7 or 8-15. One block with both results would abort Triton 3.1's compiler. ptxas merges what the
-    two have in common.
+
+def lookup_assembly(plane: int) -> str:
+    """PTX that turns one plane's nibbles of two words, $1, into their 16-bit values, $0.
+
+    The table's eight numbers follow, each once for either word. `prmt` picks among eight bytes, so `i` holds
+    each nibble's place among eight entries, and `p` which eight. One block with all four planes would abort
+    Triton 3.1's compiler. ptxas merges what they have in common.
     """
-    data = struct.pack("<16h", *code_bits)
-    low = [f"0x{word:08x}" for word in struct.unpack("<4I", data[0::2])]
-    high = [f"0x{word:08x}" for word in struct.unpack("<4I", data[1::2])]
-    # `i` holds each nibble's place among eight entries, and `p` which eight.
-    four_nibbles = (
-        f"prmt.b32 a, {low[0]}, {low[1]}, i; prmt.b32 b, {low[2]}, {low[3]}, i; prmt.b32 l, a, b, p; "
-        f"prmt.b32 a, {high[0]}, {high[1]}, i; prmt.b32 b, {high[2]}, {high[3]}, i; prmt.b32 h, a, b, p;"
+    shift = 16 * (plane // 2)
+    order = "0x6240" if plane % 2 else "0x7351"
+    return (
+        "{ .reg .b32 w, i, p, a, b, l, h; prmt.b32 w, $1, $1, 0x3120; and.b32 i, w, 0x77777777; "
+        "shr.u32 p, w, 1; lop3.b32 p, p, 0x44444444, 0x32103210, 0xEA; "
+        f"shr.u32 i, i, {shift}; shr.u32 p, p, {shift}; "
+        "prmt.b32 a, $2, $4, i; prmt.b32 b, $6, $8, i; prmt.b32 l, a, b, p; "
+        "prmt.b32 a, $10, $12, i; prmt.b32 b, $14, $16, i; prmt.b32 h, a, b, p; "
+        f"prmt.b32 $0, l, h, {order}; }}"
     )
 
-    def plane(order: str) -> str:
-        return (
-            "{ .reg .b32 i, p, a, b, l, h; and.b32 i, $2, 0x77777777; shr.u32 p, $2, 1; "
-            f"lop3.b32 p, p, 0x44444444, 0x32103210, 0xEA; {four_nibbles} prmt.b32 $0, l, h, {order}; "
-            f"shr.u32 i, i, 16; shr.u32 p, p, 16; {four_nibbles} prmt.b32 $1, l, h, {order}; }}"
-        )
 
-    return plane("0x6240"), plane("0x7351")
+_PLANE_0, _PLANE_1, _PLANE_2, _PLANE_3 = (tl.constexpr(lookup_assembly(plane)) for plane in range(4))
+_OPERANDS = tl.constexpr("=r,r" + ",r,r" * 8)
 
 
 @triton.jit
-def _decoded(packed, code, like, LOW: tl.constexpr, HIGH: tl.constexpr):
-    """The values of the high and of the low nibbles, in the type that `like` points to.
-
-    Without assembly they are read from memory.
-    """
-    if LOW == "":
-        high = tl.load(code + (packed.to(tl.int32) >> 4)).to(like.dtype.element_ty)
-        low = tl.load(code + (packed.to(tl.int32) & 15)).to(like.dtype.element_ty)
-    else:
-        high = tl.inline_asm_elementwise(HIGH, "=r,=r,r", [packed], like.dtype.element_ty, True, 4)
-        low = tl.inline_asm_elementwise(LOW, "=r,=r,r", [packed], like.dtype.element_ty, True, 4)
-    return high, low
+def _looked_up(words, code, plane):
+    """The float32 values of one plane's nibbles, read from memory."""
+    return tl.load(code + (words.to(tl.int32) >> 4 * (plane ^ 1) & 15))
 
 
 @triton.jit
 def dequantize(weights, scales, code, out, blocks, SCALE_BLOCK: tl.constexpr, BLOCKS: tl.constexpr):
     """Gives the values that bitsandbytes does. A block is 64 weights. Grid: (blocks / BLOCKS,)."""
     block = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)[:, None]
-    packed = tl.load(weights + block * 32 + tl.arange(0, 32)[None, :], block < blocks, 0)
+    words = tl.load(weights + block * 16 + tl.arange(0, 16)[None, :], block < blocks, 0)
     scale = tl.load(scales + block // (SCALE_BLOCK // 64), block < blocks, 0.0)
-    even, odd = _decoded(packed, code, code, "", "")
-    both = tl.join((even * scale).to(out.dtype.element_ty), (odd * scale).to(out.dtype.element_ty))
-    tl.store(out + block * 64 + tl.arange(0, 64)[None, :], tl.reshape(both, (BLOCKS, 64)), block < blocks)
+    values = _looked_up(words[:, :, None], code, tl.arange(0, 4)[None, None, :]) * scale[:, :, None]
+    tl.store(out + block * 64 + tl.arange(0, 64)[None, :], tl.reshape(values, (BLOCKS, 64)), block < blocks)
 
 
 @triton.jit
@@ -86,6 +80,7 @@ def multiply(
     scales_1,
     scales_2,
     code,
+    table,
     bias,
     adapters,
     shrunk,
@@ -101,17 +96,15 @@ def multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
-    SCALE_FIRST: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
-    LOW: tl.constexpr,
-    HIGH: tl.constexpr,
     RANK_ROOM: tl.constexpr,
     SHRUNK_SPLITS: tl.constexpr,
 ):
     """`x` times up to three layers, with their biases and LoRAs, as partial sums [split, token, output].
 
     The weights are the left operand, so that they are decoded in registers and few tokens waste little. With
-    4-bit weights, `inputs` is a multiple of 64 and `x` is the `planes` of `shrink`.
+    4-bit weights, `inputs` is a multiple of 64 and `x` is the `planes` of `shrink`. The interpreter runs no
+    assembly, so it is given no `table`.
     Grid: (tokens / TOKENS, blocks of outputs, splits).
     """
     layer, column, outputs, before = locate(tl.program_id(1), outputs_0, outputs_1, outputs_2, COLUMNS)
@@ -127,6 +120,11 @@ def multiply(
     steps = (inputs + DEPTH - 1) // DEPTH
     share = (steps + splits - 1) // splits
 
+    if table is not None:
+        # Loaded once, they stay in registers. As constants they would cost an instruction at each use.
+        t0, t1, t2, t3 = tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3)
+        t4, t5, t6, t7 = tl.load(table + 4), tl.load(table + 5), tl.load(table + 6), tl.load(table + 7)
+
     total = tl.full([COLUMNS, TOKENS], 0.0, tl.float32)
     for step in tl.range(split * share, tl.minimum((split + 1) * share, steps), num_stages=STAGES):
         if code is None:
@@ -135,24 +133,37 @@ def multiply(
             rows = tl.load(x + token[None, :] * inputs + k[:, None], live & (k < inputs)[:, None], 0.0)
             total = tl.dot(tile, rows, total, input_precision="ieee")
         else:
-            for within in tl.static_range(DEPTH // 64):
-                start = step * DEPTH + within * 64
-                block = column * (inputs // 64) + start // 64
-                pair = tl.arange(0, 32)
-                packed = tl.load(weights + block[:, None] * 32 + pair[None, :], real & (start < inputs), 0)
-                known = (column < outputs) & (start < inputs)
-                scale = tl.load(scales + block // (SCALE_BLOCK // 64), known, 0.0)
-                high, low = _decoded(packed, code, x, LOW, HIGH)
-                plane = x + token[None, :] * inputs + start + pair[:, None]
-                even = tl.load(plane, live & (start < inputs), 0.0)
-                odd = tl.load(plane + 32, live & (start < inputs), 0.0)
-                if SCALE_FIRST:
-                    narrow = scale.to(high.dtype)[:, None]
-                    total = tl.dot(high * narrow, even, total, input_precision="ieee")
-                    total = tl.dot(low * narrow, odd, total, input_precision="ieee")
+            blocks = inputs // 64
+            # A column past the end repeats the last, which spares the loads a mask. It is not stored.
+            first_block = tl.minimum(column, outputs - 1)[:, None] * blocks
+            block = step * (DEPTH // 64) + tl.arange(0, DEPTH // 64)[None, :]
+            scale = tl.load(scales + (first_block + block) // (SCALE_BLOCK // 64), block < blocks, 0.0)
+            scale = tl.broadcast_to(scale.to(x.dtype.element_ty)[:, :, None], (COLUMNS, DEPTH // 64, 16))
+            scale = tl.reshape(scale, (COLUMNS, DEPTH // 4))
+            word = step * (DEPTH // 4) + tl.arange(0, DEPTH // 4)
+            known = word < blocks * 16
+            words = tl.load(weights + first_block * 16 + word[None, :], known[None, :], 0)
+            for plane in tl.static_range(4):
+                if table is None:
+                    tile = _looked_up(words, code, plane).to(scale.dtype)
                 else:
-                    unscaled = tl.dot(high, even, input_precision="ieee")
-                    total += tl.dot(low, odd, unscaled, input_precision="ieee") * scale[:, None]
+                    tile = tl.inline_asm_elementwise(
+                        _PLANE_0
+                        if plane == 0
+                        else _PLANE_1
+                        if plane == 1
+                        else _PLANE_2
+                        if plane == 2
+                        else _PLANE_3,
+                        _OPERANDS,
+                        [words, t0, t1, t2, t3, t4, t5, t6, t7],
+                        scale.dtype,
+                        True,
+                        2,
+                    )
+                at = token[None, :] * inputs + plane * blocks * 16 + word[:, None]
+                rows = tl.load(x + at, live & known[:, None], 0.0)
+                total = tl.dot(tile * scale, rows, total, input_precision="ieee")
 
     if adapters is not None:
         total = expanded(

@@ -26,11 +26,7 @@ from endpoint.runners.interface import UnavailableError
 from endpoint.runners.stock.graphs import Recorder, waits_on_device
 
 PLAIN_TILINGS = (ProductTiling(64, 128, 4, 4), ProductTiling(32, 128, 4, 3))
-FOUR_BIT_TILINGS = (
-    ProductTiling(64, 128, 4, 4),
-    ProductTiling(128, 128, 4, 3, scale_first=True),
-    ProductTiling(32, 256, 2, 3, scale_first=True),
-)
+FOUR_BIT_TILINGS = (ProductTiling(64, 256, 4, 3), ProductTiling(32, 256, 2, 3), ProductTiling(128, 128, 4, 3))
 # Copies of the weights take turns, up to this many bytes, so that none is still in the card's cache.
 _PAST_THE_CACHE = 2**28
 

@@ -73,7 +73,9 @@ def size_pool(footprint: Footprint, settings: Settings, context_length: int) -> 
             free[device] -= states * size
             share[device] -= states * size
     most = _fitting(slot_bytes, free)
-    capacity = settings.cache_tokens or min(_fitting(slot_bytes, share), width * context_length)
+    capacity = settings.cache_tokens or min(
+        _fitting(slot_bytes, share), wanted_slots(settings, width, context_length)
+    )
     if not 2 <= capacity <= most:
         raise SetupError(
             f"cache_tokens: the free memory holds keys and values for {most} tokens, not "
@@ -101,6 +103,12 @@ def batch_width(settings: Settings, slots: int, on_gpu: bool) -> int:
         while width < _WIDEST_DEFAULT and 2 * width * _TOKENS_PER_ROW <= slots:
             width *= 2
     return width
+
+
+def wanted_slots(settings: Settings, width: int, context_length: int) -> int:
+    """The default pool where memory is plentiful. A batch that grew with the GPU is not all full contexts."""
+    full_rows = min(width, settings.max_batch_size)
+    return max(full_rows * context_length, width * min(context_length, _TOKENS_PER_ROW))
 
 
 def free_bytes(device: torch.device) -> int:

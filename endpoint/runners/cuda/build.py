@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from endpoint.errors import SetupError
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners.interface import Runner, UnavailableError
@@ -16,8 +17,11 @@ def cuda_runner(loaded: LoadedModel, settings: Settings, context: int, image_pro
     """The runner sizes its own pool, which may hold fewer than `context` tokens.
 
     Whatever goes wrong is raised as `UnavailableError`. The model is then as it was, and the memory is free.
+    If the device itself is lost, it is a `SetupError`.
     """
     _require_device(loaded)
+    # A closed handler may still hold a pool, and graphs whose release during a capture would break it.
+    gc.collect()
     for modest in (False, True):
         try:
             from endpoint.runners.cuda.startup import start_runner
@@ -28,11 +32,23 @@ def cuda_runner(loaded: LoadedModel, settings: Settings, context: int, image_pro
             known = isinstance(error, UnavailableError)
             reason = str(error) if known else f"it raised {type(error).__name__}: {first_line(error)}"
         # Only here has the traceback let go of the pool and the graphs.
-        gc.collect()
-        torch.cuda.empty_cache()
+        _recover(loaded.device, reason)
         if not was_memory:
             break
     raise UnavailableError(reason)
+
+
+def _recover(device: torch.device, reason: str) -> None:
+    gc.collect()
+    try:
+        torch.cuda.empty_cache()
+        # After a bad memory access, every later call to CUDA fails.
+        torch.zeros(1, device=device).item()
+    except RuntimeError as error:
+        raise SetupError(
+            f"the Triton path failed, as {reason}, and left the GPU unusable in this process; "
+            "set triton to off"
+        ) from error
 
 
 def _require_device(loaded: LoadedModel) -> None:

@@ -17,9 +17,9 @@ from endpoint.runners.cuda.pool_attention import INTERPRETED, PoolAttention
 from endpoint.runners.cuda.runner import CudaRunner
 from endpoint.runners.cuda.tuning.choice import KernelNeeds, choose
 from endpoint.runners.interface import UnavailableError
-from endpoint.runners.memory import free_bytes
+from endpoint.runners.memory import batch_width, free_bytes, wanted_slots
 from endpoint.runners.stock.runner import StockRunner
-from endpoint.settings import Default, Settings
+from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -145,8 +145,8 @@ def _capacity(
     elif fitting < min(context, 2048):
         raise UnavailableError(f"the free memory would leave it a pool of only {fitting} tokens")
     else:
-        rows = MOST_ROWS if isinstance(settings.max_batch_size, Default) else settings.max_batch_size
-        capacity = min(fitting, rows * context) // (2 if modest else 1)
+        width = batch_width(settings, fitting, on_gpu=loaded.device.type == "cuda")
+        capacity = min(fitting, wanted_slots(settings, width, context)) // (2 if modest else 1)
     if capacity < _LEAST_SLOTS:
         raise UnavailableError(f"a pool of {capacity} tokens is too small for its load check")
     return capacity

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -67,9 +68,19 @@ class Recorder:
                 # Other threads may use CUDA meanwhile.
                 with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
                     run()
+        except BaseException:
+            self._release_allocator()
+            raise
         finally:
             usual.wait_stream(self._stream)
         return graph.replay
+
+    def _release_allocator(self) -> None:
+        """After a refused capture, torch's allocator takes it to go on, and frees no more memory."""
+        # The second is its name in torch 2.5. It raises if the capture did end.
+        for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+            with suppress(AttributeError, RuntimeError):
+                getattr(torch._C, name)(self._stream.device_index, self._memory)
 
 
 def waits_on_device(run: Callable[[], object]) -> bool:

@@ -13,7 +13,9 @@ from endpoint.model import compat
 # For each weight, with the scales that bitsandbytes stores beside each block.
 _QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1.0}
 # In a hybrid model, the layers that keep a state of fixed size and no keys or values.
-_LAYERS_WITHOUT_KEYS = {"linear_attention", "conv", "mamba", "recurrent"}
+RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "recurrent"}
+# Nemotron-H lists its feed-forward parts as layers of their own.
+_LAYERS_WITHOUT_KEYS = RECURRENT_LAYERS | {"mlp", "moe"}
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,17 @@ def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> Weig
     )
 
 
+def layer_kinds(config: Any) -> list[str]:
+    """Empty if the config does not list them."""
+    text = config.get_text_config()
+    return list(getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ())
+
+
 def cached_numbers(config: Any) -> int:
     """How many numbers the keys and values of one token are, or 0 if the config does not say."""
     text = config.get_text_config()
     try:
-        kinds = getattr(text, "layer_types", None) or ["attention"] * text.num_hidden_layers
+        kinds = layer_kinds(config) or ["attention"] * text.num_hidden_layers
         # The last layers of Gemma 3n and 4 read the keys of earlier ones.
         own_layers = len(kinds) - (getattr(text, "num_kv_shared_layers", None) or 0)
         attending = [index for index in range(own_layers) if kinds[index] not in _LAYERS_WITHOUT_KEYS]

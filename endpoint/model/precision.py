@@ -58,8 +58,8 @@ class Precision:
                 "bnb_4bit_quant_type": "nf4",
                 "bnb_4bit_compute_dtype": self.dtype,
             }
-        if config.model_type in ("mamba", "jamba") and not compat.OLD_STACK:
-            # These multiply by dt_proj's weight without calling the layer. A list replaces the usual lm_head.
+        if config.model_type == "mamba" and not compat.OLD_STACK:
+            # It multiplies by dt_proj's weight without calling the layer. A list replaces the usual lm_head.
             options["llm_int8_skip_modules"] = ["dt_proj", "lm_head"]
         return {"quantization_config": BitsAndBytesConfig(**options)}
 

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from endpoint.model import compat
 from endpoint.model.loaded import LoadedModel
+from endpoint.model.memory import RECURRENT_LAYERS, layer_kinds
 from endpoint.prompt.prompt import Prompt
+from endpoint.runners.hybrid.cache import is_hybrid
 from endpoint.runners.interface import Runner, Segment, consecutive_slots
 from endpoint.runners.stock.positions import fitted_media
 from endpoint.runners.stock.runner import on_device, unwrapped
@@ -49,6 +51,9 @@ def unpoolable(loaded: LoadedModel) -> str | None:
         return "its adapter adds virtual tokens"
     if compat.trims_sliding_masks(config.get_text_config()):
         return "its sliding layers need their own cache under transformers 4"
+    # A state that the pool misses may move the trial's logits by less than 16-bit rounding does.
+    if RECURRENT_LAYERS.intersection(layer_kinds(config)) and not is_hybrid(config):
+        return "its recurrent layers keep their state in a way of their own"
     return None
 
 

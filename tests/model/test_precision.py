@@ -96,6 +96,13 @@ def test_a_layer_whose_weight_the_model_reads_is_not_quantized(tmp_path):
     assert_close(logits(loaded.model), logits(model), 0.25)
 
 
+@needs_cpu_quantization
+def test_a_model_that_calls_that_layer_is_quantized_as_it_was_in_training(tmp_path):
+    mamba = {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False}
+    tiny.save(tmp_path, tiny.make_model("jamba", num_experts=1, **mamba))
+    assert_close(logits(load(tmp_path, quantization="4bit").model), logits(lora.load_base(tmp_path, "4bit")))
+
+
 @pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")
 def test_only_a_hybrids_attention_layers_keep_keys():
     model = tiny.make_model("lfm2", layer_types=["conv", "full_attention"])

@@ -114,6 +114,13 @@ def test_other_models_fall_back_to_generate(model_type, tmp_path):
         EndpointHandler(folder, device="cpu", engine="batching")
 
 
+def test_a_state_outside_the_cache_does_not_pass_for_rounding(tmp_path):
+    shape = tiny.SHAPE | {"num_hidden_layers": 3, "lru_width": 64, "attention_window_size": 16}
+    folder = tiny.save(tmp_path, tiny.make_model("recurrent_gemma", shape=shape))
+    with EndpointHandler(folder, device="cpu", dtype="bfloat16") as handler:
+        assert handler.info()["engine"] == "generate"
+
+
 def test_an_encoder_decoder_falls_back(tmp_path):
     shape = {
         "d_model": 32,

@@ -147,6 +147,43 @@ def test_any_fork_gets_its_own_logits_however_few_states_are_kept(served, states
     assert runner.stats()["replayed_tokens"]
 
 
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "mamba"])
+def test_a_crowded_pool_and_a_swap_change_no_reply(model_type, tmp_path):
+    """Rows push each other out, drafts go wrong, and every method forks in a way of its own."""
+    folder = save(model_type, tmp_path / "base")
+    adapter = lora.save(tmp_path / "tuned", folder, target_modules=TARGETS[model_type])
+    methods = [
+        {"n": 3},
+        {"grammar": 'root ::= ("car" | "cart") " hello" [01]', "alignment": "asap", "n": 2},
+        {"grammar": "root ::= [01]{3}", "alignment": "smc", "particles": 4},
+        {"grammar": {"type": "choice", "value": ["car", "cart", "bus"]}, "probabilities": True},
+        {"details": True, "decoder_input_details": True},
+    ]
+    common = {"template": "raw", "seed": 1, "max_new_tokens": 6, "adapter_id": "tuned", "max_time": 300}
+    payloads = [
+        common | method | {"inputs": "a b c d e f g h i j " + "~^" * row}
+        for row, method in enumerate(methods)
+    ]
+    settings = {"cache_tokens": 48, "max_batch_size": 4, "prefill_chunk": 17, "draft_tokens": 4}
+
+    def summary(reply):
+        texts = [item["generated_text"] for item in reply]
+        prompt = reply[0].get("details", {}).get("prefill", [])
+        return texts, [*reply[0].get("probabilities", {}).values(), *(each["logprob"] for each in prompt[1:])]
+
+    with EndpointHandler(folder, adapters={"tuned": adapter}, device="cpu", **settings) as handler:
+        with ThreadPoolExecutor(len(payloads)) as threads:
+            replies = threads.map(handler, payloads)
+            handler.load_adapter("tuned", adapter)
+            found = list(map(summary, replies))
+        assert settled(handler)["replayed_tokens"]
+    with EndpointHandler(adapter, device="cpu", engine="generate") as handler:
+        expected = [summary(handler(payload | {"adapter_id": None})) for payload in payloads]
+    for (texts, numbers), (own_texts, own_numbers) in zip(found, expected, strict=True):
+        assert texts == own_texts
+        assert numbers == pytest.approx(own_numbers, abs=5e-3)
+
+
 def test_a_scan_that_ignores_the_state_is_never_batched(tmp_path, monkeypatch):
     monkeypatch.delattr(HybridCache, "get_recurrent_states_to_keep")
     with EndpointHandler(save("mamba", tmp_path), device="cpu") as handler:

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -20,6 +21,10 @@ from endpoint.probabilities.conflict import LITTLE, ConflictReview
 from endpoint.probabilities.search import MOST_PREFIXES, Ending, Extension, Prefix, Search
 
 _CUT_SHORT = "the probabilities are not settled, and probability_bounds says how far off each may be"
+# A prefix that is this likely beside another may as well be how the model spells the choice.
+_LOG_RIVAL = math.log(0.5)
+# A model spells a text in hardly more tokens than it needs.
+_MOST_DETOUR = 1.25
 
 
 class _Choices:
@@ -29,14 +34,22 @@ class _Choices:
         self.task = task
         # Sorted, so that those which start alike are neighbours.
         self.texts = sorted({text.encode() for text in texts})
-        # The choices that a lookahead has spelled out already.
-        self.aimed_at: set[int] = set()
-        # For each choice, the log-probability of its likeliest tokenization, and the prefix that ends it.
-        self.likeliest: dict[int, tuple[float, _ChoicePrefix]] = {}
+        # For each choice that a lookahead has spelled out, the log-probability of the prefix it started from.
+        self.aimed_from: dict[int, float] = {}
+        # For each choice, the log-probability of its likeliest tokenization, and how to get that sample.
+        self.likeliest: dict[int, tuple[float, Callable[[], SampleState]]] = {}
 
     def starting_with(self, start: bytes) -> range:
         first = bisect_left(self.texts, start)
         return range(first, bisect_right(self.texts, start, lo=first, key=lambda text: text[: len(start)]))
+
+    def place_of(self, text: bytes) -> int | None:
+        place = bisect_left(self.texts, text)
+        return place if self.texts[place : place + 1] == [text] else None
+
+    def reached(self, choice: int, logprob: float, sample: Callable[[], SampleState]) -> None:
+        if choice not in self.likeliest or logprob > self.likeliest[choice][0]:
+            self.likeliest[choice] = logprob, sample
 
 
 class _ChoicePrefix(Prefix):
@@ -54,39 +67,48 @@ class _ChoicePrefix(Prefix):
         self._written = written
 
     def split(self, logprob: float) -> Iterator[Ending | Extension]:
+        choices = self._choices
         if self.question is None:
-            yield from self._ending(logprob)
+            # A stop string has ended the text.
+            choice = choices.place_of(self.sample.text.encode())
+            if choice is not None and self.sample.accepted:
+                choices.reached(choice, logprob, lambda: self.sample)
+                yield Ending(choice, 0.0)
             return
         assert self.question.answer is not None
+        choice = choices.place_of(self._written)
         for token, step in zip(self.question.tokens, self.question.answer.logprobs, strict=True):
-            if token in self._choices.task.ending_tokens:
-                # Built now, so that the search sees that it needs no pass.
-                self.then(token)
-            yield Extension(token, step, self._reach(token))
+            if token not in choices.task.ending_tokens:
+                yield Extension(token, step, self._reach(token))
+            elif choice is not None:
+                choices.reached(choice, logprob + step, partial(self._sample_with, token))
+                yield Ending(choice, step)
 
-    def lookahead(self) -> Iterable[int]:
-        """The rest of a choice that nothing has been aimed at yet, if this is a natural way to begin it."""
+    def lookahead(self, logprob: float) -> Iterable[int]:
+        """The rest of a choice, if this is a natural way to begin it and no far likelier one is known."""
         choices = self._choices
         vocabulary = choices.task.vocabulary
         if not self._written:
             return ()
-        choice = next(
-            (each for each in choices.starting_with(self._written) if each not in choices.aimed_at), None
-        )
-        if choice is None:
+        for choice in choices.starting_with(self._written):
+            if logprob > choices.aimed_from.get(choice, -math.inf) + _LOG_RIVAL:
+                break
+        else:
             return ()
         text = choices.texts[choice]
         rest = fewest_tokens(vocabulary, text[len(self._written) :]) or ()
-        # A model hardly ever spells a word in more tokens than it needs.
-        if len(self.sample.steps) + len(rest) > len(fewest_tokens(vocabulary, text) or ()):
+        if len(self.sample.steps) + len(rest) > _MOST_DETOUR * len(fewest_tokens(vocabulary, text) or ()):
             return ()
-        choices.aimed_at.add(choice)
+        choices.aimed_from[choice] = logprob
         return rest
 
     def _extended(self, token: int) -> Self:
+        return type(self)(self._choices, self._sample_with(token), self._written + self._text_of(token))
+
+    def _sample_with(self, token: int) -> SampleState:
         sample = self.sample.fork()
         sample.push(token)
-        return type(self)(self._choices, sample, self._written + self._text_of(token))
+        return sample
 
     def _text_of(self, token: int) -> bytes:
         matcher = self.sample.matcher
@@ -97,16 +119,6 @@ class _ChoicePrefix(Prefix):
             # The token may be part of a stop string, so only the text that was released is sure to stay.
             return self._choices.starting_with(self.sample.text.encode())
         return self._choices.starting_with(self._written + self._text_of(token))
-
-    def _ending(self, logprob: float) -> Iterator[Ending]:
-        if not self.sample.accepted:
-            return
-        choices = self._choices
-        choice = choices.starting_with(self.sample.text.encode()).start
-        best, _ = choices.likeliest.get(choice, (-math.inf, None))
-        if logprob > best:
-            choices.likeliest[choice] = logprob, self
-        yield Ending(choice, 0.0)
 
 
 def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Decoder[None]:
@@ -148,8 +160,8 @@ def _winner(choices: _Choices, search: Search) -> SampleState:
     """The likeliest choice in its likeliest tokenization, or an empty sample if none was reached."""
     if not search.found_any:
         return SampleState(choices.task)
-    _, prefix = choices.likeliest[int(search.shares().argmax())]
-    return prefix.sample
+    _, sample = choices.likeliest[int(search.shares().argmax())]
+    return sample()
 
 
 def _add_logprobs(task: Task, sample: SampleState) -> Decoder[None]:

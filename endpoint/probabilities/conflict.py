@@ -58,6 +58,8 @@ class ConflictReview:
         [(favourite, logprob)] = free.top
         if legal.mass >= _LOG_LITTLE or logprob < math.log(_SURE):
             return False
+        if task.json and _ends_the_same_string(task.vocabulary.pieces[favourite], sample, before):
+            return False
         wanted = yield from self._continuation(before.path, favourite)
         where = f"after {_quoted(before.text[-_SHOWN_CHARACTERS:])}" if before.text else "at the start"
         wish = f"to write {_quoted(wanted)}" if wanted else "to end its reply"
@@ -103,6 +105,12 @@ def _least_legal_mass(step: SampledToken) -> float:
     if step.record is not None:
         return step.record.legal_mass
     return step.logprob or 0.0
+
+
+def _ends_the_same_string(piece: bytes, sample: SampleState, before: SampleState) -> bool:
+    """A model that would close a string as the sample does, and then add a key, has had its say."""
+    text, quote, _ = piece.partition(b'"')
+    return bool(quote) and sample.data.startswith(before.data + text + quote)
 
 
 def _quoted(text: str) -> str:

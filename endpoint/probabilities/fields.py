@@ -97,7 +97,7 @@ class _ValuePrefix(Prefix):
         if self.allows_other_values and others > 0:
             yield Ending(len(shared.values), math.log(others) + scores.mass - normalizer)
 
-    def lookahead(self) -> Iterable[int]:
+    def lookahead(self, logprob: float) -> Iterable[int]:
         """The sample's own tokens, or else the rest of a value that nothing has been aimed at yet."""
         shared = self._shared
         if self._own is not None:
@@ -135,18 +135,21 @@ class _ValuePrefix(Prefix):
             yield from ((token, rest) for token in task.ending_tokens if allowed[token])
             return
         for token in self._candidates(rest, allowed):
-            if allowed[token] and token not in task.ending_tokens:
+            if token not in task.ending_tokens:
                 text = self._matcher.text_of(token)
                 if rest.startswith(text) or text.startswith(rest):
                     yield token, text
 
     def _candidates(self, rest: bytes, allowed: np.ndarray) -> list[int]:
+        """Allowed tokens, among which are all that agree with `rest`."""
         task = self._shared.task
         assert task.grammar is not None
-        # A first token may lose its leading space, which the index does not know.
-        if not rest or len(self._path) == len(task.start):
+        # Few tokens are allowed before a value, while half a vocabulary starts with the space that stands
+        # there. And a first token may lose its leading space, which the index does not know.
+        if rest in (b"", b" ") or len(self._path) == len(task.start):
             return np.flatnonzero(allowed).tolist()
-        return [*PieceIndex.of(task.vocabulary).agreeing_with(rest), *task.grammar.text_tokens]
+        agreeing = [*PieceIndex.of(task.vocabulary).agreeing_with(rest), *task.grammar.text_tokens]
+        return [token for token in agreeing if allowed[token]]
 
 
 def score_fields(task: Task, sample: SampleState) -> Decoder[None]:
@@ -190,7 +193,7 @@ def _score_value(
         listed = _Alternatives(task, lead, own_tokens, values, spellings, is_complete=True, aimed_at={own})
         root = _ValuePrefix(listed, path, matcher, b"", own_tokens)
         # A free string may happen to equal a value that the schema lists for another field.
-        if not any(prefix.allows_other_values for prefix in (root, *root.along(root.lookahead()))):
+        if not any(prefix.allows_other_values for prefix in (root, *root.along(own_tokens[:-1]))):
             shares = yield from _shares(root, listed)
             return FieldOdds(value, shares[own], _by_name(values, shares))
     free = _Alternatives(task, lead, own_tokens, [value], dict.fromkeys(own_spellings, 0), is_complete=False)

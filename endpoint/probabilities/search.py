@@ -80,7 +80,7 @@ class Prefix(ABC):
         """Where its probability goes. It is called once, with the prefix's own log-probability."""
 
     @abstractmethod
-    def lookahead(self) -> Iterable[int]:
+    def lookahead(self, logprob: float) -> Iterable[int]:
         """Tokens that are likely to follow. Asking about them in the same pass saves further passes."""
 
     @abstractmethod
@@ -122,10 +122,12 @@ class Search:
         """If time runs out, the shares and their bounds still hold."""
         while len(self._frontier) and not self.is_too_large and not self._is_close(self._frontier):
             places = self._likeliest()
-            prefixes = [self._prefix_of(row) for row in self._frontier[places]]
-            ahead = [longer for prefix in prefixes for longer in prefix.along(prefix.lookahead())]
-            yield [prefix.question for prefix in prefixes + ahead if prefix.question]
             rows = self._frontier[places]
+            prefixes = []
+            for row in rows:
+                prefix = self._prefix_of(row)
+                prefixes += [prefix, *prefix.along(prefix.lookahead(row["logprob"]))]
+            yield [prefix.question for prefix in prefixes if prefix.question]
             self._frontier = np.delete(self._frontier, places)
             self._split(rows)
 
@@ -199,7 +201,7 @@ class Search:
         changes = np.bincount(rows["first"], weights, size) - np.bincount(rows["stop"], weights, size)
         possible = np.maximum(changes.cumsum()[:-1], 0)
         has_one_outcome = rows["stop"] - rows["first"] == 1
-        own = np.bincount(rows["first"], weights * has_one_outcome, size)[:-1]
+        own = np.bincount(rows["first"], weights * has_one_outcome, size)[:-1].astype(np.float64)
         return np.exp(self._reached - scale), possible, own, float(weights.sum())
 
     def _bounds(self, rows: NDArray[np.void]) -> tuple[Shares, Shares]:

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from endpoint.decoding.protocol import TimeUp
@@ -112,6 +113,18 @@ def test_a_deadline_gives_true_bounds(steps):
     with pytest.raises(StopIteration):
         decoder.throw(TimeUp())
     assert_bounded(collect(events)[0], toy.truth(LABELS, 20), "time", "max_time")
+
+
+def test_two_likely_spellings_of_a_choice_share_one_pass():
+    class Torn(Toy):
+        def _logits(self, path):
+            wanted = {(): {"a": 20, "ab": 19.8}, (1,): {"bc": 20}, (2,): {"c": 20}}.get(path, {"<end>": 20})
+            return np.array([wanted.get(piece, 0) for piece in self.pieces], np.float32)
+
+    toy = Torn(["a", "ab", "bc", "c"])
+    decoder, events = start(toy, ["abc"])
+    toy.drive(decoder, steps=2)
+    assert collect(events)[0].samples[0].finished.choices.valid_probability == pytest.approx(1, abs=0.005)
 
 
 def test_neither_the_seed_nor_the_batch_size_matters():

@@ -10,7 +10,7 @@ import pytest
 from endpoint.cli.batch.sinks import FileSink
 from endpoint.engine.batching import Batching
 from endpoint.errors import GenerationError
-from endpoint.events import Failed
+from endpoint.events import Ended, Failed, Finished
 from endpoint.service import Service
 from tests import tiny
 from tests.cli.commands import records
@@ -135,6 +135,27 @@ def test_only_the_lines_on_which_the_model_failed_run_again(generate, job, monke
     before = output.read_text()
     assert generate(*arguments)[0] == 0
     assert [record["id"] for record in records(output.read_text().removeprefix(before))] == ["003"]
+
+
+def test_a_row_that_failed_between_its_samples_gets_each_of_them_once(generate, job, monkeypatch):
+    arguments, output = job
+    start = Service.start
+
+    def faulty(service, requests, deliver, trie):
+        def without_the_second_sample(event):
+            if isinstance(event, Ended):
+                deliver(Failed(error=GenerationError("out of memory")))
+            elif not (isinstance(event, Finished) and event.index == 1):
+                deliver(event)
+
+        is_hit = requests[0].prompt == "hello 3"
+        return start(service, requests, without_the_second_sample if is_hit else deliver, trie)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Service, "start", faulty)
+        assert generate(*arguments, "-n", 3)[0] == 1
+    assert generate(*arguments, "-n", 3)[0] == 0
+    assert sorted(labels(output)) == [(f"{row:03}", index) for row in range(40) for index in range(3)]
 
 
 def test_own_columns_get_one_short_message_and_keep_carries_them(generate, tmp_path):

@@ -115,6 +115,25 @@ def test_a_label_that_cannot_be_right_is_pointed_out(capsys):
         scores_of(SCHEMA, ["label"], [{"label": "bug"}], [None])
 
 
+@pytest.mark.parametrize(("choice", "label"), [("1", "1.0"), ("1.0", 1.0), ("0.50", 0.5), ("10", "1E+01")])
+def test_a_numeric_choice_matches_its_label_in_any_spelling(choice, label, capsys):
+    scores = scores_of({"type": "choice", "value": [choice, "2"]}, ["y"], [{"y": label}], [chose(choice, 1)])
+    assert (scores.accuracy, capsys.readouterr().err) == (1, "")
+
+
+def test_the_word_null_labels_an_enum_that_may_be_null():
+    replies = [wrote({"team": "bug"}), wrote({"team": None})]
+    for reply in replies:
+        reply["fields"]["/team"]["probabilities"]["null"] = 0
+    assert scores_of(SCHEMA, ["team"], [{"team": "bug"}, {"team": "NULL"}], replies).accuracy == 1
+
+
+def test_an_empty_cell_for_a_field_that_is_always_answered_is_pointed_out(capsys):
+    reply = wrote({"team": "bug", "urgent": True})
+    assert scores_of(SCHEMA, ["team", "urgent"], [{"team": "", "urgent": "true"}], [reply]).accuracy == 0
+    assert "line 1: warning: the label of /team is empty" in capsys.readouterr().err
+
+
 def test_adapters_are_scored_as_each_answers_alone(tiny_folder, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     adapter = lora.save(tmp_path / "lora", tiny_folder, strength=0.3)

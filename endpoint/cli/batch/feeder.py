@@ -95,6 +95,7 @@ class _Flight:
     over: bool = False
     # An interruption ended it early.
     cut: bool = False
+    failed: bool = False
 
 
 class _Feeder:
@@ -196,6 +197,7 @@ class _Feeder:
             case Failed() if self._stop.is_set():
                 flight.cut = True
             case Failed() if order.line:
+                flight.failed = True
                 self.model_failed |= not isinstance(event.error, RequestError)
                 self._fail(order, event.error)
             case Failed():
@@ -223,7 +225,9 @@ class _Feeder:
                 flight.next_index += 1
             if not flight.over or (flight.cut and self._resumable):
                 return
-            self._write_samples(flight, sorted(flight.finished))
+            # A later run goes on from the count of an order's lines, so a failure must leave no gap in them.
+            if not (flight.failed and self._resumable):
+                self._write_samples(flight, sorted(flight.finished))
             self._flights.popleft()
 
     def _write_samples(self, flight: _Flight, indexes: Sequence[int]) -> None:

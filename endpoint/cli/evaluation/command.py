@@ -108,7 +108,7 @@ def _read_examples(
     samples = any(getattr(args, name) is not None for name in flags.SAMPLING_FLAGS)
     options = dict(recipe.options)
     if not samples and args.alignment in (None, "mask"):
-        # AdapterScores must repeat, whatever the checkpoint recommends for chat.
+        # The scores must be repeatable, whatever the checkpoint recommends for chat.
         options["do_sample"] = False
     recipe = replace(recipe, keep=keep, options=options)
     rows = read_rows(args.input, recipe.prompt_column, keep, notes, args.encoding)

@@ -62,14 +62,14 @@ def judge(
     for name in names:
         replies[name] = [_RowAnswer(example, by_order.get((example.line, name), {})) for example in examples]
     answers = [answer for name in names for answer in replies[name]]
-    kinds = {path: _kind_of(path, answers) for path in paths}
+    readers = {path: _LabelReader(path, answers, notes) for path in paths}
 
     outcomes: dict[str, list[RowOutcome]] = {name: [] for name in names}
     for place, example in enumerate(examples):
         expected = {}
         for path in paths:
             options = {option for name in names for option in replies[name][place].options(path)}
-            expected[path] = _read_label(example, path, kinds[path], sorted(options), notes)
+            expected[path] = readers[path].read(example, sorted(options))
         for name in names:
             outcomes[name].append(replies[name][place].outcome(expected))
     return outcomes
@@ -179,9 +179,44 @@ def _normal(value: Any) -> Any:
     return value
 
 
-def _kind_of(path: KeyPath, answers: Sequence[_RowAnswer]) -> str:
-    """What the answers hold there, which says how to read a label that is text."""
-    values = [_at(answer.value, path) for answer in answers if answer.value is not _NO_ANSWER]
+class _LabelReader:
+    """Spells one field's labels as its answers are spelt. A cell is text, so the answers give the type."""
+
+    def __init__(self, path: KeyPath, answers: Sequence[_RowAnswer], notes: Notes) -> None:
+        self._path = path
+        self._notes = notes
+        values = [_at(answer.value, path) for answer in answers if answer.value is not _NO_ANSWER]
+        self._kind = _kind_of(values)
+        self._answered = set(map(_spelt, values))
+
+    def read(self, example: Example, options: Sequence[str]) -> str:
+        label = _spelt(_at(example.label, self._path))
+        if label and self._kind != "text":
+            try:
+                label = _typed(label, self._kind)
+            except ValueError:
+                self._warn(example, f", {shown(label)}, is not {self._kind}, so no answer can be right")
+                return label
+        if not options or label in self._answered:
+            return label
+        if not label:
+            if "null" not in options:
+                self._warn(example, " is empty, and no answer leaves it out, so the row is a mistake")
+            return label
+        option = _option_for(label, options)
+        if option is None:
+            self._warn(example, f", {shown(label)}, is not in the grammar, so no answer can be right")
+            return label
+        # A field's options are named by text, which hides whether this one is null or a string.
+        is_null = option == "null" and bool(self._path) and option not in self._answered
+        return "" if is_null else option
+
+    def _warn(self, example: Example, fault: str) -> None:
+        name = f"the label of {_pointer(self._path)}" if self._path else "the label"
+        self._notes.warn(example.line, name + fault)
+
+
+def _kind_of(values: Sequence[Any]) -> str:
     types = {type(value) for value in values if value is not None}
     if not types or str in types:
         return "text"
@@ -190,24 +225,19 @@ def _kind_of(path: KeyPath, answers: Sequence[_RowAnswer]) -> str:
     return "a number" if types <= {int, float} else "JSON"
 
 
-def _read_label(example: Example, path: KeyPath, kind: str, options: Sequence[str], notes: Notes) -> str:
-    label = _spelt(_at(example.label, path))
-    if not label:
-        return label
-    name = f"the label of {_pointer(path)}" if path else "the label"
-    if kind != "text":
-        try:
-            label = _typed(label, kind)
-        except ValueError:
-            notes.warn(example.line, f"{name}, {shown(label)}, is not {kind}, so no answer can be right")
-            return label
-    if not options or not label:
-        return label
-    places = matching(label, options)
-    if len(places) == 1:
-        return options[places[0]]
-    notes.warn(example.line, f"{name}, {shown(label)}, is not in the grammar, so no answer can be right")
-    return label
+def _option_for(label: str, options: Sequence[str]) -> str | None:
+    """The one option that is the label in another letter case, or the same number in another spelling."""
+    found = [options[place] for place in matching(label, options)]
+    if not found and (number := _number(label)) is not None:
+        found = [option for option in options if _number(option) == number]
+    return found[0] if len(found) == 1 else None
+
+
+def _number(text: str) -> str | None:
+    try:
+        return _typed(text, "a number")
+    except ValueError:
+        return None
 
 
 def _typed(label: str, kind: str) -> str:

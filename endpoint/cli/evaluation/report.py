@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
+from scipy.stats.contingency import crosstab
 
 from endpoint.cli.evaluation import plots, table
 from endpoint.cli.evaluation.judging import RowOutcome
@@ -76,15 +77,12 @@ def _confusion(pointer: str, pairs: Sequence[tuple[str, str | None]]) -> _Confus
     places = {name: place for place, name in enumerate(classes)}
     other = len(classes)
     unanswered = other + 1
-    counts = [[0] * (len(classes) + 2) for _ in range(len(classes) + 1)]
-    for label, answer in pairs:
-        column = unanswered if answer is None else places.get(answer, other)
-        counts[places.get(label, other)][column] += 1
-
+    rows = [places.get(label, other) for label, _ in pairs]
+    columns = [unanswered if answer is None else places.get(answer, other) for _, answer in pairs]
+    used = sorted({*places.values(), *columns})
+    counts = crosstab(rows, columns, levels=(range(other + 1), used)).count
     titles = [*classes, "(others)", "(no answer)"]
-    used = [column for column in range(len(titles)) if column < other or any(row[column] for row in counts)]
-    columns = [titles[column] for column in used]
-    return _Confusion(pointer, classes, columns, [[row[column] for column in used] for row in counts])
+    return _Confusion(pointer, classes, [titles[column] for column in used], counts.tolist())
 
 
 def _prompt(request: Request) -> str:

@@ -16,6 +16,7 @@ from endpoint.events import Event
 from endpoint.request import Request
 from endpoint.server.faults import Refusal
 from endpoint.settings import VALIDATION_WORKERS, Settings
+from endpoint.values import shown
 
 if TYPE_CHECKING:
     from endpoint.service import Service
@@ -92,7 +93,13 @@ class Loader:
         return future
 
     def load_adapter(self, name: str, path: str) -> str:
-        return self.ready().service.load_adapter(name, path)
+        ready = self.ready()
+        # Requests for this name would go on reaching the old weights, though the load had succeeded.
+        if name == ready.deployment.name and name not in ready.deployment.adapters.names:
+            default = ready.service.loaded.adapters.default_name
+            reason = f"{shown(name)} is the served model's name, which {default!r} answers to"
+            raise RequestError("lora_name", f"{reason}; give an adapter's own name, or a new one")
+        return ready.service.load_adapter(name, path)
 
     def unload_adapter(self, name: str) -> None:
         try:

@@ -254,6 +254,16 @@ def test_own_texts_outlive_examples_and_reloads(visit, server):
     assert [page.input_value(field) for field in ("#prompt", "#kind", "#grammar")] == ["first", "regex", "a+"]
 
 
+def test_the_page_works_where_replies_are_bare_strings(visit, tiny_folder):
+    with running.serve(tiny_folder, response_style="strings") as server:
+        page = visit(server)
+        write(page, "json", '{"type": "boolean"}')
+        assert json.loads(generate(page)) in (True, False)
+        assert page.is_visible("#fields")
+        write(page, "choice", "red\nblue")
+        assert sorted(compare(page, 2)) == ["blue", "red"]
+
+
 def test_a_thought_is_shown_apart_from_the_answer(visit, tmp_path):
     tokenizer = tiny.make_tokenizer(tiny.CHATML + "{% if add_generation_prompt %}<think>\n{% endif %}")
     tokenizer.add_tokens(["<think>", "</think>"])

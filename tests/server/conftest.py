@@ -19,6 +19,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
+def thinker(tmp_path_factory):
+    from tests.server import models, running
+
+    with running.serve(models.thinker(tmp_path_factory.mktemp("thinker"))) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
 def scripted_folder(tmp_path_factory):
     from tests.server import models
 

@@ -52,10 +52,16 @@ def with_adapters(folder):
 
 
 def thinking_tokenizer():
-    """Its template opens a thought only when it is asked to."""
-    tokenizer = tiny.make_tokenizer(tiny.CHATML + "{{ '<think>\n' if enable_thinking is true }}")
+    """Its template opens a thought when asked to. With `thinks_by_default`, unless it is told not to."""
+    opening = "{{ '<think>\n' if enable_thinking | default(thinks_by_default) }}"
+    tokenizer = tiny.make_tokenizer(tiny.CHATML + opening)
     tokenizer.add_tokens(["<think>", "</think>"])
     return tokenizer
+
+
+def thinker(folder):
+    tokenizer = thinking_tokenizer()
+    return tiny.save(folder, tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
 
 
 def scripted_tokenizer():

@@ -73,6 +73,11 @@ def test_an_unloaded_name_is_404_even_where_other_names_get_the_served_model(tin
     assert tiny.call("/", {"inputs": "a", "adapter_id": "never"}).status == 422
 
 
+def test_the_served_models_name_cannot_be_loaded_as_no_request_would_reach_it(server):
+    answer = load(server, server.call("/info").json["model_id"], "sql")
+    assert (answer.status, answer.json["error"]["param"]) == (400, "lora_name")
+
+
 def test_strict_models_refuses_a_name_that_is_not_served(server):
     with pytest.raises(openai.NotFoundError, match="'v2' is not served"):
         server.chat(model="v2")

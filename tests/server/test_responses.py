@@ -146,6 +146,17 @@ def test_items_become_the_messages_that_a_chat_would_have(tiny):
     assert ours.requests == theirs.requests
 
 
+def test_earlier_turns_that_were_empty_or_cut_off_are_taken_back(tiny):
+    items = [
+        *HELLO,
+        {"role": "assistant", "content": None},
+        {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"city": "Ro'},
+        {"type": "function_call_output", "call_id": "a", "output": None},
+    ]
+    options = {"model": "any", "max_output_tokens": 1, "text": {"verbosity": "low"}}
+    assert tiny.openai.responses.create(input=items, **options).usage.output_tokens == 1
+
+
 @pytest.mark.parametrize(
     ("extra", "param", "words"),
     [

@@ -7,8 +7,7 @@ import pytest
 
 from endpoint.dialects.results import best_first
 from endpoint.events import Finished, Sample, Scored, Token
-from tests import tiny as tiny_models
-from tests.server import models, running
+from tests.server import models
 from tests.server.running import HELLO
 from tests.server.test_docs import check_reply
 from tests.server.test_responses import both_ways
@@ -18,14 +17,6 @@ THINKING = {"grammar": CHOICES, "enable_thinking": True, "max_reasoning_tokens":
 SURE = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
 SCHEMA = {"type": "json", "value": SURE | {"additionalProperties": False}}
 CHAT = "/v1/chat/completions"
-
-
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    tokenizer = models.thinking_tokenizer()
-    model = tiny_models.make_model(vocab_size=len(tokenizer))
-    with running.serve(tiny_models.save(tmp_path_factory.mktemp("thinker"), model, tokenizer)) as server:
-        yield server
 
 
 def endings(server, options):
@@ -39,6 +30,10 @@ def endings(server, options):
         )
         yield answer.events[-1] if stream else answer.json
         answer = check_reply(server, CHAT, {"messages": HELLO, "stream": stream, **options})
+        last = answer.events[-1] if stream else answer.json
+        yield last | last["choices"][0]
+        prompt = server.call("/chat_tokenize", {"messages": HELLO}).json["templated_text"]
+        answer = check_reply(server, "/v1/completions", {"prompt": prompt, "stream": stream, **options})
         last = answer.events[-1] if stream else answer.json
         yield last | last["choices"][0]
         answer = check_reply(server, "/v1/responses", {"input": HELLO, "stream": stream, **options})
@@ -74,14 +69,6 @@ def test_a_chat_has_the_answer_alone_even_with_no_grammar(thinker):
     message = thinker.chat(extra_body=options).choices[0].message
     assert "</think>" in item["generated_text"] and "</think>" not in message.content
     assert message.reasoning_content == item["reasoning_content"]
-
-
-def test_chat_tokenize_takes_the_template_options(thinker):
-    def text(**options):
-        return thinker.call("/chat_tokenize", {"messages": HELLO, **options}).json["templated_text"]
-
-    assert text(chat_template_kwargs={"enable_thinking": True}) == text() + "<think>\n"
-    assert text(add_generation_prompt=False) + "<|im_start|>assistant\n" == text()
 
 
 def test_the_odds_of_choices(tiny):

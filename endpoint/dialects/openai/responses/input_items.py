@@ -30,7 +30,8 @@ def _add(messages: list[Json], item: Fields, name: str) -> None:
     match as_choice(f"{name}.type", item.raw("type", "message"), _ITEMS):
         case "message":
             role = as_choice(f"{name}.role", item.raw("role"), _ROLES)
-            content = _content(item.raw("content"), f"{name}.content")
+            # Clients send back what they got, and a reply or a tool's result may have been empty.
+            content = _content(item.raw("content", "" if role == "assistant" else None), f"{name}.content")
             if role == "assistant":
                 _assistant_turn(messages, lacking=("content",))["content"] = content
             else:
@@ -48,7 +49,7 @@ def _add(messages: list[Json], item: Fields, name: str) -> None:
             _assistant_turn(messages, lacking=()).setdefault("tool_calls", []).append(call)
         case _:
             call_id = as_text(f"{name}.call_id", item.raw("call_id"))
-            content = _content(item.raw("output"), f"{name}.output")
+            content = _content(item.raw("output", ""), f"{name}.output")
             messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
 

@@ -28,7 +28,8 @@ function payload(overrides = {}) {
     enable_thinking: $("thinking").value ? $("thinking").value === "true" : undefined,
   };
   if (!constraint) parameters.answer_only = true;
-  if (constraint?.type === "json") parameters.probabilities = true;
+  // The deployment's own style may have no place for confidences.
+  if (constraint?.type === "json") Object.assign(parameters, { probabilities: true, response_style: "generated_text" });
   return { inputs: $("prompt").value, parameters: { ...parameters, ...overrides } };
 }
 

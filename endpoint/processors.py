@@ -28,7 +28,7 @@ def _grammars(tokenizer: Any, size: int, end_tokens: frozenset[int]) -> GrammarC
 
 
 @dataclass
-class _Row:
+class _FollowedRow:
     prompt: _Tokens
     path: _Tokens
     # None once the row has ended, or beam search has carried it out of the grammar.
@@ -54,7 +54,7 @@ class GrammarLogitsProcessor:
         self._grammar = (
             _grammars(tokenizer, len(tokenizer), self._ends).get(constraint) if constraint else None
         )
-        self._rows: list[_Row] = []
+        self._rows: list[_FollowedRow] = []
 
     def reset(self) -> None:
         """Treats the ids of the next call as a new prompt."""
@@ -77,7 +77,7 @@ class GrammarLogitsProcessor:
         stepped = all(ids[:-1] in last for ids in everything)
         if None in rows or not (stepped or any(row and row.matcher for row in rows)):
             self.reset()
-            rows = [_Row(ids, (), self._grammar.matcher()) for ids in everything]
+            rows = [_FollowedRow(ids, (), self._grammar.matcher()) for ids in everything]
         self._rows = [row for row in rows if row]
         for row in self._rows:
             row.allowed = np.zeros(width, dtype=np.bool_)
@@ -91,7 +91,7 @@ class GrammarLogitsProcessor:
                     "grammar", "needs text that this model has no token for; allow other characters"
                 )
 
-    def _continued(self, ids: _Tokens, last: dict[_Tokens, _Row]) -> _Row | None:
+    def _continued(self, ids: _Tokens, last: dict[_Tokens, _FollowedRow]) -> _FollowedRow | None:
         assert self._grammar is not None
         if parent := last.get(ids[:-1]):
             new = ids[-1:]
@@ -110,7 +110,7 @@ class GrammarLogitsProcessor:
                 matcher.consume(token)
         except RequestError:
             matcher = None
-        return _Row(parent.prompt, ids[len(parent.prompt) :], matcher)
+        return _FollowedRow(parent.prompt, ids[len(parent.prompt) :], matcher)
 
 
 class AlignedLogitsProcessor(GrammarLogitsProcessor):

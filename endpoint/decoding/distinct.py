@@ -15,28 +15,28 @@ _IN_NUMBERS = _DIGITS | frozenset(b".eE+-")
 _SPACE = ord(" ")
 
 
-class _Prefix:
+class _TextNode:
     """A node in the byte trie of drawn texts. It is spent once every string that starts with it is drawn."""
 
     __slots__ = ("drawn", "following", "next", "past_blank", "spent")
 
     def __init__(self) -> None:
-        self.next: dict[int, _Prefix] = {}
+        self.next: dict[int, _TextNode] = {}
         # The bytes that the grammar allows here.
         self.following: set[int] = set()
         # Where a blank leads if it means nothing, as between the parts of a JSON value.
-        self.past_blank: _Prefix | None = None
+        self.past_blank: _TextNode | None = None
         self.drawn = False
         self.spent = False
 
-    def after(self, byte: int) -> "_Prefix | None":
+    def after(self, byte: int) -> "_TextNode | None":
         return self.past_blank if self.past_blank and byte in JSON_BLANKS else self.next.get(byte)
 
     def ignore_blanks(self, in_number: bool) -> None:
         self.past_blank = self
         if in_number:
             # A blank ends the number, so less can follow it, and that may be spent sooner.
-            self.past_blank = _Prefix()
+            self.past_blank = _TextNode()
             self.past_blank.next = self.next
             self.past_blank.past_blank = self.past_blank
 
@@ -55,7 +55,7 @@ class Drawn:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._seen: set[Hashable] = set()
-        self._root = _Prefix()
+        self._root = _TextNode()
         if task.json:
             self._root.ignore_blanks(in_number=False)
 
@@ -104,7 +104,7 @@ class Drawn:
         assert self._task.grammar is not None
         branches = self._task.grammar.branches(data)
         node, state = self._root, 0
-        trail: dict[_Prefix, bool] = {}
+        trail: dict[_TextNode, bool] = {}
         for place, (following, is_whole) in enumerate(branches):
             node.following |= following - JSON_BLANKS if node.past_blank else following
             trail[node] = trail.get(node, False) or is_whole
@@ -113,7 +113,7 @@ class Drawn:
             byte = data[place]
             state = string_state(bytes([byte]), state)
             if byte not in node.next:
-                node.next[byte] = _Prefix()
+                node.next[byte] = _TextNode()
                 if self._task.json and not state:
                     node.next[byte].ignore_blanks(in_number=byte in _DIGITS)
             node = node.next[byte]
@@ -121,8 +121,8 @@ class Drawn:
         for node, is_whole in reversed(trail.items()):
             node.update(is_whole)
 
-    def _find(self, data: bytes) -> _Prefix | None:
-        node: _Prefix | None = self._root
+    def _find(self, data: bytes) -> _TextNode | None:
+        node: _TextNode | None = self._root
         for byte in data:
             if node is None:
                 break

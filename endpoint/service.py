@@ -107,10 +107,13 @@ class Service:
             reason = f"a batch of {len(requests)} is over the limit of {self.settings.max_inputs}"
             raise RequestError("inputs", f"{reason}; split it or raise max_inputs")
         with ExitStack() as unless_accepted:
-            jobs = []
-            for item, request in enumerate(requests):
-                lease = unless_accepted.enter_context(self.loaded.adapters.lease(request.adapter))
-                jobs.append(self._job(self._prepare(request), lease, _emitter(item, deliver), trie))
+            leases = self.loaded.adapters.lease_all([request.adapter for request in requests])
+            for lease in leases:
+                unless_accepted.enter_context(lease)
+            jobs = [
+                self._job(self._prepare(request), lease, _emitter(item, deliver), trie)
+                for item, (request, lease) in enumerate(zip(requests, leases, strict=True))
+            ]
             self._engine.submit(jobs)
             # From here on, the engine releases each lease with its job.
             unless_accepted.pop_all()

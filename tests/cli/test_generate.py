@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from endpoint.cli.batch import feeder
 from tests import tiny
 from tests.cli.commands import records, signal_when
+from tests.families import tokenizer_of
 
 BITS = ["--regex", "[01]{3}", "--alignment", "exact"]
 
@@ -88,6 +89,19 @@ def test_state_resumes_what_was_learned_and_appends(generate, tmp_path):
     )
     assert [r["generated_text"] for r in found[500:1100]] != [r["generated_text"] for r in found[1600:]]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "state"]
+
+
+def test_the_first_releases_state_of_a_thinking_model_goes_on_whole(first_release, generate, tmp_path):
+    template = tiny.CHATML.replace("assistant\n", "assistant\n<think>\n")
+    tokenizer = tokenizer_of(template, also="</think>", markers="added")
+    model = tiny.save(tmp_path / "thinks", tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
+    arguments = ["hi", *BITS, "-n", 200, "--state", tmp_path / "state", "--output", tmp_path / "out"]
+    first_release("generate", "--model", model, "--native", "off", *arguments)
+    code, _, err = generate(*arguments, model=model)
+    assert (code, "without closing the model's thought" in err) == (0, True)
+    found = [record["alignment"] for record in records((tmp_path / "out").read_text())]
+    assert found[200]["attempts"] == 1 < found[0]["attempts"]
+    assert found[200]["valid_probability"] == pytest.approx(found[199]["valid_probability"], rel=0.01)
 
 
 def test_state_is_refused_with_the_reason(generate, tmp_path):

@@ -63,9 +63,7 @@ def write_state(path: Path, data: bytes) -> None:
 def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
     """Fills an empty trie."""
     header, arrays = _read(path)
-    saved = json.loads(header["setup"])
-    names = (saved.keys() | setup.keys()) - {MASKS}
-    if changed := sorted(name for name in names if saved.get(name) != setup.get(name)):
+    if changed := _changed_parts(header, setup):
         reason = f"was learned under another setup (it differs in: {', '.join(changed)})"
         raise RequestError(str(path), f"{reason}; repeat that setup or name another file")
     trie.runs = int(header["runs"])
@@ -86,6 +84,17 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
         if parent >= 0:
             nodes[parent].children[edge] = nodes[-1]
     trie.root = next(iter(nodes), None)
+
+
+def was_learned_under(path: Path, setup: Setup) -> bool:
+    header, _ = _read(path)
+    return not _changed_parts(header, setup)
+
+
+def _changed_parts(header: dict[str, str], setup: Setup) -> list[str]:
+    saved = json.loads(header["setup"])
+    names = (saved.keys() | setup.keys()) - {MASKS}
+    return sorted(name for name in names if saved.get(name) != setup.get(name))
 
 
 def _read(path: Path) -> tuple[dict[str, str], _Arrays]:

@@ -50,6 +50,20 @@ def tensor_bytes():
     return sum(tensor.nbytes for tensor in tensors)
 
 
+def test_a_batch_gets_one_version_though_a_swap_comes_while_it_is_prepared(tiny_folder, versions):
+    with EndpointHandler(tiny_folder, device="cpu") as handler:
+        first = load(handler, "live", versions[0])
+        prepare = handler.service.preparer.prepare
+
+        def swapping(request):
+            handler.load_adapter("live", versions[1])
+            return prepare(request)
+
+        handler.service.preparer.prepare = swapping
+        replies = collect(handler.stream({"inputs": [PROMPT] * 2, "adapter_id": "live", **GREEDY}))
+    assert [reply.started.fingerprint for reply in replies] == [first] * 2
+
+
 def test_fifty_swaps_under_sixteen_clients(tiny_folder, versions):
     with EndpointHandler(tiny_folder, device="cpu", cache_tokens=2048) as handler:
         expected = {load(handler, "live", path): own_tokens(tiny_folder, path) for path in versions}

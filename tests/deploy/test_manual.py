@@ -41,7 +41,8 @@ def test_the_readmes_commands_run(tmp_path, tiny_folder, monkeypatch, capsys):
         assert (program, main(arguments)) == ("endpoint", 0)
         printed.append(capsys.readouterr().out)
     assert [list(json.loads(text)) for text in printed[:2]] == [["name", "age", "interests"]] * 2
-    assert re.fullmatch("((Yes|No)\n){10}", printed[2])
+    odds = json.loads(printed[2])["probabilities"]
+    assert (set(odds), sum(odds.values())) == ({"Yes", "No"}, pytest.approx(1))
     assert Path("my-adapter/handler.py").is_file()
 
     exec(*blocks("README.md", "python"), {})
@@ -57,6 +58,7 @@ def test_the_readmes_commands_run(tmp_path, tiny_folder, monkeypatch, capsys):
     [
         ("handler", 0, "'valid': True"),
         ("handler", 1, "The year was [0-9]{4}"),
+        ("probabilities", 0, r"\{'(Yes|No)': 0\.\d+, '(Yes|No)': 0\.\d+\}"),
         ("alignment", 0, "(Three random bits: [01]{3}.*\n){3}"),
     ],
 )
@@ -74,6 +76,11 @@ def test_every_link_leads_somewhere():
                 headings = re.findall(r"^#+ (.+)", file.read_text(), re.MULTILINE)
                 slugs = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
                 assert anchor in slugs, f"{page.name} links to {target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 
 def test_every_setting_is_documented():

@@ -179,6 +179,9 @@ def test_a_crowded_pool_and_a_swap_change_no_reply(model_type, tmp_path):
         assert settled(handler)["replayed_tokens"]
     with EndpointHandler(adapter, device="cpu", engine="generate") as handler:
         expected = [summary(handler(payload | {"adapter_id": None})) for payload in payloads]
+    # `asap` samples learn from one another, and `generate` cannot run them side by side.
+    with EndpointHandler(adapter, device="cpu", engine="batching", draft_tokens=0) as handler:
+        expected[1] = summary(handler(payloads[1] | {"adapter_id": None}))
     for (texts, numbers), (own_texts, own_numbers) in zip(found, expected, strict=True):
         assert texts == own_texts
         assert numbers == pytest.approx(own_numbers, abs=5e-3)

@@ -44,6 +44,11 @@ def states_of(layers: list[Any], names: tuple[str, ...] = _STATE_NAMES) -> list[
     return [leaf for leaf in tree_leaves(held) if isinstance(leaf, Tensor)]
 
 
+def all_states_filled(layers: list[Any]) -> bool:
+    """Whether a pass has left a state in each layer that is meant to hold one."""
+    return all(states_of([layer]) for layer in filter(_keeps_state, layers))
+
+
 def with_states(layers: list[Any], states: Iterable[Tensor]) -> list[Any]:
     """Copies of layers that have been through a pass, holding `states` in the order of `states_of`."""
     remaining = iter(states)

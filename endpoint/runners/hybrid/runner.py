@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.hybrid.cache import HybridCache, empty_layers, states_of, with_states
+from endpoint.runners.hybrid.cache import HybridCache, all_states_filled, empty_layers, states_of, with_states
 from endpoint.runners.hybrid.cpu_decoding import CpuDecoding
 from endpoint.runners.hybrid.states import StateKey, StateStore
 from endpoint.runners.interface import Segment, UnavailableError, consecutive_slots
@@ -43,6 +43,9 @@ class HybridRunner(StockRunner):
         self._used_layers = empty_layers(self._config)
         opening = Segment([5, 6, 7, 8], consecutive_slots(4), 0, 2, 1, loaded.adapters.default)
         self._logits_with(self._used_layers, [opening])
+        if not all_states_filled(self._used_layers):
+            # A state that is missed may move the trial's logits by less than 16-bit rounding does.
+            raise UnavailableError("its recurrent layers keep their state outside the cache")
         self._choose_scan(replace(opening, start=2))
         self.states = StateStore(states, states_of(self._used_layers))
 

@@ -20,7 +20,11 @@ from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.model.adapters.saved import AdapterWeights
-from endpoint.model.bitsandbytes_fixes import keep_stored_layout, steady_8bit_layers
+from endpoint.model.bitsandbytes_fixes import (
+    keep_layout_of_odd_shapes,
+    keep_stored_layout,
+    steady_8bit_layers,
+)
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import count_weights
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, fit_to_adapters, plan_load
@@ -62,6 +66,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     device = _input_device(model)
     if "on" in (settings.native, settings.triton):
         keep_stored_layout(model)
+    keep_layout_of_odd_shapes(model)
     if plan.precision.quantization == "8bit":
         steady_8bit_layers(model)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})

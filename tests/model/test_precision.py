@@ -5,6 +5,7 @@ import torch
 
 from endpoint.errors import SetupError
 from endpoint.model import compat, precision
+from endpoint.model.bitsandbytes_fixes import keep_layout_of_odd_shapes
 from endpoint.model.memory import cached_numbers, count_weights
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
@@ -81,7 +82,8 @@ def test_the_size_of_4bit_weights_is_that_of_what_loads(tmp_path, caplog, model_
     tiny.save(tmp_path, tiny.make_model(model_type, head_dim=16, **options))
     plan = plan_load(str(tmp_path), Settings())
     counts = count_weights(plan.auto_class, plan.config, trust_remote_code=False)
-    weights = list(load(tmp_path, quantization="4bit").model.parameters())
+    # On some CPUs bitsandbytes would halve the scales, which it does not on a GPU.
+    weights = list(load(tmp_path, quantization="4bit", native="on").model.parameters())
     scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
     assert counts.size(4, "4bit") == sum(tensor.nbytes for tensor in weights + scales)
     assert ("leaves this model's experts unquantized" in caplog.text) == bool(options)
@@ -100,7 +102,9 @@ def test_a_layer_whose_weight_the_model_reads_is_not_quantized(tmp_path):
 def test_a_model_that_calls_that_layer_is_quantized_as_it_was_in_training(tmp_path):
     mamba = {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False}
     tiny.save(tmp_path, tiny.make_model("jamba", num_experts=1, **mamba))
-    assert_close(logits(load(tmp_path, quantization="4bit").model), logits(lora.load_base(tmp_path, "4bit")))
+    as_trained = lora.load_base(tmp_path, "4bit")
+    keep_layout_of_odd_shapes(as_trained)
+    assert_close(logits(load(tmp_path, quantization="4bit").model), logits(as_trained))
 
 
 @pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")

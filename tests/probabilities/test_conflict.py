@@ -26,7 +26,7 @@ class Stubborn(Toy):
     [({"type": "string"}, '{"k":"a"}', False), ({"enum": ["ab"]}, '{"k":"ab"}', True)],
 )
 def test_a_wish_for_more_keys_is_no_conflict_but_another_value_is(value, text, warns):
-    toy = Stubborn([*REPLY, '"}'])
+    toy = Stubborn([*REPLY, '"}', "{", '"', ":", ","])
     schema = {"type": "object", "properties": {"k": value}, "required": ["k"], "additionalProperties": False}
     grammar = {"type": "json", "value": schema}
     task = toy.task(grammar, "mask", 1, json=True, sampling=Sampling(do_sample=False), max_new_tokens=30)

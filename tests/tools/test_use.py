@@ -308,7 +308,7 @@ def test_a_format_is_read_once_however_many_tools_use_it(monkeypatch):
 
     setup, tools = Setup("generic"), [tool(number) for number in range(4)]
     setup.plan(tools=tools[:1])
-    monkeypatch.setattr(regex, "_Parser", None)
+    monkeypatch.setattr(regex, "_RegexParser", None)
     for link, valid in (("https://a.org/b", True), ("a b", False)):
         call = f'<tool_call>{{"name": "f3", "arguments": {{"link3": "{link}"}}}}</tool_call>'
         assert setup.allows(call, tools=tools) == valid

@@ -143,7 +143,9 @@ class Preparer:
         thought = None
         if may_think:
             task, thought = self._reasoning.plan(request, prompt, task, bool(tools and tools.writes_header))
-        if thought and thought.budget == 0 and asks_to_think(request) is not False:
+        # With no plan, a start is there to close or to pass over a thought.
+        has_no_room = thought.budget == 0 if thought else bool(task.start)
+        if has_no_room and asks_to_think(request) is not False:
             # The answer needs all the tokens, and the template may be able to say so.
             return self._prepare(without_thinking(request), tools)
         if task.start:

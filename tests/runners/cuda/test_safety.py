@@ -120,7 +120,12 @@ def test_running_out_of_memory_is_tried_again_with_half_the_pool(windowed, captu
         assert handler.info()["cache_tokens"] == capacities[1] == capacities[0] // 2
 
 
-def test_the_child_process_answers():
+def test_the_child_process_answers(monkeypatch):
+    if not ON_GPU:
+        # The child needs the same mended interpreter as this process, or Triton 3.1 loads only zeros.
+        mend = "import runpy; from tests.runners.cuda import interpreter; interpreter.speed_up()"
+        run = f"runpy.run_module({choice._CHILD[-1]!r}, run_name='__main__')"
+        monkeypatch.setattr(choice, "_CHILD", ("-c", f"{mend}; {run}"))
     needs = NEEDS._replace(shapes=(PRODUCT._replace(storage="other", scale_block=0),), heads=Heads(1, 1, 16))
     answer = choice.ask_child(needs)
     assert (answer.narrow, answer.methods) == (NARROW_TILINGS[0], [{}])

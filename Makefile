@@ -1,8 +1,11 @@
 PYTHON ?= python3
 # Pinned for development and CI only. The package itself runs on torch 2.5.1 and later.
 TORCH ?= torch==2.13.0
+ALL_TESTS = $(sort $(wildcard tests/test_*.py) $(patsubst %/,%,$(dir $(wildcard tests/*/__init__.py))))
+# These test code that calls neither transformers nor peft, apart from reading a vocabulary.
+STACK_FREE_TESTS = tests/decoding tests/grammar
 # tests/server and tests/deploy need packages that the stock Inference Endpoints image does not have.
-HANDLER_TESTS = tests --ignore tests/server --ignore tests/deploy
+HANDLER_TESTS = $(filter-out tests/server tests/deploy $(STACK_FREE_TESTS),$(ALL_TESTS)) tests/grammar/test_vocabulary.py
 
 .PHONY: demo test test-old lint gpu gpu-tests gpu-benchmark
 
@@ -10,8 +13,11 @@ demo: .venv/.ready
 	.venv/bin/endpoint generate "Ada Lovelace, 36, writes programs and studies mathematics. Describe her as JSON." \
 		--schema examples/person.schema.json
 
+# Tiny models gain nothing from more threads, so the cores go to separate processes.
+test test-old: export OMP_NUM_THREADS = 1
+
 test: .venv/.ready
-	.venv/bin/pytest $(PYTEST_FLAGS)
+	.venv/bin/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 test-old: .venv-old/.ready
 	.venv-old/bin/pytest -o cache_dir=.venv-old/pytest-cache $(HANDLER_TESTS) $(PYTEST_FLAGS)
@@ -35,12 +41,12 @@ gpu-benchmark:
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet $(TORCH) --editable '.[dev]'
+	.venv/bin/pip install --quiet --no-compile $(TORCH) --editable '.[dev]'
 	touch $@
 
 # The image's libraries first and then requirements.txt, in the order that the host installs them.
 .venv-old/.ready: requirements.txt tests/old-stack.txt
 	$(PYTHON) -m venv .venv-old
-	.venv-old/bin/pip install --quiet $(TORCH) -r tests/old-stack.txt pytest pytest-timeout hypothesis scipy
-	.venv-old/bin/pip install --quiet -r requirements.txt
+	.venv-old/bin/pip install --quiet --no-compile $(TORCH) -r tests/old-stack.txt pytest pytest-timeout hypothesis scipy
+	.venv-old/bin/pip install --quiet --no-compile -r requirements.txt
 	touch $@

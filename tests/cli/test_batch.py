@@ -211,3 +211,23 @@ def test_a_long_line_does_not_hold_up_the_rows_beside_it(generate, tmp_path, mon
     assert [record["line"] for record in records(out)] == list(range(1, 257))
     # One long line after another would take 800 steps.
     assert 100 <= len(steps) < 400
+
+
+def test_no_kept_column_is_lost_to_a_name_that_the_output_needs(generate, tmp_path):
+    names = "valid,input_valid,probability x"
+    (file := tmp_path / "in.csv").write_text(f"text,{names}\nhi,A,B,C\n")
+    arguments = [
+        "--input",
+        file,
+        "--prompt-column",
+        "text",
+        "--keep",
+        names,
+        "--output",
+        tmp_path / "out.csv",
+    ]
+    assert generate(*arguments, "--choice", "x", "--probabilities")[0] == 0
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as table:
+        [row] = csv.DictReader(table)
+    kept = {"input_input_valid": "A", "input_valid": "B", "input_probability x": "C"}
+    assert row.items() >= (kept | {"valid": "true", "probability x": "1.0"}).items()

@@ -91,3 +91,14 @@ def test_warnings_of_one_kind_are_counted_and_not_all_printed(capsys):
     *first, other, rest = capsys.readouterr().err.splitlines()
     assert (len(first), other) == (3, "line 7: warning: another kind")
     assert rest == 'line 4: warning: the model wanted "4" (and 96 more like it)'
+
+
+@pytest.mark.parametrize("after", [[], ["fox", "a, b", "dog"]])
+def test_a_prompt_that_ends_in_the_name_of_the_only_column_is_no_header(read, after, capsys):
+    prompts = ["hello", "Call, mail, text", *after]
+    assert [row.cells["text"] for row in read("\n".join(["text", *prompts]), columns=())] == prompts
+    assert capsys.readouterr().err == ""
+
+
+def test_a_title_that_is_named_like_the_column_is_no_header(read):
+    assert [row.cells["text"] for row in read("Text\n" + PLAIN, columns=())] == [c["text"] for c in CELLS]

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,8 +85,9 @@ class Recipe:
     def _output_name(self, column: str, notes: Notes) -> str:
         if column not in _REPLY_KEYS:
             return column
-        notes.warn(None, f"the output has a {column} of its own, so that column is kept as input_{column}")
-        return f"input_{column}"
+        name = free_name(column, self.keep)
+        notes.warn(None, f"the output has a {column} of its own, so that column is kept as {name}")
+        return name
 
     def _payload(self, row: InputRow) -> dict[str, Any]:
         if self.prompt_column:
@@ -119,6 +120,14 @@ class Recipe:
         if call.return_full_text:
             raise RequestError("--system", "makes a chat of the prompt; leave out return_full_text")
         return replace(call, requests=tuple(_with_system(request, self.system) for request in call.requests))
+
+
+def free_name(column: str, taken: Container[str]) -> str:
+    """What a kept column is called if the output needs its name."""
+    name = f"input_{column}"
+    while name in taken:
+        name = f"input_{name}"
+    return name
 
 
 def _with_system(request: Request, system: str) -> Request:

@@ -183,15 +183,16 @@ def _find_header(text: str, names: list[str]) -> _Header | None:
     """The row and the separator that give the most of the named columns. Knowing them, we need not guess."""
     candidates = []
     for separator in _SEPARATORS + _NO_SEPARATOR:
-        for line, cells in itertools.islice(_records(text, separator), _HEADER_WITHIN):
+        records = list(itertools.islice(_records(text, separator), 2 * _HEADER_WITHIN))
+        for place, (line, cells) in enumerate(records[:_HEADER_WITHIN]):
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             if spaced:
                 cells = [cell.strip().strip('"') for cell in cells]
             if len(cells) > 1 or separator == _NO_SEPARATOR:
-                candidates.append(_Header(line, cells, separator, spaced))
-
-    def rank(header: _Header) -> tuple[int, bool, int, int]:
-        found = sum(bool(matching(name, header.names)) for name in names)
-        return found, len(header.names) > 1, -header.line, len(header.names)
-
-    return max(candidates, key=rank, default=None)
+                below = [len(others) > 1 for _, others in records[place + 1 :]]
+                # In a file of one column, a prompt with a comma in it may look like a header.
+                heads_a_table = len(cells) > 1 and 2 * sum(below) > len(below)
+                found = sum(bool(matching(name, cells)) for name in names)
+                rank = (found, heads_a_table, -line, len(cells))
+                candidates.append((rank, _Header(line, cells, separator, spaced)))
+    return max(candidates, key=lambda pair: pair[0])[1] if candidates else None

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from endpoint.cli.batch.orders import free_name
 from endpoint.cli.batch.sinks import beside, unwritable
 
 # A spreadsheet runs a cell that begins like this as a formula.
@@ -17,27 +18,31 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 def write_sheet(path: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
     """Replaces the file in one step. The records are read twice, first for the names of the columns."""
-    columns: dict[str, None] = {}
+    plain: dict[str, None] = {}
+    computed: dict[str, None] = {}
     for record in records():
-        columns |= dict.fromkeys(_flat(record))
+        plain |= dict.fromkeys(key for key in record if key not in ("probabilities", "fields"))
+        computed |= dict.fromkeys(_odds(record))
+    titles = [free_name(name, plain) if name in computed else name for name in plain]
     draft = beside(path, "draft")
     try:
         # Excel reads UTF-8 only after a byte order mark.
         with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             # With every cell in quotes, no choice of separator can make a formula of part of one.
             writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-            writer.writerow(map(_cell, columns))
+            writer.writerow(map(_cell, [*titles, *computed]))
             for record in records():
-                cells = _flat(record)
-                writer.writerow(_cell(cells.get(name)) for name in columns)
+                cells = [*map(record.get, plain), *map(_odds(record).get, computed)]
+                writer.writerow(map(_cell, cells))
         os.replace(draft, os.path.realpath(path))
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise unwritable(path, error) from None
 
 
-def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
-    cells = {key: value for key, value in record.items() if key not in ("probabilities", "fields")}
+def _odds(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A cell for each choice's probability, and for each field and its probability."""
+    cells: dict[str, Any] = {}
     if odds := record.get("probabilities"):
         cells["probability"] = odds.get(record["generated_text"])
         cells |= {f"probability {choice}": share for choice, share in odds.items()}

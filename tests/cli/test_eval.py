@@ -169,3 +169,51 @@ def test_adapters_are_scored_as_each_answers_alone(tiny_folder, tmp_path, capsys
 
     assert main([*command, "--compare", "base,v2"]) == 1
     assert "'v2' is not being served; use one of" in capsys.readouterr().err
+
+
+TICKET = {"type": "object", "properties": {"team": {"$ref": "#/$defs/Team"}, "note": {"type": "string"}}}
+DEFINITIONS = {"Team": {"anyOf": [{"enum": ["bug", "café"]}, {"type": "null"}]}, "Ticket": TICKET}
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        TICKET,
+        {"$ref": "#/$defs/Ticket"},
+        {"allOf": [{"$ref": "#/$defs/Ticket"}]},
+        {"anyOf": [TICKET, {"type": "null"}]},
+    ],
+)
+def test_the_schema_names_the_fields_and_their_values_with_no_probabilities(root, capsys):
+    grammar = {"type": "json", "value": root | {"$defs": DEFINITIONS}}
+    replies = [{"generated_text": json.dumps({"team": team}), "valid": True} for team in ("bug", None, "bug")]
+    cells = [{"Team": "BUG"}, {"Team": "NULL"}, {"Team": "bugs"}]
+    assert scores_of(grammar, ["Team"], cells, replies).fields["/team"].accuracy == 2 / 3
+    [warning] = capsys.readouterr().err.splitlines()
+    assert warning.startswith("line 3: warning: the label of /team, 'bugs', is not in the grammar")
+
+
+def test_letter_case_matters_in_a_field_that_may_be_free_text(capsys):
+    free = {"anyOf": [{"const": "bug"}, {"type": "string"}]}
+    grammar = {"type": "json", "value": {"properties": {"team": free}}}
+    replies = [{"generated_text": '{"team": "bug"}', "valid": True}]
+    assert scores_of(grammar, ["team"], [{"team": "Bug"}], replies).accuracy == 0
+    assert capsys.readouterr().err == ""
+
+
+def test_a_label_with_a_key_that_the_schema_lacks_is_pointed_out(capsys):
+    cells = [{"y": {"team": "bug", "labelled_by": "x"}}]
+    assert scores_of(SCHEMA, ["y"], cells, [wrote({"team": "bug"})]).accuracy == 0
+    assert "line 1: warning: the label of /labelled_by is for no field" in capsys.readouterr().err
+
+
+def test_one_label_that_is_no_object_is_a_bad_line_and_the_others_are_scored(capsys):
+    cells = [{"y": "n/a"}, {"y": '{"team": "bug"}'}]
+    scores = scores_of(SCHEMA, ["y"], cells, [wrote({"team": "bug"})] * 2)
+    assert (scores.rows, scores.accuracy) == (1, 1)
+    assert capsys.readouterr().err.startswith("line 1: ")
+
+
+def test_two_columns_for_one_field_are_refused():
+    with pytest.raises(RequestError, match="several columns for the field 'team'"):
+        scores_of(SCHEMA, ["team", "other=team"], [{"team": "bug", "other": "café"}], [None])

@@ -13,6 +13,7 @@ from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.orders import Record
 from endpoint.cli.batch.rows import matching
 from endpoint.cli.evaluation.labels import Example
+from endpoint.cli.evaluation.schema import listed_at, properties_of
 from endpoint.values import as_bool, shown
 
 # The keys that lead to a field. With none it is the whole answer.
@@ -100,7 +101,10 @@ class _RowAnswer:
         constraint = self._example.order.request.constraint
         if constraint and constraint.kind == "choice" and not path:
             return _choices(constraint.source)
-        return [_spelt(option) for option in self._odds.get(_pointer(path), {}).get("probabilities", ())]
+        listed = ["null" if value is None else value for value in listed_at(constraint, path)]
+        # These have the booleans too, and the values of a field that an earlier one has narrowed.
+        scored = self._odds.get(_pointer(path), {}).get("probabilities", ())
+        return [_spelt(option) for option in (*listed, *scored)]
 
     def outcome(self, expected: Mapping[KeyPath, str]) -> RowOutcome:
         answered = self.value is not _NO_ANSWER
@@ -191,6 +195,11 @@ class _LabelReader:
 
     def read(self, example: Example, options: Sequence[str]) -> str:
         label = _spelt(_at(example.label, self._path))
+        if label and self._is_unknown_field(example):
+            self._warn(
+                example, " is for no field of the schema, and no answer has it, so the row is a mistake"
+            )
+            return label
         if label and self._kind != "text":
             try:
                 label = _typed(label, self._kind)
@@ -210,6 +219,12 @@ class _LabelReader:
         # A field's options are named by text, which hides whether this one is null or a string.
         is_null = option == "null" and bool(self._path) and option not in self._answered
         return "" if is_null else option
+
+    def _is_unknown_field(self, example: Example) -> bool:
+        properties = properties_of(example.order.request.constraint)
+        if not self._path or not properties or any(self._answered):
+            return False
+        return self._path[0] not in properties
 
     def _warn(self, example: Example, fault: str) -> None:
         name = f"the label of {_pointer(self._path)}" if self._path else "the label"

@@ -1,16 +1,14 @@
 """The right answer of each row, from one column or from a column for each field."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.orders import Order
 from endpoint.cli.batch.rows import InputRow, matching
+from endpoint.cli.evaluation.schema import properties_of
 from endpoint.errors import RequestError
-from endpoint.request.constraint import Constraint
 from endpoint.values import parse_json, shown
 
 
@@ -42,6 +40,8 @@ def examples_from(
     """A row with no label, or one that cannot be read, is reported and left out."""
     cells_by_line = {row.line: row.cells for row in rows}
     examples = []
+    # The rows whose columns name no field. If no row is different, the fault is the flag's.
+    unplaced: dict[int, RequestError] = {}
     for order in orders:
         assert order.line is not None
         cells = cells_by_line[order.line]
@@ -50,13 +50,18 @@ def examples_from(
             notes.fail(order.line, f"{columns[0].name}: is empty, so the row is left out")
             continue
         try:
-            label = _label(columns, values, _properties(order.request.constraint))
+            label = _label(columns, values, properties_of(order.request.constraint))
         except RequestError as error:
             if error.field == "--expected":
-                raise
-            notes.fail(order.line, str(error))
+                unplaced[order.line] = error
+            else:
+                notes.fail(order.line, str(error))
         else:
             examples.append(Example(order, order.line, label))
+    for line, refusal in unplaced.items():
+        if not examples:
+            raise refusal
+        notes.fail(line, refusal.reason)
     return examples
 
 
@@ -72,7 +77,11 @@ def _label(columns: Sequence[LabelColumn], values: Sequence[Any], properties: Se
             return value
         if len(properties) == 1:
             return {properties[0]: value}
-    return {_field(column, properties): value for column, value in zip(columns, values, strict=True)}
+    fields = [_field(column, properties) for column in columns]
+    for name in fields:
+        if fields.count(name) > 1:
+            raise RequestError("--expected", f"has several columns for the field {shown(name)}; keep one")
+    return dict(zip(fields, values, strict=True))
 
 
 def _as_object(column: str, text: str, *, required: bool) -> Any:
@@ -94,13 +103,3 @@ def _field(column: LabelColumn, properties: Sequence[str]) -> str:
         f"put JSON objects in the column, or write {column.name}=FIELD with one of {', '.join(properties)}"
     )
     raise RequestError("--expected", f"{shown(name)} is no field of the schema; {remedy}")
-
-
-@lru_cache(maxsize=16)
-def _properties(constraint: Constraint | None) -> tuple[str, ...]:
-    """The top-level properties of a schema that lists them."""
-    if constraint is None or constraint.kind != "json":
-        return ()
-    schema = json.loads(constraint.source)
-    properties = schema.get("properties") if isinstance(schema, dict) else None
-    return tuple(properties) if isinstance(properties, dict) else ()

@@ -27,6 +27,7 @@ def test_random_weights_run_the_workloads_beside_plain_generate(tmp_path, capsys
     only = [f"--only={name}" for name in names]
     output, rows = bench(capsys, "--shape", "tiny", "--lora", "--folder", tmp_path, *only)
     assert "triton: off: it is for a CUDA device" in output
+    assert "max_batch_size: 32" in output
     assert "GB/s" in output
     assert list(rows) == ["plain generate, 1 greedy", "plain generate, 32 greedy", *names]
     tokens = {name: int(cells[1]) for name, cells in rows.items()}
@@ -44,6 +45,11 @@ def test_a_workload_that_the_model_or_the_time_does_not_allow_says_so(tiny_folde
     assert rows["first token of 2,000"][0].startswith("not run: ")
     _, rows = bench(capsys, "--model", tiny_folder, "--seconds", 0)
     assert {cells[0] for cells in rows.values()} == {"not run: no time was left"}
+
+
+def test_it_may_be_given_more_time_than_a_request_usually_can(tiny_folder, capsys):
+    _, rows = bench(capsys, "--model", tiny_folder, "--only", "first token of 16", "--seconds", 7200)
+    assert rows["first token of 16"][1] == "1"
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,6 @@ _FACTS = (
     "compile",
     "native",
     "cache_tokens",
-    "max_batch_size",
 )
 # A workload that takes less than this runs again, so that its figure leaves out what is done once.
 _REPEAT_UNDER_SECONDS = 3
@@ -75,6 +74,7 @@ def run(args: argparse.Namespace) -> int:
         settings = {setting.name: getattr(args, setting.name) for setting in fields(Settings)}
         # The usual limit on a request's time would cut a slow workload short unseen.
         settings["max_time"] = max(1.0, args.seconds)
+        settings["max_time_limit"] = settings["max_time"]
         start = time.monotonic()
         handler = stack.enter_context(EndpointHandler(settings.pop("model") or "", **settings))
         print(f"Started in {time.monotonic() - start:.0f} s")
@@ -109,6 +109,7 @@ def _report(handler: "EndpointHandler", names: list[str], seconds_left: Callable
     for fact in _FACTS:
         if info.get(fact) is not None:
             print(f"  {fact}: {info[fact]}")
+    print(f"  max_batch_size: {handler.service.width}")
     # A CPU's packed layers are not among the model's tensors.
     weights = baselines.weight_bytes(loaded.model) if on_gpu else 0
     traffic = Traffic(handler, seconds_left)

@@ -7,6 +7,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from endpoint.dialects.openai import chat, responses
+from endpoint.events import Call, Finished, Text, ToolCall
 from tests.server.models import starting_with
 from tests.server.running import HELLO
 from tests.server.test_openai import Verdict
@@ -94,6 +95,38 @@ def test_a_demanded_call(tiny, choice):
     assert json.loads(call.arguments)["city"] in ("Paris", "Rome")
 
 
+def test_a_streamed_call_that_is_cut_off_is_not_completed(scripted):
+    body = {"input": "hello", "tools": [{"type": "function", "name": "brave_search"}], "stream": True}
+    body |= {"logit_bias": starting_with("<|python_tag|>"), "stop": ["gold"]}
+    events = scripted.call("/v1/responses", body).events
+    done = [event["item"] for event in events if event["type"].endswith("item.done")]
+    assert [item["type"] for item in done] == ["function_call", "message"]
+    assert [item["status"] for item in done] == ["incomplete", "incomplete"]
+    assert events[-1]["response"]["output"] == done
+
+
+def test_text_after_a_call_leaves_each_streamed_call_its_own_status(tiny):
+    deployment = tiny.app.state.backend.ready().deployment
+    stream = responses.parse({"input": "hello", "stream": True}, deployment).streamer
+    events = [
+        ToolCall(index=0, call=0, id="wrong", name="weather", arguments="{}"),
+        Text(index=0, text="as it was written"),
+        ToolCall(index=0, call=1, id="right", name="weather", arguments="{}"),
+        Text(index=0, text="Done."),
+        Finished(
+            index=0,
+            generated_text="as it was writtenDone.",
+            finish_reason="eos_token",
+            generated_tokens=9,
+            tool_calls=(Call("right", "weather", "{}"),),
+            valid=False,
+        ),
+    ]
+    done = [event["item"] for event in stream(events) if event["type"].endswith("item.done")]
+    assert [item.get("call_id") for item in done] == ["wrong", None, "right", None]
+    assert [item["status"] for item in done[::2]] == ["incomplete", "completed"]
+
+
 def test_a_tool_round_trip(scripted):
     options = {"model": "any", "tools": [{"type": "function", "name": "brave_search"}]}
     calling = {"logit_bias": starting_with("<|python_tag|>")}
@@ -174,6 +207,15 @@ def test_earlier_turns_that_were_empty_or_cut_off_are_taken_back(tiny):
             "input[0].content[0].type",
             "input_",
         ),
+        ({"input": [{"id": "a"}]}, "input[0]", "send the item"),
+        (
+            {"input": [{"role": "assistant", "tool_calls": [{"function": {"name": "weather"}}]}]},
+            "input[0].tool_calls",
+            "function_call item",
+        ),
+        ({"functions": [{"name": "weather"}]}, "functions", "in tools"),
+        ({"text": {"type": "json_schema", "schema": {"type": "object"}}}, "text", '{"format"'),
+        ({"text": {"type": "json_object"}}, "text", '{"format"'),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "function"),
         ({"text": {"format": {"type": "json_schema", "name": "a"}}}, "text.format.schema", "JSON Schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"$ref": "#/a"}}}}, "text.format", "#/a"),

@@ -31,8 +31,10 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
             raise RequestError(name, reason)
     fields.refuse({"n": (1,), "best_of": (1,), "distinct": (False,), "echo": (False,)})
     fields.refuse_misplaced(["messages"], "send them in input, or use /v1/chat/completions")
+    fields.refuse_misplaced(["functions"], "send them in tools")
     body = read_body(fields, deployment, "responses", temperature=1.0, budget=None)
     options = body.options
+    _refuse_unwrapped_format(Fields(options.get("text", {}), "text"))
     body.arguments["reasoning_effort"] = _effort(body)
     wants_logprobs = "message.output_text.logprobs" in options.get("include", ())
     request = Request(
@@ -49,6 +51,12 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
         return Exchange([request], writer.render, field_names=names)
     stream = ResponseStream(writer)
     return Exchange([request], streamer=stream, field_names=names, stream_error=stream.error)
+
+
+def _refuse_unwrapped_format(text: Fields) -> None:
+    """Otherwise the reply would be free text, from a request that meant to constrain it."""
+    if "schema" in text or "json_schema" in text or text.raw("type", "text") != "text":
+        raise RequestError("text", 'holds a format directly; send it as {"format": {...}}')
 
 
 def _effort(body: OpenAIBody) -> str | None:

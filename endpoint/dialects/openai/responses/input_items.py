@@ -25,11 +25,16 @@ def read_conversation(value: object, instructions: str | None) -> tuple[Message,
 
 def _add(messages: list[Json], item: Fields, name: str) -> None:
     """One turn of the assistant may come as several items: a thought, a message and calls."""
-    if item.raw("type") == "item_reference":
+    is_bare_id = "id" in item and "type" not in item and "role" not in item
+    if is_bare_id or item.raw("type") == "item_reference":
         raise RequestError(name, "refers to a stored item, and this server stores nothing; send the item")
     match as_choice(f"{name}.type", item.raw("type", "message"), _ITEMS):
         case "message":
             role = as_choice(f"{name}.role", item.raw("role"), _ROLES)
+            if item.raw("tool_calls"):
+                raise RequestError(
+                    f"{name}.tool_calls", "is not read here; send each as a function_call item"
+                )
             # Clients send back what they got, and a reply or a tool's result may have been empty.
             content = _content(item.raw("content", "" if role == "assistant" else None), f"{name}.content")
             if role == "assistant":

@@ -22,6 +22,8 @@ class ResponseStream:
         self._logprobs: list[Json] = []
         # Tokens whose text is still held back. Their log-probabilities go with that text.
         self._unsent: list[Token] = []
+        # A call that fails comes back as text, and only the end of the reply says which calls did.
+        self._after_call: list[Token | Text | ToolCall] = []
 
     def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
         for event in events:
@@ -30,10 +32,10 @@ class ResponseStream:
                     self._started = event
                     yield self._event("created", response=self._writer.begun(event))
                     yield self._event("in_progress", response=self._writer.begun(event))
-                case Token() | Text():
-                    yield from self._write(event)
-                case ToolCall():
-                    yield from self._call(event)
+                case Token() | Text() | ToolCall() if self._must_wait(event):
+                    self._after_call.append(event)
+                case Token() | Text() | ToolCall():
+                    yield from self._send(event)
                 case Finished():
                     yield from self._finish(event)
                 case Ended():
@@ -45,6 +47,13 @@ class ResponseStream:
         """The protocol's event is flat, but the SDK raises only for one with an `error` object."""
         _, body = envelope.WIRE.error(fault)
         return body["error"] | body | {"type": "error", "sequence_number": next(self._numbers)}
+
+    def _must_wait(self, event: Token | Text | ToolCall) -> bool:
+        has_text = not isinstance(event, ToolCall) and bool(event.text)
+        return bool(self._after_call) or (has_text and self._item.get("type") == "function_call")
+
+    def _send(self, event: Token | Text | ToolCall) -> Iterator[Json]:
+        return self._call(event) if isinstance(event, ToolCall) else self._write(event)
 
     def _write(self, event: Token | Text) -> Iterator[Json]:
         if isinstance(event, Token):
@@ -77,18 +86,26 @@ class ResponseStream:
 
     def _finish(self, finished: Finished) -> Iterator[Json]:
         self._finished = finished
+        for event in self._after_call:
+            yield from self._send(event)
         if self._item.get("type") in (None, "reasoning"):
             yield from self._open(items.message_item([], "in_progress"))
         if self._item["type"] == "message":
             self._take_logprobs()
             yield from self._close(items.status_of(finished))
         else:
-            is_whole = any(call.id == self._item["call_id"] for call in finished.tool_calls)
-            yield from self._close("completed" if is_whole else "incomplete")
+            yield from self._close(self._status())
+
+    def _status(self) -> str:
+        """Of the open item, when another follows it or it is a call."""
+        if self._finished is None or self._item["type"] != "function_call":
+            return "completed"
+        is_whole = any(call.id == self._item["call_id"] for call in self._finished.tool_calls)
+        return "completed" if is_whole else "incomplete"
 
     def _open(self, item: Json) -> Iterator[Json]:
         if self._item:
-            yield from self._close("completed")
+            yield from self._close(self._status())
         self._item = item
         yield self._event("output_item.added", output_index=len(self._done), item=item)
         if item["type"] != "function_call":

@@ -1,6 +1,7 @@
 """Serve the model over HTTP."""
 
 import argparse
+import gc
 import logging
 import signal
 import socket
@@ -101,14 +102,18 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
     server = DrainingServer(config)
     failed = threading.Event()
 
-    def stop_if_loading_fails() -> None:
+    def after_loading() -> None:
         try:
             app.state.backend.wait()
         except Exception:
             failed.set()
             server.should_exit = True
+            return
+        # A full collection would walk all of torch's and transformers' objects, and pause every stream.
+        gc.collect()
+        gc.freeze()
 
-    threading.Thread(target=stop_if_loading_fails, daemon=True).start()
+    threading.Thread(target=after_loading, daemon=True).start()
     # After draining, uvicorn raises the signal again. Handling it makes a clean stop exit with 0.
     for number in _stop_signals():
         signal.signal(number, server.handle_exit)

@@ -252,10 +252,10 @@ def test_a_host_that_waits_for_the_model_learns_why_it_did_not_load(tmp_path):
         asyncio.run(start())
 
 
-def command(*arguments):
+def command(*arguments, prelude=""):
     # Under nohup, the command would inherit an ignored SIGHUP and rightly leave it so.
     program = "import signal; signal.signal(signal.SIGHUP, signal.SIG_DFL); "
-    program += "from endpoint.cli import main; raise SystemExit(main())"
+    program += prelude + "from endpoint.cli import main; raise SystemExit(main())"
     line = [sys.executable, "-c", program, "serve"]
     return subprocess.Popen([*line, *arguments], stderr=subprocess.PIPE, text=True)
 
@@ -289,6 +289,22 @@ def test_the_command_listens_on_loopback_and_drains_on_a_signal(scripted_folder,
             log = process.stderr.read()
             assert stop.name in log and "Traceback" not in log
             assert process.wait(20) == 0
+        finally:
+            process.kill()
+
+
+def test_the_command_takes_the_libraries_out_of_the_garbage_collectors_way(scripted_folder):
+    report = "lambda *_: print('frozen', gc.get_freeze_count(), file=sys.stderr)"
+    prelude = f"import gc, sys; signal.signal(signal.SIGUSR1, {report}); "
+    with command("--model", scripted_folder, "--port", "0", prelude=prelude) as process:
+
+        def frozen():
+            process.send_signal(signal.SIGUSR1)
+            return next(int(line.split()[1]) for line in process.stderr if line.startswith("frozen"))
+
+        try:
+            once_serving(process)
+            until(lambda: frozen() > 100_000)
         finally:
             process.kill()
 

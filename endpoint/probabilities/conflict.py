@@ -19,6 +19,8 @@ LITTLE = 0.01
 _LOG_LITTLE = math.log(LITTLE)
 # And one forbidden token has more than this. A model that is merely unsure loses little to a mask.
 _SURE = 0.5
+# This is what a token gets by chance in a large vocabulary. Below it, even an unsure model is overruled.
+_CHANCE = 1e-5
 _MOST_EXAMINED = 3
 _WANTED_TOKENS = 8
 _SHOWN_CHARACTERS = 30
@@ -56,7 +58,8 @@ class ConflictReview:
             ]
         )
         [(favourite, logprob)] = free.top
-        if legal.mass >= _LOG_LITTLE or logprob < math.log(_SURE):
+        is_sure = logprob >= math.log(_SURE)
+        if legal.mass >= math.log(LITTLE if is_sure else _CHANCE):
             return False
         if task.json and _ends_the_same_string(task.vocabulary.pieces[favourite], sample, before):
             return False

@@ -201,6 +201,8 @@ def test_each_field_has_its_confidence(visit, server):
         assert json.loads(value) == fields[pointer]["value"]
         assert float(confidence.rstrip("%")) / 100 == pytest.approx(fields[pointer]["probability"], abs=0.002)
         assert other.split()[0] in fields[pointer]["probabilities"].keys() - {value.strip('"')}
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
 def test_the_chart_shows_warnings_and_leaves_out_what_was_cut_off(visit, server):

@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import secrets
 import socket
 import struct
 import sys
@@ -183,6 +184,8 @@ def two_replicas(folder):
 
 def existing_cluster(folder):
     port, head = free_port(), free_port()
+    # Ray starts no cluster without a token, and the command needs the same one to join it.
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     flags = ["--head", "--block", f"--port={head}", "--include-dashboard=false", "--disable-usage-stats"]
     with started("ray.scripts.scripts", "start", *flags, ready="--block") as cluster:
         bounds = ["--replicas", "2", "--max-replicas", "3", "--cpus-per-replica", "0.5"]

@@ -143,7 +143,7 @@ class Preparer:
         thought = None
         if may_think:
             task, thought = self._reasoning.plan(request, prompt, task, bool(tools and tools.writes_header))
-        # With no plan, a start is there to close or to pass over a thought.
+        # A thought with no budget may get no plan. The task then starts with tokens that close or skip it.
         has_no_room = thought.budget == 0 if thought else bool(task.start)
         if has_no_room and asks_to_think(request) is not False:
             # The answer needs all the tokens, and the template may be able to say so.

@@ -188,11 +188,15 @@ def _find_header(text: str, names: list[str]) -> _Header | None:
             spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
             if spaced:
                 cells = [cell.strip().strip('"') for cell in cells]
-            if len(cells) > 1 or separator == _NO_SEPARATOR:
-                below = [len(others) > 1 for _, others in records[place + 1 :]]
-                # In a file of one column, a prompt with a comma in it may look like a header.
-                heads_a_table = len(cells) > 1 and 2 * sum(below) > len(below)
-                found = sum(bool(matching(name, cells)) for name in names)
-                rank = (found, heads_a_table, -line, len(cells))
-                candidates.append((rank, _Header(line, cells, separator, spaced)))
+            if len(cells) <= 1 and separator != _NO_SEPARATOR:
+                continue
+            found = sum(bool(matching(name, cells)) for name in names)
+            rank = (found, _heads_a_table(cells, records[place + 1 :]), -line, len(cells))
+            candidates.append((rank, _Header(line, cells, separator, spaced)))
     return max(candidates, key=lambda pair: pair[0])[1] if candidates else None
+
+
+def _heads_a_table(cells: list[str], below: list[tuple[int, list[str]]]) -> bool:
+    """In a file of one column, a prompt with a comma in it may look like a header. Few rows below it do."""
+    with_several_cells = sum(len(others) > 1 for _, others in below)
+    return len(cells) > 1 and with_several_cells > len(below) / 2

@@ -53,12 +53,8 @@ BUDGET, DRAWS = 6, 2000
 BITS = "root ::= [01] [01] [01]"
 
 
-# The samplers differ in how a node learns of the tokens that it does not list, so torch's gets that case.
-ON_TORCH = ["uneven lengths", "more tokens than a node lists"]
-
-
 @pytest.fixture(
-    params=[(name, "numpy") for name in CASES] + [(name, "torch") for name in ON_TORCH],
+    params=[(name, sampler) for sampler in SAMPLERS for name in CASES],
     ids="-".join,
     scope="module",
 )

@@ -1,6 +1,5 @@
 """Changing adapters while serving."""
 
-import gc
 import itertools
 import logging
 import shutil
@@ -9,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-import torch
 
+from tests.memory import tensor_bytes
 from tests.server import models, running
 from tests.server.running import HELLO, until
 
@@ -157,10 +156,6 @@ def test_a_damaged_adapter_leaves_the_old_one_serving(server, root):
 
 
 def test_an_adapter_is_replaced_50_times_under_load(server):
-    def tensor_bytes():
-        gc.collect()
-        return sum(each.nbytes for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
-
     def client():
         replies = []
         while not finished.is_set():

@@ -1,16 +1,15 @@
 """Adapters that change under a handler while it serves."""
 
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from endpoint import EndpointHandler, RequestError
 from endpoint.events import collect
 from tests import lora, tiny
 from tests.calls import plain_greedy, settled
+from tests.memory import tensor_bytes
 from tests.model.adapters.test_single import needs_cpu_quantization
 from tests.runners.stock.test_compile import taped, traced_only  # noqa: F401
 
@@ -42,12 +41,6 @@ def ask(handler, name=None):
 def load(handler, name, path):
     handler.load_adapter(name, path)
     return handler.info()["adapter_fingerprints"][name]
-
-
-def tensor_bytes():
-    gc.collect()
-    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-    return sum(tensor.nbytes for tensor in tensors)
 
 
 def test_a_batch_gets_one_version_though_a_swap_comes_while_it_is_prepared(tiny_folder, versions):

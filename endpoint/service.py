@@ -110,9 +110,12 @@ class Service:
             leases = self.loaded.adapters.lease_all([request.adapter for request in requests])
             for lease in leases:
                 unless_accepted.enter_context(lease)
+            batch = [self._prepare(request) for request in requests]
+            # One clock serves the batch, so that no input spends its time on the preparation of the others.
+            ready_at = time.monotonic()
             jobs = [
-                self._job(self._prepare(request), lease, _emitter(item, deliver), trie)
-                for item, (request, lease) in enumerate(zip(requests, leases, strict=True))
+                self._job(prepared, lease, _emitter(item, deliver), trie, ready_at)
+                for item, (prepared, lease) in enumerate(zip(batch, leases, strict=True))
             ]
             self._engine.submit(jobs)
             # From here on, the engine releases each lease with its job.
@@ -226,11 +229,11 @@ class Service:
         check_probabilities(request)
         return self.preparer.prepare(request)
 
-    def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None) -> Job:
+    def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None, ready_at: float) -> Job:
         if trie is not None:
             prepared = prepared.for_saved_trie()
         seconds = prepared.request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
-        task = replace(prepared.task, deadline=time.monotonic() + seconds)
+        task = replace(prepared.task, deadline=ready_at + seconds)
 
         def answer_with_trie(task: Task, emit: Emit) -> Decoder[None]:
             with self._trie_for(prepared, task, lease, trie) as learned:

@@ -174,6 +174,17 @@ def test_the_deadline_ends_running_and_queued_requests(tiny_folder):
         settled(handler)
 
 
+def test_a_batch_has_one_deadline_however_long_its_inputs_take_to_prepare(tiny_folder, monkeypatch):
+    with EndpointHandler(tiny_folder, max_batch_size=1) as handler:
+        prepare = handler.service.preparer.prepare
+        monkeypatch.setattr(handler.service.preparer, "prepare", lambda r: time.sleep(0.6) or prepare(r))
+        on_forward(handler, lambda *_: time.sleep(0.02))
+        replies = handler(LONG | {"inputs": ["a", "b"], "max_time": 0.5, "grammar": "root ::= [a-z]{5000}"})
+        assert [item["finish_reason"] for [item] in replies] == ["time"] * 2
+        # The second input is queued behind the first, so any text of its own means a later deadline.
+        assert replies[1][0]["generated_text"] == ""
+
+
 @pytest.mark.parametrize("fault", ["exception", "nan", "out of memory"])
 def test_a_fault_fails_only_its_own_request(handler, fault):
     prompts, poison = ["red", "green ~", "blue"], tiny.make_tokenizer().encode("~")[0]

@@ -18,6 +18,7 @@ from endpoint.decoding.task import Task
 from endpoint.events import ChoiceOdds, Ended, Event, Finished, FinishReason
 from endpoint.grammar.spelling import fewest_tokens
 from endpoint.probabilities.conflict import LITTLE, ConflictReview
+from endpoint.probabilities.run_on import RunOns
 from endpoint.probabilities.search import MOST_PREFIXES, Ending, Extension, Prefix, Search
 
 _CUT_SHORT = "the probabilities are not settled, and probability_bounds says how far off each may be"
@@ -38,6 +39,11 @@ class _Choices:
         self.aimed_from: dict[int, float] = {}
         # For each choice, the log-probability of its likeliest tokenization, and how to get that sample.
         self.likeliest: dict[int, tuple[float, Callable[[], SampleState]]] = {}
+        self.run_ons = RunOns(len(self.texts))
+
+    @property
+    def names(self) -> list[str]:
+        return [text.decode() for text in self.texts]
 
     def starting_with(self, start: bytes) -> range:
         first = bisect_left(self.texts, start)
@@ -77,6 +83,9 @@ class _ChoicePrefix(Prefix):
             return
         assert self.question.answer is not None
         choice = choices.place_of(self._written)
+        # Every reply starts with the empty choice, so going on from it says nothing.
+        if choice is not None and self._written:
+            choices.run_ons.add(choice, logprob, self.question.answer.logprobs)
         for token, step in zip(self.question.tokens, self.question.answer.logprobs, strict=True):
             if token not in choices.task.ending_tokens:
                 yield Extension(token, step, self._reach(token))
@@ -142,7 +151,9 @@ def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Dec
     warnings = list(sample.warnings)
     if sample.reason is None:
         sample.close(reason)
-    if not search.is_settled:
+    if search.is_settled:
+        warnings += choices.run_ons.warnings(choices.names, search.shares(), search.total)
+    else:
         sample.reason = reason
         warnings.append(f"{_limit(search, reason)}; {_CUT_SHORT}")
     odds = _odds(choices, search)
@@ -187,7 +198,7 @@ def _limit(search: Search, reason: FinishReason) -> str:
 def _odds(choices: _Choices, search: Search) -> ChoiceOdds:
     shares = search.shares()
     order = np.argsort(-shares, kind="stable").tolist()
-    names = [text.decode() for text in choices.texts]
+    names = choices.names
     bounds = None
     if not search.is_settled:
         least, most = search.bounds()

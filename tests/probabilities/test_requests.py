@@ -160,6 +160,17 @@ def test_a_real_models_choices_match_plain_forward_passes(real, plain):
 
 
 @pytest.mark.real_model
+def test_a_real_model_that_answers_in_a_sentence_warns_until_stop_strings_count_it(real):
+    payload = {"inputs": "Is the sun a star?", "probabilities": True} | choice(["Yes", "No"])
+    [bare] = real(payload)
+    [stopped] = real(payload | {"stop": [",", "."]})
+    assert stopped["probabilities"]["Yes"] > bare["probabilities"]["Yes"] + 0.2
+    [warning] = bare["warnings"]
+    assert warning.startswith("probabilities: the odds count only replies that end after the choice")
+    assert "warnings" not in stopped
+
+
+@pytest.mark.real_model
 def test_a_real_models_boolean_matches_a_plain_forward_pass(real, plain):
     model, tokenizer = plain
     chat = [{"role": "user", "content": 'Is 91 prime? Reply like {"ok": ...}.'}]

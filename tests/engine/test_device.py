@@ -15,7 +15,7 @@ from tests.calls import settled, token_ids
 from tests.decoding.test_closing import TEXT, record
 from tests.decoding.test_logits import WARPINGS, assert_warped_as_in_transformers
 from tests.device import HostReads
-from tests.engine.test_engine import on_forward
+from tests.passes import on_forward
 from tests.toy import Toy, fit
 
 CPU = torch.device("cpu")

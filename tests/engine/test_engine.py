@@ -6,7 +6,6 @@ import time
 import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -22,6 +21,7 @@ from endpoint.grammar.matcher import Matcher
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy, settled, token_ids
+from tests.passes import held_at_pass, on_forward
 
 LONG = {"inputs": "hello", "min_new_tokens": 900, "max_new_tokens": 900}
 PROMPTS = [" ".join(str(7 * i + j) for j in range(1 + 5 * i)) for i in range(7)]
@@ -43,17 +43,6 @@ def pooled(request, tiny_folder):
         tiny_folder, prefill_chunk=32, draft_tokens=0, device="cpu", **PATHS[request.param]
     ) as handler:
         yield handler
-
-
-def on_forward(handler, hook):
-    """Calls `hook(ids, logits)` at the end of each forward pass. Closing the result stops that."""
-    model, hooks, ids = handler.service.loaded.model, ExitStack(), []
-    first, last = model.get_input_embeddings(), model.get_output_embeddings()
-    hooks.enter_context(first.register_forward_pre_hook(lambda _, inputs: ids.append(inputs[0])))
-    hooks.enter_context(
-        last.register_forward_hook(lambda _, inputs, logits: hook(ids.pop(), logits) and None)
-    )
-    return hooks
 
 
 def test_greedy_equals_generate(handler):
@@ -156,10 +145,11 @@ def test_tokens_arrive_while_generation_runs(handler):
 
 @pytest.mark.parametrize("read", [0, 5])
 def test_closing_a_stream_cancels_it_and_returns_its_slots(handler, read):
-    events = handler.stream(LONG | {"n": 3})
-    for _ in range(read):
-        next(events)
-    events.close()
+    with held_at_pass(handler, 10):
+        events = handler.stream(LONG | {"n": 3})
+        for _ in range(read):
+            next(events)
+        events.close()
     del events
     assert settled(handler)["forward_passes"] < 450
     assert handler({"inputs": "hi", "max_new_tokens": 1})[0]["finish_reason"] == "length"

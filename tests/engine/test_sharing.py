@@ -22,7 +22,8 @@ from endpoint.request import Sampling
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import plain_greedy, settled, token_ids
-from tests.engine.test_engine import LONG, on_forward
+from tests.engine.test_engine import LONG
+from tests.passes import on_forward
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import tiny as tiny_models
+from tests.passes import held_at_pass
 from tests.server.running import HELLO
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
@@ -70,9 +71,10 @@ def test_the_accumulator_rebuilds_every_choice(tiny):
 
 
 def test_a_stream_is_live_and_its_counts_are_real(tiny):
-    stream = tiny.chat(max_tokens=200, stream=True, stream_options={"include_usage": True}, **NO_END)
-    chunks = [next(stream), next(stream)]
-    assert tiny.service.stats()["running"] == 1
+    with held_at_pass(tiny, 10):
+        stream = tiny.chat(max_tokens=200, stream=True, stream_options={"include_usage": True}, **NO_END)
+        chunks = [next(stream), next(stream)]
+        assert tiny.service.stats()["running"] == 1
     chunks += stream
     assert len({chunk.id for chunk in chunks}) == 1
     assert chunks[-1].choices == [] and chunks[-1].usage.completion_tokens == 200

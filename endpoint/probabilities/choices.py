@@ -35,15 +35,12 @@ class _Choices:
         self.task = task
         # Sorted, so that those which start alike are neighbours.
         self.texts = sorted({text.encode() for text in texts})
+        self.names = [text.decode() for text in self.texts]
         # For each choice that a lookahead has spelled out, the log-probability of the prefix it started from.
         self.aimed_from: dict[int, float] = {}
         # For each choice, the log-probability of its likeliest tokenization, and how to get that sample.
         self.likeliest: dict[int, tuple[float, Callable[[], SampleState]]] = {}
         self.run_ons = RunOns(len(self.texts))
-
-    @property
-    def names(self) -> list[str]:
-        return [text.decode() for text in self.texts]
 
     def starting_with(self, start: bytes) -> range:
         first = bisect_left(self.texts, start)

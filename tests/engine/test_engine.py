@@ -1,7 +1,6 @@
 import gc
 import itertools
 import random
-import threading
 import time
 import weakref
 from collections import Counter
@@ -128,18 +127,12 @@ def test_a_small_pool_changes_nothing_but_speed(tiny_folder, pooled):
 
 
 def test_tokens_arrive_while_generation_runs(handler):
-    gate, passes = threading.Event(), []
-
-    def hold_the_third_pass(ids, logits):
-        passes.append(ids)
-        if len(passes) == 3:
-            gate.wait(30)
-
-    on_forward(handler, hold_the_third_pass)
-    events = handler.stream(LONG | {"min_new_tokens": 9, "max_new_tokens": 9})
-    assert any(isinstance(event, Token) for event in events)
-    assert len(passes) <= 3
-    gate.set()
+    passes = []
+    on_forward(handler, lambda ids, _: passes.append(ids))
+    with held_at_pass(handler, 3):
+        events = handler.stream(LONG | {"min_new_tokens": 9, "max_new_tokens": 9})
+        assert any(isinstance(event, Token) for event in events)
+        assert len(passes) <= 3
     assert isinstance(list(events)[-1], Ended)
 
 
@@ -216,13 +209,11 @@ def test_a_lost_device_fails_every_request(pooled, monkeypatch):
 
 
 def test_a_full_queue_refuses(tiny_folder):
-    gate = threading.Event()
     with EndpointHandler(tiny_folder, max_batch_size=1, max_queue=1) as handler:
-        on_forward(handler, lambda *_: gate.wait(30))
-        streams = [handler.stream({"inputs": "hi", "max_new_tokens": 2}) for _ in range(2)]
-        with pytest.raises(OverloadedError, match="max_queue"):
-            handler({"inputs": "hi"})
-        gate.set()
+        with held_at_pass(handler, 1):
+            streams = [handler.stream({"inputs": "hi", "max_new_tokens": 2}) for _ in range(2)]
+            with pytest.raises(OverloadedError, match="max_queue"):
+                handler({"inputs": "hi"})
         assert all(isinstance(list(stream)[-2], Finished) for stream in streams)
 
 

@@ -23,7 +23,7 @@ from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import plain_greedy, settled, token_ids
 from tests.engine.test_engine import LONG
-from tests.passes import on_forward
+from tests.passes import held_at_pass
 
 
 @pytest.fixture
@@ -40,15 +40,10 @@ def plain_logprobs(model, ids):
 
 @pytest.mark.parametrize("engine", ["batching", "generate"])
 def test_callers_take_turns(tiny_folder, engine):
-    gate = threading.Event()
-    with (
-        EndpointHandler(tiny_folder, engine=engine) as handler,
-        on_forward(handler, lambda *_: gate.wait(30)),
-    ):
+    with EndpointHandler(tiny_folder, engine=engine) as handler:
         events = []
         [one] = parse({"inputs": "hi", "max_new_tokens": 1}, Settings()).requests
         many = [replace(one, max_new_tokens=4, sampling=Sampling(min_new_tokens=4))] * 100
-        cancel = handler.service.start(many, lambda event: events.append(("many", type(event))))
         ended = threading.Event()
 
         def deliver(event):
@@ -56,8 +51,9 @@ def test_callers_take_turns(tiny_folder, engine):
             if isinstance(event, Ended):
                 ended.set()
 
-        handler.service.start([one], deliver)
-        gate.set()
+        with held_at_pass(handler, 1):
+            cancel = handler.service.start(many, lambda event: events.append(("many", type(event))))
+            handler.service.start([one], deliver)
         assert ended.wait(60)
         cancel()
     assert events[: events.index(("one", Ended))].count(("many", Ended)) <= 1

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from endpoint.handler import EndpointHandler
     from endpoint.processors import AlignedLogitsProcessor, GrammarLogitsProcessor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AlignedLogitsProcessor",
     "EndpointHandler",

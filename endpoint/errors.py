@@ -25,3 +25,7 @@ class OverloadedError(RuntimeError):
 
 class GenerationError(RuntimeError):
     """The model or the engine failed while serving a well-formed request."""
+
+
+class UnavailableError(Exception):
+    """A faster path cannot run here, or cannot run this model. The message says why."""

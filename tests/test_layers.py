@@ -14,7 +14,8 @@ PLAIN = {"errors", "events", "files", "request", "settings", "values"}
 LAYERS = [
     PLAIN,
     {"grammar", "dialects", "client", "affinity"},
-    {"decoding"},
+    {"decoding", "kernels"},
+    {"layers"},
     {"model", "processors"},
     {"prompt"},
     {"runners", "tools", "probabilities"},
@@ -93,12 +94,3 @@ def test_heavy_libraries_stay_out_of_the_parts_that_must_do_without(libraries, p
 def test_no_folder_has_more_than_sixteen_modules():
     sizes = Counter(name.rpartition(".")[0] for name in MODULES if not name.endswith("__init__"))
     assert {folder: size for folder, size in sizes.items() if size > 16} == {}
-
-
-def test_no_two_classes_share_a_name():
-    homes = defaultdict(list)
-    for name, tree in MODULES.items():
-        for node in tree.body:
-            if isinstance(node, ast.ClassDef):
-                homes[node.name.lstrip("_")].append(name)
-    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}

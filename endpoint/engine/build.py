@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from endpoint.engine.batching import Batching
 from endpoint.engine.fallback import Fallback
-from endpoint.errors import SetupError
+from endpoint.errors import SetupError, UnavailableError
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners import probe
@@ -15,7 +15,7 @@ from endpoint.runners.cpu.runner import NativeRunner
 from endpoint.runners.cuda.build import cuda_runner
 from endpoint.runners.hybrid.cache import is_hybrid
 from endpoint.runners.hybrid.runner import STATES_PER_ROW, HybridRunner
-from endpoint.runners.interface import Runner, UnavailableError
+from endpoint.runners.interface import Runner
 from endpoint.runners.memory import Footprint, PoolSizes, batch_width, size_pool
 from endpoint.runners.stock.compiled import CompiledRunner
 from endpoint.runners.stock.pool import bytes_per_row

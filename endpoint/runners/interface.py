@@ -10,10 +10,6 @@ from torch import Tensor
 from endpoint.runners.slots import RESERVED_SLOTS
 
 
-class UnavailableError(Exception):
-    """A runner's kernels cannot run here, or cannot run this model. The message says why."""
-
-
 @dataclass(frozen=True, slots=True)
 class Segment:
     """Consecutive tokens of one sequence, to be computed in one run.

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from endpoint.errors import UnavailableError
 from endpoint.model.adapters.routing import RoutedLora
-from endpoint.runners.interface import UnavailableError
 
 # Their blocks differ only in what is described here. Remote code with the same class name may differ in more.
 _FAMILIES = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}

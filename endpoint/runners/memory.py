@@ -10,9 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from endpoint.errors import SetupError
+from endpoint.errors import SetupError, UnavailableError
 from endpoint.runners.hybrid.runner import STATES_PER_ROW
-from endpoint.runners.interface import UnavailableError
 from endpoint.settings import Default, Settings
 
 log = logging.getLogger(__name__)

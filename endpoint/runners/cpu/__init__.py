@@ -1,1 +1,1 @@
-"""C kernels for the CPU, built on the machine that runs them."""
+"""The decoder blocks of a Llama in one native call."""

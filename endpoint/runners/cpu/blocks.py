@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from endpoint.model.adapters.routing import Router
-from endpoint.runners.cpu.library import kernels
-from endpoint.runners.cpu.linear import PackedLinear
-from endpoint.runners.cpu.matrix import Format, Matrix
-from endpoint.runners.cpu.structures import (
+from endpoint.errors import UnavailableError
+from endpoint.kernels.cpu.library import kernels
+from endpoint.kernels.cpu.matrix import Format, Matrix
+from endpoint.kernels.cpu.structures import (
     BlockStruct,
     LoraStruct,
     ModelStruct,
@@ -19,7 +18,8 @@ from endpoint.runners.cpu.structures import (
     PassStruct,
     ProjectionStruct,
 )
-from endpoint.runners.interface import UnavailableError
+from endpoint.model.adapters.routing import Router
+from endpoint.runners.cpu.linear import PackedLinear
 from endpoint.runners.llama import DecoderBlock, DecoderStack, Projection, RmsNorm
 
 

@@ -12,12 +12,12 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
-from endpoint.errors import SetupError
+from endpoint.errors import SetupError, UnavailableError
+from endpoint.kernels.cpu import quantized
+from endpoint.kernels.cpu.library import kernels
+from endpoint.kernels.cpu.matrix import Matrix, sound
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.cpu import fbgemm, quantized
-from endpoint.runners.cpu.library import kernels
-from endpoint.runners.cpu.matrix import Matrix, sound
-from endpoint.runners.interface import UnavailableError
+from endpoint.runners.cpu import fbgemm
 from endpoint.settings import Settings
 
 

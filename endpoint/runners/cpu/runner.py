@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from endpoint.errors import UnavailableError
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.cpu.blocks import NativeBlocks
-from endpoint.runners.interface import Segment, UnavailableError
+from endpoint.runners.interface import Segment
 from endpoint.runners.llama import describe
 from endpoint.runners.passes import flat_logits, run_in_passes
 from endpoint.runners.stock.runner import StockRunner

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 import torch
 
-from endpoint.errors import SetupError
+from endpoint.errors import SetupError, UnavailableError
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
-from endpoint.runners.interface import Runner, UnavailableError
+from endpoint.runners.interface import Runner
 from endpoint.runners.probe import first_line
 from endpoint.settings import Settings
 

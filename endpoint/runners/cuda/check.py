@@ -10,13 +10,14 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from endpoint.errors import UnavailableError
 from endpoint.model.adapters import BASE
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners import probe
 from endpoint.runners.cuda.forward import FlatForward
 from endpoint.runners.cuda.own_forward import attention_named, logits_only_at, model_configs
 from endpoint.runners.cuda.runner import CudaRunner, PassKind
-from endpoint.runners.interface import Segment, UnavailableError
+from endpoint.runners.interface import Segment
 from endpoint.runners.slots import RESERVED_SLOTS
 
 # Segments end at this many places in a text, and the logits of their last few tokens are compared.

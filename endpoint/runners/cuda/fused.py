@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from endpoint.errors import UnavailableError
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.routing import Wrapper
 from endpoint.model.loaded import LoadedModel
@@ -15,7 +16,6 @@ from endpoint.runners.cuda.layer_ops import add_norm, gated_silu, rotate_and_sto
 from endpoint.runners.cuda.lora_tables import site_name
 from endpoint.runners.cuda.pool_attention import Heads, PoolAttention, Scoring
 from endpoint.runners.cuda.products import Product
-from endpoint.runners.interface import UnavailableError
 
 
 class _FusedBlock(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from endpoint.kernels.cuda import elementwise
 from endpoint.runners.cuda.batch import FEW_TOKENS, Batch
-from endpoint.runners.cuda.kernels import elementwise
 from endpoint.runners.cuda.pool_attention import INTERPRETED
 
 if TYPE_CHECKING:

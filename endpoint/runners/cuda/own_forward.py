@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from endpoint.errors import UnavailableError
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.routing import RoutedLora, Wrapper
 from endpoint.model.loaded import LoadedModel
@@ -19,7 +20,6 @@ from endpoint.runners.cuda.forward import Stores
 from endpoint.runners.cuda.lora_tables import LoraTables, site_name
 from endpoint.runners.cuda.pool_attention import Heads, PoolAttention, Scoring
 from endpoint.runners.cuda.products import RANK_ROOM, Product
-from endpoint.runners.interface import UnavailableError
 
 # A prime, so that the axis of the tokens can be told in any layer's input.
 _SURVEY_TOKENS = 7

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from triton import JITFunction, cdiv, next_power_of_2
 
+from endpoint.kernels.cuda import attention as kernels
 from endpoint.runners.cuda.batch import FEW_TOKENS, Batch, TileSizes
-from endpoint.runners.cuda.kernels import attention as kernels
 
 # The interpreter runs programs one by one in Python, so it gets few large ones.
 INTERPRETED = not isinstance(kernels.attend, JITFunction)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from triton import cdiv
 
-from endpoint.runners.cuda.kernels import elementwise, lora, matmul
+from endpoint.kernels.cuda import elementwise, lora, matmul
 from endpoint.runners.cuda.pool_attention import INTERPRETED
 
 # The highest rank of a LoRA that the kernels serve.

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from endpoint.errors import UnavailableError
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners import probe
@@ -16,7 +17,6 @@ from endpoint.runners.cuda.own_forward import OwnForward
 from endpoint.runners.cuda.pool_attention import INTERPRETED, PoolAttention
 from endpoint.runners.cuda.runner import CudaRunner
 from endpoint.runners.cuda.tuning.choice import KernelNeeds, choose
-from endpoint.runners.interface import UnavailableError
 from endpoint.runners.memory import batch_width, free_bytes, wanted_slots
 from endpoint.runners.stock.runner import StockRunner
 from endpoint.settings import Settings

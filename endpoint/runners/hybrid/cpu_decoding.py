@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-from endpoint.runners.cpu.library import kernels
+from endpoint.kernels.cpu.library import kernels
 from endpoint.runners.cpu.linear import is_packed_natively
 
 _NORM_EPSILON = 1e-6

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from endpoint.errors import UnavailableError
 from endpoint.model.loaded import LoadedModel
 from endpoint.runners.hybrid.cache import HybridCache, all_states_filled, empty_layers, states_of, with_states
 from endpoint.runners.hybrid.cpu_decoding import CpuDecoding
 from endpoint.runners.hybrid.states import StateKey, StateStore
-from endpoint.runners.interface import Segment, UnavailableError, consecutive_slots
+from endpoint.runners.interface import Segment, consecutive_slots
 from endpoint.runners.stock.runner import Inputs, StockRunner, unwrapped
 
 # A replay of this many tokens ends in a snapshot, as more sequences are likely to fork at the same place.

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from endpoint import EndpointHandler, SetupError
+from endpoint.kernels.cpu.matrix import Format, Matrix
 from endpoint.runners.cpu import fbgemm, library
-from endpoint.runners.cpu.matrix import Format, Matrix
 from endpoint.runners.cpu.runner import NativeRunner
 from endpoint.runners.hybrid import cpu_decoding
 from endpoint.runners.interface import Segment, consecutive_slots

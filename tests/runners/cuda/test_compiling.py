@@ -9,7 +9,7 @@ import pytest
 
 triton = pytest.importorskip("triton")
 
-from endpoint.runners.cuda.kernels import attention, elementwise, lora, matmul  # noqa: E402
+from endpoint.kernels.cuda import attention, elementwise, lora, matmul  # noqa: E402
 from tests.runners.cuda.offline import SHARED_BYTES  # noqa: E402
 
 # Triton dropped the T4's tensor cores in 3.3.

@@ -9,9 +9,9 @@ import torch
 
 pytest.importorskip("triton")
 
+from endpoint.kernels.cuda.matmul import lookup_assembly, lookup_table
 from endpoint.runners.cuda import budget, pool_attention, products
 from endpoint.runners.cuda.batch import MOST_ROWS, BatchBuffer, TileSizes
-from endpoint.runners.cuda.kernels.matmul import lookup_assembly, lookup_table
 from endpoint.runners.cuda.pool_attention import NARROW_TILINGS, WIDE_TILINGS, Heads, PoolAttention, Scoring
 from endpoint.runners.cuda.products import ProductShape, ProductTiling
 from endpoint.runners.cuda.tuning.comparison import fault_of

@@ -9,12 +9,12 @@ pytest.importorskip("triton")
 
 from endpoint import EndpointHandler, SetupError
 from endpoint.engine import build
+from endpoint.errors import UnavailableError
 from endpoint.runners.cuda import own_forward
 from endpoint.runners.cuda.pool_attention import NARROW_TILINGS, WIDE_TILINGS, Heads, PoolAttention
 from endpoint.runners.cuda.products import Product, ProductShape, ProductTiling
 from endpoint.runners.cuda.runner import CudaRunner
 from endpoint.runners.cuda.tuning import choice, tilings, timing
-from endpoint.runners.interface import UnavailableError
 from endpoint.runners.stock import graphs
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from endpoint.errors import UnavailableError
 from endpoint.runners.cuda.pool_attention import (
     INTERPRETED,
     NARROW_TILINGS,
@@ -29,7 +30,6 @@ from endpoint.runners.cuda.pool_attention import (
     Heads,
 )
 from endpoint.runners.cuda.products import Method, ProductShape, ProductTiling
-from endpoint.runners.interface import UnavailableError
 
 log = logging.getLogger(__name__)
 

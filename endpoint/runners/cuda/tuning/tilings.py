@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from endpoint.errors import UnavailableError
 from endpoint.runners.cuda.batch import BatchBuffer
 from endpoint.runners.cuda.pool_attention import (
     NARROW_TILINGS,
@@ -17,7 +18,7 @@ from endpoint.runners.cuda.pool_attention import (
 )
 from endpoint.runners.cuda.tuning.choice import KernelNeeds
 from endpoint.runners.cuda.tuning.comparison import fault_of
-from endpoint.runners.interface import Segment, UnavailableError
+from endpoint.runners.interface import Segment
 from endpoint.runners.slots import RESERVED_SLOTS
 
 # The size of a pass, and the cached and new tokens of each of its sequences.

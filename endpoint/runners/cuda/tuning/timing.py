@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from triton import cdiv, next_power_of_2
 
+from endpoint.errors import UnavailableError
 from endpoint.runners.cuda.products import (
     TOKEN_CLASSES,
     Method,
@@ -22,7 +23,6 @@ from endpoint.runners.cuda.products import (
 )
 from endpoint.runners.cuda.tuning.choice import KernelNeeds
 from endpoint.runners.cuda.tuning.comparison import fault_of
-from endpoint.runners.interface import UnavailableError
 from endpoint.runners.stock.graphs import Recorder, waits_on_device
 
 PLAIN_TILINGS = (ProductTiling(64, 128, 4, 4), ProductTiling(32, 128, 4, 3))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from endpoint.runners.cpu.matrix import CODE_BLOCK, Format, Matrix
+from endpoint.kernels.cpu.matrix import CODE_BLOCK, Format, Matrix
 
 # Relative errors: float32's own rounding, and what rounded activations stay well below.
 _SAME, _CLOSE = 1e-5, 0.1

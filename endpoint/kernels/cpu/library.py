@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from endpoint.runners.interface import UnavailableError
+from endpoint.errors import UnavailableError
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-march=native", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC")

@@ -11,7 +11,7 @@ the addresses of its float32 factors, [rank, input] and [rank, output], and the 
 import triton
 import triton.language as tl
 
-from endpoint.runners.cuda.kernels.elementwise import summed
+from endpoint.kernels.cuda.elementwise import summed
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, int32, uint8
 
-from endpoint.runners.cuda.kernels.lora import expanded, locate
+from endpoint.kernels.cuda.lora import expanded, locate
 
 
 def lookup_table(code: Tensor) -> Tensor:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from endpoint.runners.cpu.library import kernels
-from endpoint.runners.cpu.structures import WeightsStruct
-from endpoint.runners.interface import UnavailableError
+from endpoint.errors import UnavailableError
+from endpoint.kernels.cpu.library import kernels
+from endpoint.kernels.cpu.structures import WeightsStruct
 
 # Inputs that share a scale in the 4-bit format.
 CODE_BLOCK = 64

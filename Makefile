@@ -5,9 +5,9 @@ ALL_TESTS = $(sort $(wildcard tests/test_*.py) $(patsubst %/,%,$(dir $(wildcard 
 # These test code that calls neither transformers nor peft, apart from reading a vocabulary.
 STACK_FREE_TESTS = tests/decoding tests/grammar
 # tests/server and tests/deploy need packages that the stock Inference Endpoints image does not have.
-HANDLER_TESTS = $(filter-out tests/server tests/deploy $(STACK_FREE_TESTS),$(ALL_TESTS)) tests/grammar/test_vocabulary.py
+HANDLER_TESTS = $(filter-out tests/server tests/deploy tests/trained $(STACK_FREE_TESTS),$(ALL_TESTS)) tests/grammar/test_vocabulary.py
 
-.PHONY: demo test test-old lint gpu gpu-tests gpu-benchmark
+.PHONY: demo test test-old test-models lint gpu gpu-tests gpu-benchmark
 
 demo: .venv/.ready
 	.venv/bin/endpoint generate "Ada Lovelace, 36, writes programs and studies mathematics. Describe her as JSON." \
@@ -21,6 +21,12 @@ test: .venv/.ready
 
 test-old: .venv-old/.ready
 	.venv-old/bin/pytest -o cache_dir=.venv-old/pytest-cache $(HANDLER_TESTS) $(PYTEST_FLAGS)
+
+# Each file loads one trained model, and has a process of its own so that only one is in memory at a time.
+test-models: .venv/.ready
+	@failed=0; for file in tests/trained/test_*.py; do \
+		.venv/bin/pytest -m trained $$file $(PYTEST_FLAGS) || failed=1; \
+	done; exit $$failed
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

@@ -1,0 +1,12 @@
+"""Every test in this folder is marked `trained`, so that none can slip into the quick suite."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if Path(__file__).parent in item.path.parents:
+            item.add_marker(pytest.mark.trained)

@@ -140,6 +140,8 @@ class Ended:
     item: int = 0
     # `distinct` found every string of the language.
     exhausted: bool = False
+    # How many of the prompt's tokens an earlier request had left in the cache.
+    cached_tokens: int = 0
     warnings: tuple[str, ...] = ()
 
 

@@ -239,9 +239,12 @@ class Service:
             with self._trie_for(prepared, task, lease, trie) as learned:
                 yield from answer(prepared.request, task, learned, emit)
 
+        def emit_counted(event: Event) -> None:
+            emit(replace(event, cached_tokens=job.cached_tokens or 0) if isinstance(event, Ended) else event)
+
         def decoder() -> Decoder[None]:
             emit((yield from _started(prepared, task, lease)))
-            yield from prepared.decode(task, answer_with_trie, emit)
+            yield from prepared.decode(task, answer_with_trie, emit_counted)
 
         def fail(error: Exception) -> None:
             try:
@@ -249,7 +252,9 @@ class Service:
             except Exception:
                 log.exception("a failure could not be delivered")
 
-        return Job(decoder(), prepared.prompt, lease.key, task.deadline, fail, on_release=lease.release)
+        salt = prepared.request.cache_salt
+        job = Job(decoder(), prepared.prompt, lease.key, task.deadline, fail, lease.release, salt)
+        return job
 
     def _trie_for(
         self, prepared: Prepared, task: Task, lease: Lease, given: Trie | None

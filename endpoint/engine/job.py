@@ -37,6 +37,10 @@ class Job:
     on_failure: Callable[[Exception], None]
     # Called on the model thread once the engine is through with a job that it accepted, however that ended.
     on_release: Callable[[], None] = lambda: None
+    # Only jobs with the same salt share cached prefixes.
+    cache_salt: str = ""
+    # How much of the prompt was in the cache when the job's first row ran.
+    cached_tokens: int | None = None
     cancelled: bool = False
     started: bool = False
     done: bool = False

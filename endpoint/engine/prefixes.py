@@ -15,7 +15,7 @@ from endpoint.runners.slots import RESERVED_SLOTS
 
 @dataclass(eq=False)
 class Sequence:
-    # Sequences share slots only within a namespace: the same adapter and the same images.
+    # Sequences share slots only within a namespace: the same adapter, images and cache salt.
     namespace: Hashable
     tokens: list[int]
     # The first `cached` slots are computed and in the tree; the rest are this sequence's own.

@@ -118,6 +118,8 @@ class Scheduler:
                     continue
                 self._make_room(sequence)
             self.reused_tokens += reused
+            if job.cached_tokens is None:
+                job.cached_tokens = min(sequence.cached, len(job.prompt.ids))
             row = Row(job, question, sequence, count)
             if row.has_images:
                 row.count = len(job.prompt.ids)  # Images go through the model with their whole prompt.
@@ -166,7 +168,8 @@ class Scheduler:
         for path in chains:
             end = len(job.prompt.ids) + len(path)
             if (sequence := new.get(path)) is None:
-                new[path] = Sequence((job.adapter, job.prompt.media_digest), [*job.prompt.ids, *path])
+                namespace = job.adapter, job.prompt.media_digest, job.cache_salt
+                new[path] = Sequence(namespace, [*job.prompt.ids, *path])
             elif len(sequence.tokens) > end:
                 # A later sample wants a path whose sequence has been run on into a draft.
                 del sequence.tokens[end:]

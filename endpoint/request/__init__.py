@@ -76,6 +76,8 @@ class Request:
     # Keep only this many of the prompt's last tokens.
     truncate: int | None = None
     adapter: str | None = None
+    # Only requests with the same salt share cached prefixes, whose use shows in `usage` and in timing.
+    cache_salt: str = field(default="", repr=False)
     tools: Tools | None = field(default=None, repr=False)
 
     # Variables for the chat template, and two shorthands for the commonest ones.

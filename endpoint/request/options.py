@@ -74,6 +74,7 @@ OPTIONS = (
     Option("chat_template_kwargs", types.VARIABLES, "Variables for the chat template", _TEXT),
     Option("continue_final_message", FLAG, "Carry on the last message instead of starting one", _TEXT),
     Option("add_generation_prompt", FLAG, "End the prompt by opening the assistant's turn", _TEXT),
+    Option("cache_salt", TEXT, "Only requests with the same salt share cached prefixes", _ALL),
 
     # Reasoning
     Option("enable_thinking", FLAG, "Whether a reasoning model thinks before it answers", _TEXT),

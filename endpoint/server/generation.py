@@ -1,9 +1,11 @@
 """One generating request, from its body to its last byte, for any protocol."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -48,9 +50,11 @@ class Generation(Response):
         watcher = None
         try:
             ready = self._loader.ready()
-            body = await read_body(Request(scope, receive), self._loader.settings.max_body_bytes)
+            request = Request(scope, receive)
+            caller = request.headers.get("authorization", "")
+            body = await read_body(request, self._loader.settings.max_body_bytes)
             watcher = asyncio.create_task(self._watch(receive))
-            self._loader.prepare(lambda: self._start(ready, body))
+            self._loader.prepare(lambda: self._start(ready, body, caller))
             events = await self._opening()
             if self._exchange.streamer is not None:
                 await self._stream(self._exchange.streamer, events, send)
@@ -92,7 +96,7 @@ class Generation(Response):
             pass
         self._relay.close()
 
-    def _start(self, ready: Ready, body: bytes) -> None:
+    def _start(self, ready: Ready, body: bytes, caller: str) -> None:
         """On a worker thread."""
         relay = self._relay
         tally = self._tally
@@ -107,7 +111,11 @@ class Generation(Response):
             payload = parse_body(body, self._loader.settings)
             exchange = self._exchange = self._parse(payload, ready.deployment)
             relay.eager = exchange.streamer is not None
-            relay.attach(ready.start(exchange.requests, deliver))
+            # With a shared cache, a caller could guess another's prompt token by token from `cached_tokens`.
+            requests = [
+                replace(each, cache_salt=_salt(caller, each.cache_salt)) for each in exchange.requests
+            ]
+            relay.attach(ready.start(requests, deliver))
             tally.submitted = time.perf_counter()
         except Exception as error:
             relay.deliver(Failed(error=error))
@@ -173,6 +181,11 @@ class Generation(Response):
     def _frame(self, frame: Json) -> bytes:
         name = f"event: {frame['type']}\n".encode() if self._wire.names_events else b""
         return name + self._wire.before + encode(frame) + self._wire.after
+
+
+def _salt(caller: str, chosen: str) -> str:
+    """A header cannot hold a line break, so no choice of salt leads into another caller's cache."""
+    return hashlib.sha256(f"{caller}\n{chosen}".encode()).hexdigest()
 
 
 async def _write(send: Send, data: bytes, more: bool) -> None:

@@ -47,7 +47,9 @@ def both_ways(server, **body):
     for item in last["output"]:
         deltas = "".join(event.get("delta", "") for event in events if event.get("item_id") == item["id"])
         assert deltas == (item["arguments"] if "arguments" in item else item["content"][0]["text"])
-    assert (without_ids(last), last["usage"]) == (without_ids(whole), whole["usage"])
+    # The later of the two finds the prompt in the cache.
+    uncached = [each["usage"] | {"input_tokens_details": None} for each in (last, whole)]
+    assert (without_ids(last), uncached[0]) == (without_ids(whole), uncached[1])
     return Response.model_validate(whole)
 
 

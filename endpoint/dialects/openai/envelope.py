@@ -70,6 +70,7 @@ def answered_by(started: Started) -> Json:
 @dataclass
 class _Usage:
     prompt: int = 0
+    cached: int = 0
     completion: int = 0
     reasoning: int = 0
 
@@ -82,6 +83,7 @@ class _Usage:
             "prompt_tokens": self.prompt,
             "completion_tokens": self.completion,
             "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
         }
         if self.reasoning:
             usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning}
@@ -93,6 +95,7 @@ def whole(head: Json, choices: list[Json], replies: Sequence[Reply], distinct: b
     warnings: list[str] = []
     for reply in replies:
         usage.prompt += reply.started.prompt_tokens
+        usage.cached += reply.ended.cached_tokens
         warnings += warnings_of(reply)
         for sample in reply.samples:
             usage.add(sample.finished)
@@ -149,6 +152,7 @@ class Chunks:
                 self._usage.add(event)
             case Ended():
                 self._items -= 1
+                self._usage.cached += event.cached_tokens
                 self._exhausted &= event.exhausted
                 self._warnings += event.warnings
 

@@ -85,6 +85,7 @@ _ANSWERED_BY = {
 _REASONING_TOKENS = record(reasoning_tokens=INTEGER)
 _USAGE = record(
     prompt_tokens=INTEGER,
+    prompt_tokens_details=record(cached_tokens=INTEGER),
     completion_tokens=INTEGER,
     total_tokens=INTEGER,
     completion_tokens_details=_REASONING_TOKENS,

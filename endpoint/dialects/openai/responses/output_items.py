@@ -69,8 +69,7 @@ class ResponseWriter:
         response["output"] = output
         response["usage"] = {
             "input_tokens": started.prompt_tokens,
-            # Clients require these. Prefix hits are counted for the server, not for each request.
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": ended.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": finished.generated_tokens,
             "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
             "total_tokens": started.prompt_tokens + finished.generated_tokens,

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from endpoint.cli.batch import flags
-from endpoint.cli.batch.destination import Form, open_destination
-from endpoint.cli.batch.feeder import run_orders
+from endpoint.cli.batch.entries import Entry, JobOptions
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.orders import Order, Recipe
+from endpoint.cli.batch.output import Form, open_output
 from endpoint.cli.batch.rows import read_rows
+from endpoint.cli.batch.runner import run_entries
 from endpoint.cli.batch.sinks import claimed
 from endpoint.errors import RequestError
 
@@ -32,39 +32,39 @@ def run(args: argparse.Namespace) -> int:
     if args.input is None and (args.prompt_column or args.keep):
         raise RequestError("--input", "is missing; --prompt-column and --keep name its columns")
     flags.refuse_one_file_twice(args, args.state)
-    path, recipe = flags.recipe_from(args)
+    path, job = flags.job_options(args)
 
     with ExitStack() as stack:
         notes = stack.enter_context(closing(Notes()))
-        orders = _orders(args, recipe, notes)
-        if not orders:
+        entries = _entries(args, job, notes)
+        if not entries:
             return 1
         if args.state:
             stack.enter_context(claimed(Path(args.state)))
         has_state = bool(args.state) and os.path.exists(args.state)
-        destination = stack.enter_context(
-            open_destination(args.output or "-", _form(args), resumable=bool(args.input), append=has_state)
+        output = stack.enter_context(
+            open_output(args.output or "-", _form(args), resumable=bool(args.input), append=has_state)
         )
 
         # Imported late, so that mistakes in the command are reported before torch has loaded.
         from endpoint.cli.batch.state import as_learned, kept_trie
         from endpoint.service import Service
 
-        service = stack.enter_context(closing(Service(path, recipe.settings)))
+        service = stack.enter_context(closing(Service(path, job.settings)))
         trie = None
         if args.state:
-            request = as_learned(service, orders[0].request, Path(args.state))
-            orders = [replace(orders[0], request=request)]
+            request = as_learned(service, entries[0].request, Path(args.state))
+            entries = [replace(entries[0], request=request)]
             trie = stack.enter_context(kept_trie(service, request, Path(args.state)))
-        run_orders(service, orders, destination, notes, trie=trie)
+        run_entries(service, entries, output, notes, trie=trie)
         return int(notes.failed)
 
 
-def _orders(args: argparse.Namespace, recipe: Recipe, notes: Notes) -> list[Order]:
+def _entries(args: argparse.Namespace, job: JobOptions, notes: Notes) -> list[Entry]:
     if args.input is None:
-        return [recipe.order_for_prompt(args.prompt)]
-    rows = read_rows(args.input, recipe.prompt_column, recipe.keep, notes, args.encoding)
-    return recipe.orders_for_rows(rows, notes)
+        return [job.entry_for_prompt(args.prompt)]
+    rows = read_rows(args.input, job.prompt_column, job.keep, notes, args.encoding)
+    return job.entries_for_rows(rows, notes)
 
 
 def _form(args: argparse.Namespace) -> Form:

@@ -6,8 +6,8 @@ import pytest
 
 from endpoint import EndpointHandler
 from endpoint.cli import main
+from endpoint.cli.batch.entries import JobOptions
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.orders import Recipe
 from endpoint.cli.batch.rows import InputRow
 from endpoint.cli.evaluation.judging import judge
 from endpoint.cli.evaluation.labels import examples_from, label_columns
@@ -30,8 +30,10 @@ def scores_of(grammar, expected, cells, replies):
 
     notes = Notes()
     rows = [InputRow(line, {"prompt": "hi", **row}) for line, row in enumerate(cells, 1)]
-    orders = Recipe(Settings(), {"grammar": grammar}, prompt_column="prompt").orders_for_rows(rows, notes)
-    examples = examples_from(orders, rows, label_columns(expected), notes)
+    entries = JobOptions(Settings(), {"grammar": grammar}, prompt_column="prompt").entries_for_rows(
+        rows, notes
+    )
+    examples = examples_from(entries, rows, label_columns(expected), notes)
     written = [{"line": line, "adapter": "a"} | reply for line, reply in enumerate(replies, 1) if reply]
     return score(judge(examples, ["a"], written, notes)["a"])
 

@@ -10,7 +10,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from endpoint.cli.batch import feeder
+from endpoint.cli.batch import runner
 from tests import tiny
 from tests.cli.commands import records, signal_when
 from tests.families import tokenizer_of
@@ -168,9 +168,9 @@ def test_a_running_job_keeps_its_files_to_itself_and_its_state_outlives_sigkill(
 
 
 def test_an_unread_pipe_holds_up_the_model_and_sigterm_ends_the_wait(generate, monkeypatch):
-    delivered, deliver = [], feeder._Feeder._deliver
-    monkeypatch.setattr(feeder._Feeder, "_deliver", lambda *a: (deliver(*a), delivered.append(1)))
-    monkeypatch.setattr(feeder, "_MOST_EVENTS", 16)
+    delivered, deliver = [], runner._Runner._deliver
+    monkeypatch.setattr(runner._Runner, "_deliver", lambda *a: (deliver(*a), delivered.append(1)))
+    monkeypatch.setattr(runner, "_MOST_EVENTS", 16)
 
     def has_stalled():
         count = len(delivered)

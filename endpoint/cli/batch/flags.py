@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from endpoint.cli import options
-from endpoint.cli.batch.destination import Form
-from endpoint.cli.batch.feeder import FOREVER
-from endpoint.cli.batch.orders import Recipe
+from endpoint.cli.batch.entries import JobOptions
+from endpoint.cli.batch.output import Form
+from endpoint.cli.batch.runner import FOREVER
 from endpoint.errors import RequestError
 from endpoint.settings import Settings
 from endpoint.values import parse_json
@@ -74,7 +74,7 @@ def names_in(lists: Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def recipe_from(args: argparse.Namespace) -> tuple[str, Recipe]:
+def job_options(args: argparse.Namespace) -> tuple[str, JobOptions]:
     """The model's path, and what to do with each row."""
     path, settings = options.settings_from(args)
     has_time_limit = args.max_time is not None or settings.max_time != Settings().max_time
@@ -88,7 +88,7 @@ def recipe_from(args: argparse.Namespace) -> tuple[str, Recipe]:
         chosen["chat_template_kwargs"] = parse_json("--chat-template-kwargs", args.chat_template_kwargs)
     if args.stop_token_ids is not None:
         chosen["stop_token_ids"] = names_in([args.stop_token_ids])
-    return path, Recipe(settings, chosen, args.system, args.prompt_column, names_in(args.keep))
+    return path, JobOptions(settings, chosen, args.system, args.prompt_column, names_in(args.keep))
 
 
 def output_form(args: argparse.Namespace) -> Form:

@@ -12,7 +12,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from endpoint.cli.batch.orders import LABEL_KEYS, Order
+from endpoint.cli.batch.entries import LABEL_KEYS, Entry
 from endpoint.cli.batch.sinks import beside, parse_record, unwritable
 
 if TYPE_CHECKING:
@@ -33,17 +33,17 @@ _DEFINING_SETTINGS = (
 )
 
 
-def job_digest(orders: Sequence[Order], service: "Service") -> str:
+def job_digest(entries: Sequence[Entry], service: "Service") -> str:
     """Changes with any prompt, option, kept cell or weight."""
     settings = [getattr(service.settings, name) for name in _DEFINING_SETTINGS]
     digest = hashlib.sha256(ascii(settings).encode())
     weights = service.loaded.fingerprints
     default = service.loaded.adapters.default
-    for order in orders:
+    for entry in entries:
         # A name that is spelt in another way may mean any of them.
-        fingerprint = weights.get(order.request.adapter or default, sorted(weights.values()))
-        shape = (order.call.details, order.call.return_full_text)
-        digest.update(ascii((order.label, order.kept, asdict(order.request), shape, fingerprint)).encode())
+        fingerprint = weights.get(entry.request.adapter or default, sorted(weights.values()))
+        shape = (entry.call.details, entry.call.return_full_text)
+        digest.update(ascii((entry.label, entry.kept, asdict(entry.request), shape, fingerprint)).encode())
     return digest.hexdigest()
 
 
@@ -75,9 +75,9 @@ def written_records(output: Path) -> Iterator[dict[str, Any]]:
                 yield record
 
 
-def remaining_orders(output: Path, orders: Sequence[Order]) -> list[Order]:
-    """Cuts the output back to what the job can build on, and returns the orders that lack samples."""
-    by_label = {_key(order.label): order for order in orders}
+def remaining_entries(output: Path, entries: Sequence[Entry]) -> list[Entry]:
+    """Cuts the output back to what the job can build on, and returns the entries that lack samples."""
+    by_label = {_key(entry.label): entry for entry in entries}
     counts: Counter[str] = Counter()
     size = 0
     last_key = ""
@@ -95,7 +95,7 @@ def remaining_orders(output: Path, orders: Sequence[Order]) -> list[Order]:
                 size += len(line)
         last = by_label[last_key].request if last_key in by_label else None
         if last and last.distinct and counts[last_key] < last.n:
-            # New samples would not be held apart from those in the file, so this order starts again.
+            # New samples would not be held apart from those in the file, so this entry starts again.
             del counts[last_key]
             size = last_start
         os.truncate(output, size)
@@ -103,10 +103,10 @@ def remaining_orders(output: Path, orders: Sequence[Order]) -> list[Order]:
         raise unwritable(output, error) from None
 
     remaining = []
-    for key, order in by_label.items():
-        ran_out = order.request.distinct and counts[key] > 0
-        if counts[key] < order.request.n and not ran_out:
-            remaining.append(replace(order, written=counts[key]))
+    for key, entry in by_label.items():
+        ran_out = entry.request.distinct and counts[key] > 0
+        if counts[key] < entry.request.n and not ran_out:
+            remaining.append(replace(entry, written=counts[key]))
     return remaining
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from endpoint.cli.batch.orders import free_name
+from endpoint.cli.batch.entries import free_name
 from endpoint.cli.batch.sinks import beside, unwritable
 
 # A spreadsheet runs a cell that begins like this as a formula.
@@ -26,7 +26,7 @@ def write_sheet(path: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) 
     titles = [free_name(name, plain) if name in computed else name for name in plain]
     draft = beside(path, "draft")
     try:
-        # Excel reads UTF-8 only after a byte order mark.
+        # Excel reads UTF-8 only after a byte entry mark.
         with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             # With every cell in quotes, no choice of separator can make a formula of part of one.
             writer = csv.writer(file, quoting=csv.QUOTE_ALL)

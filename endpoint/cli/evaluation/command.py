@@ -10,11 +10,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from endpoint.cli.batch import flags
-from endpoint.cli.batch.destination import Destination, open_destination
-from endpoint.cli.batch.feeder import run_orders
+from endpoint.cli.batch.entries import Entry, JobOptions, Record
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.orders import Order, Recipe, Record
+from endpoint.cli.batch.output import Output, open_output
 from endpoint.cli.batch.rows import read_rows
+from endpoint.cli.batch.runner import run_entries
 from endpoint.cli.batch.sinks import StreamSink, require_stdout, unwritable
 from endpoint.cli.evaluation.judging import judge
 from endpoint.cli.evaluation.labels import Example, LabelColumn, examples_from, label_columns
@@ -38,31 +38,31 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
-    path, recipe = flags.recipe_from(args)
+    path, job = flags.job_options(args)
     columns = label_columns(flags.names_in(args.expected))
     with ExitStack() as stack:
         notes = stack.enter_context(closing(Notes()))
-        examples = _read_examples(args, recipe, columns, notes)
+        examples = _read_examples(args, job, columns, notes)
         if not examples:
             return 1
-        destination = Destination()
+        output = Output()
         if args.output:
             form = flags.output_form(args)
-            destination = stack.enter_context(open_destination(args.output, form, resumable=True))
+            output = stack.enter_context(open_output(args.output, form, resumable=True))
 
         # Imported late, so that mistakes in the command are reported before these have loaded.
         from endpoint.cli.evaluation.scores import score
         from endpoint.cli.evaluation.table import as_text
         from endpoint.service import Service
 
-        service = stack.enter_context(closing(Service(path, recipe.settings)))
+        service = stack.enter_context(closing(Service(path, job.settings)))
         info = service.info()
         names = flags.names_in(args.compare) or [args.adapter_id or info["default_adapter"]]
         _check_names(names, info["adapters"])
-        # A row's orders are neighbours, so every adapter is in every batch.
-        orders = [_for_adapter(example.order, name) for example in examples for name in names]
+        # A row's entries are neighbours, so every adapter is in every batch.
+        entries = [_for_adapter(example.entry, name) for example in examples for name in names]
         records: list[Record] = []
-        run_orders(service, orders, destination, notes, collect=records.append)
+        run_entries(service, entries, output, notes, collect=records.append)
         outcomes = judge(examples, names, records, notes)
 
     scores = {name: score(outcomes[name]) for name in names}
@@ -102,22 +102,22 @@ def _check_names(names: Sequence[str], loaded: Sequence[str]) -> None:
 
 
 def _read_examples(
-    args: argparse.Namespace, recipe: Recipe, columns: Sequence[LabelColumn], notes: Notes
+    args: argparse.Namespace, job: JobOptions, columns: Sequence[LabelColumn], notes: Notes
 ) -> list[Example]:
-    keep = list(dict.fromkeys([*recipe.keep, *(column.name for column in columns)]))
+    keep = list(dict.fromkeys([*job.keep, *(column.name for column in columns)]))
     samples = any(getattr(args, name) is not None for name in flags.SAMPLING_FLAGS)
-    options = dict(recipe.options)
+    options = dict(job.options)
     if not samples and args.alignment in (None, "mask"):
         # The scores must be repeatable, whatever the checkpoint recommends for chat.
         options["do_sample"] = False
-    recipe = replace(recipe, keep=keep, options=options)
-    rows = read_rows(args.input, recipe.prompt_column, keep, notes, args.encoding)
-    orders = recipe.orders_for_rows(rows, notes)
-    if any(order.request.n != 1 or order.call.batch for order in orders):
+    job = replace(job, keep=keep, options=options)
+    rows = read_rows(args.input, job.prompt_column, keep, notes, args.encoding)
+    entries = job.entries_for_rows(rows, notes)
+    if any(entry.request.n != 1 or entry.call.batch for entry in entries):
         raise RequestError("n", "a row has one label, so it takes one prompt and one sample")
     if args.probabilities is None:
-        orders = [replace(order, request=_with_confidence(order.request)) for order in orders]
-    return examples_from(orders, rows, columns, notes)
+        entries = [replace(entry, request=_with_confidence(entry.request)) for entry in entries]
+    return examples_from(entries, rows, columns, notes)
 
 
 def _with_confidence(request: Request) -> Request:
@@ -127,5 +127,5 @@ def _with_confidence(request: Request) -> Request:
     return request
 
 
-def _for_adapter(order: Order, name: str) -> Order:
-    return replace(order, request=replace(order.request, adapter=name), label=order.label | {"adapter": name})
+def _for_adapter(entry: Entry, name: str) -> Entry:
+    return replace(entry, request=replace(entry.request, adapter=name), label=entry.label | {"adapter": name})

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from endpoint.cli.batch.entries import Record
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.orders import Record
 from endpoint.cli.batch.rows import matching
 from endpoint.cli.evaluation.labels import Example
 from endpoint.cli.evaluation.schema import listed_at, properties_of
@@ -57,11 +57,11 @@ def judge(
     examples: Sequence[Example], names: Sequence[str], records: Sequence[Record], notes: Notes
 ) -> dict[str, list[RowOutcome]]:
     """Each adapter's outcome on each example. A row that it did not answer counts as wrong."""
-    by_order = {(record["line"], record["adapter"]): record for record in records}
+    by_entry = {(record["line"], record["adapter"]): record for record in records}
     paths = list(dict.fromkeys(path for example in examples for path in _paths(example.label))) or [()]
     replies = {}
     for name in names:
-        replies[name] = [_RowAnswer(example, by_order.get((example.line, name), {})) for example in examples]
+        replies[name] = [_RowAnswer(example, by_entry.get((example.line, name), {})) for example in examples]
     answers = [answer for name in names for answer in replies[name]]
     readers = {path: _LabelReader(path, answers, notes) for path in paths}
 
@@ -81,7 +81,7 @@ class _RowAnswer:
         self._example = example
         self._record = record
         self._odds: Mapping[str, Any] = record.get("fields") or {}
-        constraint = example.order.request.constraint
+        constraint = example.entry.request.constraint
         self._grammar = constraint.kind if constraint else None
         self.value = self._parse()
 
@@ -98,7 +98,7 @@ class _RowAnswer:
 
     def options(self, path: KeyPath) -> list[str]:
         """The values that the grammar allows there, if they are few and known."""
-        constraint = self._example.order.request.constraint
+        constraint = self._example.entry.request.constraint
         if constraint and constraint.kind == "choice" and not path:
             return _choices(constraint.source)
         listed = ["null" if value is None else value for value in listed_at(constraint, path)]
@@ -221,7 +221,7 @@ class _LabelReader:
         return "" if is_null else option
 
     def _is_unknown_field(self, example: Example) -> bool:
-        properties = properties_of(example.order.request.constraint)
+        properties = properties_of(example.entry.request.constraint)
         if not self._path or not properties or any(self._answered):
             return False
         return self._path[0] not in properties

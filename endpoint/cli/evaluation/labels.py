@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from endpoint.cli.batch.entries import Entry
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.orders import Order
 from endpoint.cli.batch.rows import InputRow, matching
 from endpoint.cli.evaluation.schema import properties_of
 from endpoint.errors import RequestError
@@ -21,7 +21,7 @@ class LabelColumn:
 
 @dataclass(frozen=True)
 class Example:
-    order: Order
+    entry: Entry
     line: int
     # An object, or the whole answer. A value from a table is still text, whatever type the answers have.
     label: Any
@@ -35,29 +35,29 @@ def label_columns(names: Sequence[str]) -> list[LabelColumn]:
 
 
 def examples_from(
-    orders: Sequence[Order], rows: Sequence[InputRow], columns: Sequence[LabelColumn], notes: Notes
+    entries: Sequence[Entry], rows: Sequence[InputRow], columns: Sequence[LabelColumn], notes: Notes
 ) -> list[Example]:
     """A row with no label, or one that cannot be read, is reported and left out."""
     cells_by_line = {row.line: row.cells for row in rows}
     examples = []
     # The rows whose columns name no field. If no row is different, the fault is the flag's.
     unplaced: dict[int, RequestError] = {}
-    for order in orders:
-        assert order.line is not None
-        cells = cells_by_line[order.line]
+    for entry in entries:
+        assert entry.line is not None
+        cells = cells_by_line[entry.line]
         values = [cells.get(column.name) for column in columns]
         if all(value is None or (isinstance(value, str) and not value.strip()) for value in values):
-            notes.fail(order.line, f"{columns[0].name}: is empty, so the row is left out")
+            notes.fail(entry.line, f"{columns[0].name}: is empty, so the row is left out")
             continue
         try:
-            label = _label(columns, values, properties_of(order.request.constraint))
+            label = _label(columns, values, properties_of(entry.request.constraint))
         except RequestError as error:
             if error.field == "--expected":
-                unplaced[order.line] = error
+                unplaced[entry.line] = error
             else:
-                notes.fail(order.line, str(error))
+                notes.fail(entry.line, str(error))
         else:
-            examples.append(Example(order, order.line, label))
+            examples.append(Example(entry, entry.line, label))
     for line, refusal in unplaced.items():
         if not examples:
             raise refusal

@@ -35,7 +35,7 @@ class Ledger:
         ours = (self._digests.get(name), None if wanted is None else _digest(wanted))
         return _digest(file.read_bytes()) not in ours
 
-    def obstacles(self, files: Mapping[str, bytes]) -> list[str]:
+    def conflicts(self, files: Mapping[str, bytes]) -> list[str]:
         """What stands where `files` go: the user's files, and links or files in place of folders."""
         folders = {parent.as_posix() for name in files for parent in Path(name).parents[:-1]}
         blocked = sorted(name for name in folders if _blocks_folder(self._folder / name))

@@ -109,10 +109,10 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     loaded = [os.path.relpath(model.path(name), folder) for name in model.files if _is_loaded(name)]
     warnings += advice.about_ignored(folder, {*files, *loaded, _REQUIREMENTS, SETTINGS_FILE})
 
-    obstacles = ledger.obstacles(files)
-    if obstacles and not force:
-        raise SetupError(_refusal(obstacles, keeps_card))
-    notes += [f"Your {name} is now {ledger.set_aside(name)}." for name in obstacles]
+    conflicts = ledger.conflicts(files)
+    if conflicts and not force:
+        raise SetupError(_refusal(conflicts, keeps_card))
+    notes += [f"Your {name} is now {ledger.set_aside(name)}." for name in conflicts]
     edited = [name for name in ledger.stale(files) if ledger.is_users(name) and name not in shipped]
     if force:
         notes += [f"Your {name} is now {ledger.set_aside(name)}." for name in edited]
@@ -131,11 +131,11 @@ def _is_loaded(name: str) -> bool:
     )
 
 
-def _refusal(obstacles: list[str], keeps_card: bool) -> str:
-    remedy = "edit it yourself, or " * (obstacles == [SETTINGS_FILE])
+def _refusal(conflicts: list[str], keeps_card: bool) -> str:
+    remedy = "edit it yourself, or " * (conflicts == [SETTINGS_FILE])
     also = f"replaces your {_CARD} too and " * keeps_card
     return (
-        f"packing would overwrite your {advice.listed(obstacles)}, so nothing was written; "
+        f"packing would overwrite your {advice.listed(conflicts)}, so nothing was written; "
         f"{remedy}pass --force, which {also}keeps each as NAME.orig"
     )
 

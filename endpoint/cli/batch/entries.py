@@ -18,7 +18,7 @@ from endpoint.values import canonical_name, shown
 
 # One line of output.
 Record = dict[str, Any]
-# Together these say which order an output line belongs to.
+# Together these say which entry an output line belongs to.
 LABEL_KEYS = ("line", "item", "adapter")
 _PAYLOAD_KEYS = {"inputs", "parameters", *options_of("handler")}
 _REPLY_KEYS = {"index", "generated_text", "finish_reason", "valid", "logprob", "alignment", "tool_calls"}
@@ -27,7 +27,7 @@ _REPLY_KEYS |= {"probability", "probability_bounds", *LABEL_KEYS}
 
 
 @dataclass(frozen=True)
-class Order:
+class Entry:
     """One request, and what its output lines begin with."""
 
     call: handler.Payload
@@ -44,7 +44,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobOptions:
     """What the command line says about every row."""
 
     settings: Settings
@@ -53,22 +53,22 @@ class Recipe:
     prompt_column: str | None = None
     keep: Sequence[str] = ()
 
-    def order_for_prompt(self, prompt: str) -> Order:
+    def entry_for_prompt(self, prompt: str) -> Entry:
         call = self._parse({"inputs": prompt})
-        return Order(call, call.requests[0])
+        return Entry(call, call.requests[0])
 
-    def orders_for_rows(self, rows: Sequence[InputRow], notes: Notes) -> list[Order]:
+    def entries_for_rows(self, rows: Sequence[InputRow], notes: Notes) -> list[Entry]:
         # Parsed alone first, so that a bad flag is reported once and not for every line.
-        self.order_for_prompt("")
+        self.entry_for_prompt("")
         output_names = {name: self._output_name(name, notes) for name in self.keep}
-        orders = []
-        lines_by_strays: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        entries = []
+        lines_by_unknown: dict[tuple[str, ...], list[int]] = defaultdict(list)
         for row in rows:
             try:
                 payload = self._payload(row)
-                strays = tuple(key for key in payload if payload[key] is not None and not _is_option(key))
-                if strays:
-                    lines_by_strays[strays].append(row.line)
+                unknown = tuple(key for key in payload if payload[key] is not None and not _is_option(key))
+                if unknown:
+                    lines_by_unknown[unknown].append(row.line)
                     continue
                 call = self._parse(payload)
             except RequestError as error:
@@ -77,10 +77,10 @@ class Recipe:
             kept = {output_names[name]: _strict_json(row.cells.get(name)) for name in self.keep}
             for item, request in enumerate(call.requests):
                 label = {"line": row.line, "item": item} if call.batch else {"line": row.line}
-                orders.append(Order(call, request, label, kept))
-        for strays, lines in lines_by_strays.items():
-            notes.fail(lines[0], _about_strays(strays, lines))
-        return orders
+                entries.append(Entry(call, request, label, kept))
+        for unknown, lines in lines_by_unknown.items():
+            notes.fail(lines[0], _about_unknown(unknown, lines))
+        return entries
 
     def _output_name(self, column: str, notes: Notes) -> str:
         if column not in _REPLY_KEYS:
@@ -142,7 +142,7 @@ def _is_option(key: str) -> bool:
     return handler.option_name(key) in _PAYLOAD_KEYS
 
 
-def _about_strays(keys: Sequence[str], lines: Sequence[int]) -> str:
+def _about_unknown(keys: Sequence[str], lines: Sequence[int]) -> str:
     """One message for all the lines whose objects have these keys that are no options."""
     names = ",".join(key[:40] for key in keys[:8])
     verdict = "is not an option" if len(keys) == 1 else "are not options"

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from endpoint.cli.batch.destination import Destination
+from endpoint.cli.batch.entries import Entry, Record
 from endpoint.cli.batch.notes import Notes, say
-from endpoint.cli.batch.orders import Order, Record
+from endpoint.cli.batch.output import Output
 from endpoint.dialects import handler
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Finished, Reply, Sample, Started, Token
@@ -32,34 +32,34 @@ _MOST_EVENTS = 1024
 _MOST_WAITING = 10_000
 
 
-def run_orders(
+def run_entries(
     service: "Service",
-    orders: Sequence[Order],
-    destination: Destination,
+    entries: Sequence[Entry],
+    output: Output,
     notes: Notes,
     *,
     trie: "Trie | None" = None,
     collect: Callable[[Record], None] | None = None,
 ) -> None:
     """Raises KeyboardInterrupt if it is interrupted. `collect` gets every record, an earlier run's too."""
-    remaining = destination.remaining(service, orders)
+    remaining = output.remaining(service, entries)
     if collect:
-        for record in destination.earlier_records():
+        for record in output.earlier_records():
             collect(record)
-    with _interruption() as stop, _progress_bar(orders, remaining, destination) as bar:
+    with _interruption() as stop, _progress_bar(entries, remaining, output) as bar:
 
         def write(record: Record) -> None:
-            destination.write(record, stop)
+            output.write(record, stop)
             if collect:
                 collect(record)
 
-        feeder = _Feeder(service, trie, write, notes, stop, resumable=destination.resumable)
-        feeder.run(remaining, bar)
+        runner = _Runner(service, trie, write, notes, stop, resumable=output.resumable)
+        runner.run(remaining, bar)
     if stop.is_set():
-        if destination.resumable:
+        if output.resumable:
             say("stopped; the same command goes on from here")
         raise KeyboardInterrupt
-    destination.finish(retry=feeder.model_failed)
+    output.finish(retry=runner.model_failed)
 
 
 @contextmanager
@@ -83,10 +83,10 @@ def _interruption() -> Iterator[threading.Event]:
 
 
 @dataclass
-class _Flight:
-    """An order that has been started and is not yet written."""
+class _Pending:
+    """An entry that has been started and is not yet written."""
 
-    order: Order
+    entry: Entry
     cancel: Callable[[], None] = lambda: None
     reply: Reply | None = None
     tokens: dict[int, list[Token]] = field(default_factory=dict)
@@ -98,7 +98,7 @@ class _Flight:
     failed: bool = False
 
 
-class _Feeder:
+class _Runner:
     def __init__(
         self,
         service: "Service",
@@ -109,30 +109,30 @@ class _Feeder:
         *,
         resumable: bool,
     ) -> None:
-        """A `resumable` job writes nothing past an order that was cut, so its lines stay in sequence."""
+        """A `resumable` job writes nothing past an entry that was cut, so its lines stay in sequence."""
         self._service = service
         self._trie = trie
         self._write = write
         self._notes = notes
         self._stop = stop
         self._resumable = resumable
-        self._events: queue.Queue[tuple[_Flight, Event]] = queue.Queue(_MOST_EVENTS)
-        self._flights: deque[_Flight] = deque()
+        self._events: queue.Queue[tuple[_Pending, Event]] = queue.Queue(_MOST_EVENTS)
+        self._pending: deque[_Pending] = deque()
         self._running = 0
         self._listening = True
         self.model_failed = False
         self._exact_samples = 0
         self._exact_attempts = 0
 
-    def run(self, orders: Sequence[Order], bar: "tqdm[Any]") -> None:
-        waiting = deque(orders)
-        most_running = self._most_running(orders)
+    def run(self, entries: Sequence[Entry], bar: "tqdm[Any]") -> None:
+        waiting = deque(entries)
+        most_running = self._most_running(entries)
         try:
             while True:
                 if self._stop.is_set():
                     waiting.clear()
                     self._cancel()
-                while waiting and self._running < most_running and len(self._flights) < _MOST_WAITING:
+                while waiting and self._running < most_running and len(self._pending) < _MOST_WAITING:
                     self._start(waiting.popleft(), bar)
                 if not self._running:
                     return
@@ -143,68 +143,68 @@ class _Feeder:
             self._listening = False
             self._cancel()
 
-    def _most_running(self, orders: Sequence[Order]) -> int:
+    def _most_running(self, entries: Sequence[Entry]) -> int:
         """Requests wait in the engine's own queue, from which it fills a free row in the next step."""
         settings = self._service.settings
         width = self._service.width
         # Time in that queue counts against a time limit.
-        if settings.max_time < FOREVER or any(order.request.max_time for order in orders):
+        if settings.max_time < FOREVER or any(entry.request.max_time for entry in entries):
             return width
         return width + min(2 * width, settings.max_queue)
 
     def _cancel(self) -> None:
-        for flight in self._flights:
-            flight.cancel()
+        for pending in self._pending:
+            pending.cancel()
 
-    def _start(self, order: Order, bar: "tqdm[Any]") -> None:
-        flight = _Flight(order, next_index=order.written)
+    def _start(self, entry: Entry, bar: "tqdm[Any]") -> None:
+        pending = _Pending(entry, next_index=entry.written)
         try:
-            flight.cancel = self._service.start([order.request], partial(self._deliver, flight), self._trie)
+            pending.cancel = self._service.start([entry.request], partial(self._deliver, pending), self._trie)
         except RequestError as error:
-            self._fail(order, error)
-            bar.update(order.request.n - order.written)
+            self._fail(entry, error)
+            bar.update(entry.request.n - entry.written)
             return
-        self._flights.append(flight)
+        self._pending.append(pending)
         self._running += 1
 
-    def _deliver(self, flight: _Flight, event: Event) -> None:
+    def _deliver(self, pending: _Pending, event: Event) -> None:
         """Runs on the model thread. It may block, because this process has no other caller to serve."""
         wanted = isinstance(event, Started | Finished | Ended | Failed)
-        if wanted or (isinstance(event, Token) and flight.order.call.details):
+        if wanted or (isinstance(event, Token) and pending.entry.call.details):
             while self._listening:
                 with suppress(queue.Full):
-                    return self._events.put((flight, event), timeout=0.2)
+                    return self._events.put((pending, event), timeout=0.2)
 
-    def _take(self, flight: _Flight, event: Event, bar: "tqdm[Any]") -> None:
-        order = flight.order
+    def _take(self, pending: _Pending, event: Event, bar: "tqdm[Any]") -> None:
+        entry = pending.entry
         match event:
             case Started():
-                flight.reply = Reply(event)
-                self._warn(order, *event.warnings)
+                pending.reply = Reply(event)
+                self._warn(entry, *event.warnings)
             case Token():
-                flight.tokens.setdefault(event.index, []).append(event)
+                pending.tokens.setdefault(event.index, []).append(event)
             case Finished():
-                tokens = flight.tokens.pop(event.index, [])
-                if event.index >= order.written:
-                    flight.finished[event.index] = Sample(event, tokens)
+                tokens = pending.tokens.pop(event.index, [])
+                if event.index >= entry.written:
+                    pending.finished[event.index] = Sample(event, tokens)
                     self._count(event, bar)
             case Ended():
-                assert flight.reply is not None
-                flight.reply.ended = event
-                self._warn(order, *event.warnings)
+                assert pending.reply is not None
+                pending.reply.ended = event
+                self._warn(entry, *event.warnings)
                 if event.exhausted:
-                    self._warn(order, "the grammar has no more strings")
+                    self._warn(entry, "the grammar has no more strings")
             case Failed() if self._stop.is_set():
-                flight.cut = True
-            case Failed() if order.line:
-                flight.failed = True
+                pending.cut = True
+            case Failed() if entry.line:
+                pending.failed = True
                 self.model_failed |= not isinstance(event.error, RequestError)
-                self._fail(order, event.error)
+                self._fail(entry, event.error)
             case Failed():
-                self._write_samples(flight, sorted(flight.finished))
+                self._write_samples(pending, sorted(pending.finished))
                 raise event.error
         if isinstance(event, Ended | Failed):
-            flight.over = True
+            pending.over = True
             self._running -= 1
 
     def _count(self, finished: Finished, bar: "tqdm[Any]") -> None:
@@ -216,52 +216,52 @@ class _Feeder:
         bar.update()
 
     def _write_what_is_due(self) -> None:
-        while self._flights:
-            flight = self._flights[0]
+        while self._pending:
+            pending = self._pending[0]
             # With `distinct` the latest waits, because the last one says whether the language ran out.
-            held_back = 1 if flight.order.request.distinct else 0
-            while flight.next_index in flight.finished and len(flight.finished) > held_back:
-                self._write_samples(flight, [flight.next_index])
-                flight.next_index += 1
-            if not flight.over or (flight.cut and self._resumable):
+            held_back = 1 if pending.entry.request.distinct else 0
+            while pending.next_index in pending.finished and len(pending.finished) > held_back:
+                self._write_samples(pending, [pending.next_index])
+                pending.next_index += 1
+            if not pending.over or (pending.cut and self._resumable):
                 return
-            # A later run goes on from the count of an order's lines, so a failure must leave no gap in them.
-            if not (flight.failed and self._resumable):
-                self._write_samples(flight, sorted(flight.finished))
-            self._flights.popleft()
+            # A later run goes on from the count of an entry's lines, so a failure must leave no gap in them.
+            if not (pending.failed and self._resumable):
+                self._write_samples(pending, sorted(pending.finished))
+            self._pending.popleft()
 
-    def _write_samples(self, flight: _Flight, indexes: Sequence[int]) -> None:
-        order = flight.order
+    def _write_samples(self, pending: _Pending, indexes: Sequence[int]) -> None:
+        entry = pending.entry
         for index in indexes:
-            assert flight.reply is not None
-            item = handler.render_sample(order.call, order.request, flight.reply, flight.finished.pop(index))
-            self._write(order.label | {"index": index} | order.kept | item)
+            assert pending.reply is not None
+            item = handler.render_sample(
+                entry.call, entry.request, pending.reply, pending.finished.pop(index)
+            )
+            self._write(entry.label | {"index": index} | entry.kept | item)
             if item.get("valid") is False:
-                self._warn(order, f"a sample ended by {item['finish_reason']} and is not valid")
+                self._warn(entry, f"a sample ended by {item['finish_reason']} and is not valid")
             elif item["finish_reason"] in ("length", "time"):
-                self._warn(order, f"a sample ended by {item['finish_reason']}")
+                self._warn(entry, f"a sample ended by {item['finish_reason']}")
 
-    def _warn(self, order: Order, *warnings: str) -> None:
+    def _warn(self, entry: Entry, *warnings: str) -> None:
         for warning in warnings:
-            self._notes.warn(order.line, _about(order, warning))
+            self._notes.warn(entry.line, _about(entry, warning))
 
-    def _fail(self, order: Order, error: Exception) -> None:
-        if not order.line:
+    def _fail(self, entry: Entry, error: Exception) -> None:
+        if not entry.line:
             raise error
-        self._notes.fail(order.line, _about(order, str(error)))
+        self._notes.fail(entry.line, _about(entry, str(error)))
 
 
-def _about(order: Order, message: str) -> str:
-    return f"{order.label['adapter']}: {message}" if "adapter" in order.label else message
+def _about(entry: Entry, message: str) -> str:
+    return f"{entry.label['adapter']}: {message}" if "adapter" in entry.label else message
 
 
-def _progress_bar(
-    orders: Sequence[Order], remaining: Sequence[Order], destination: Destination
-) -> "tqdm[Any]":
+def _progress_bar(entries: Sequence[Entry], remaining: Sequence[Entry], output: Output) -> "tqdm[Any]":
     """A log gets a line of it now and then, unless the results go to stdout and may share that log."""
-    total = sum(order.request.n for order in orders)
-    left = sum(order.request.n - order.written for order in remaining)
+    total = sum(entry.request.n for entry in entries)
+    left = sum(entry.request.n - entry.written for entry in remaining)
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    hidden = total < 2 or sys.stderr is None or (destination.is_stdout and not on_terminal)
+    hidden = total < 2 or sys.stderr is None or (output.is_stdout and not on_terminal)
     interval = 0.1 if on_terminal else 5
     return tqdm(total=total, initial=total - left, unit="sample", disable=hidden, mininterval=interval)

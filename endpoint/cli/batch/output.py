@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from endpoint.cli.batch import resume
+from endpoint.cli.batch.entries import Entry, Record
 from endpoint.cli.batch.notes import say
-from endpoint.cli.batch.orders import Order, Record
 from endpoint.cli.batch.sheet import write_sheet
 from endpoint.cli.batch.sinks import FileSink, StreamSink, beside, claimed, require_stdout
 from endpoint.errors import RequestError
@@ -21,15 +21,15 @@ if TYPE_CHECKING:
 Form = Literal["text", "jsonl", "csv"]
 
 
-class Destination:
+class Output:
     """This one drops the records."""
 
     resumable = False
     is_stdout = False
 
-    def remaining(self, service: "Service", orders: Sequence[Order]) -> Sequence[Order]:
-        """The orders that earlier runs have left to do."""
-        return orders
+    def remaining(self, service: "Service", entries: Sequence[Entry]) -> Sequence[Entry]:
+        """The entries that earlier runs have left to do."""
+        return entries
 
     def earlier_records(self) -> Iterator[Record]:
         return iter(())
@@ -38,34 +38,32 @@ class Destination:
         pass
 
     def finish(self, *, retry: bool) -> None:
-        """Every order has been run. With `retry`, the next run is to try the missing ones again."""
+        """Every entry has been run. With `retry`, the next run is to try the missing ones again."""
 
     def close(self) -> None:
         pass
 
 
 @contextmanager
-def open_destination(
-    name: str, form: Form, *, resumable: bool, append: bool = False
-) -> Iterator[Destination]:
+def open_output(name: str, form: Form, *, resumable: bool, append: bool = False) -> Iterator[Output]:
     """`-` is stdout. Called before the model loads, so that a second run on a file is refused at once."""
     path = Path(name)
     if name == "-":
         require_stdout()
-        with closing(_StreamDestination(None, form)) as stdout:
+        with closing(_StreamOutput(None, form)) as stdout:
             yield stdout
     elif path.is_dir():
         raise RequestError(name, "is a folder; name a file")
     elif _can_have_neighbours(path):
-        with claimed(path), closing(_FileDestination(path, form, resumable, append)) as file:
+        with claimed(path), closing(_FileOutput(path, form, resumable, append)) as file:
             yield file
     elif form == "csv":
         raise RequestError(name, "CSV needs an ordinary file in a folder that can be written")
     else:
         sink = (
-            _FileDestination(path, form, resumable=False, append=append)
+            _FileOutput(path, form, resumable=False, append=append)
             if path.is_file()
-            else _StreamDestination(path, form)
+            else _StreamOutput(path, form)
         )
         with closing(sink):
             yield sink
@@ -78,7 +76,7 @@ def _can_have_neighbours(path: Path) -> bool:
     return path.is_file() and os.access(Path(os.path.realpath(path)).parent, os.W_OK)
 
 
-class _StreamDestination(Destination):
+class _StreamOutput(Output):
     def __init__(self, path: Path | None, form: Form) -> None:
         self._sink = StreamSink(path)
         self._form = form
@@ -91,7 +89,7 @@ class _StreamDestination(Destination):
         self._sink.close()
 
 
-class _FileDestination(Destination):
+class _FileOutput(Output):
     def __init__(self, path: Path, form: Form, resumable: bool, append: bool) -> None:
         self.resumable = resumable
         self._path = path
@@ -102,15 +100,15 @@ class _FileDestination(Destination):
         self._digest = ""
         self._begun = False
 
-    def remaining(self, service: "Service", orders: Sequence[Order]) -> Sequence[Order]:
+    def remaining(self, service: "Service", entries: Sequence[Entry]) -> Sequence[Entry]:
         if not self.resumable:
-            return orders
-        self._digest = resume.job_digest(orders, service)
+            return entries
+        self._digest = resume.job_digest(entries, service)
         if not self._marker.holds(self._digest):
-            return orders
+            return entries
         self._begun = True
-        left = resume.remaining_orders(self._lines, orders)
-        say(f"{self._path}: going on with an unfinished job; {len(left)} of {len(orders)} prompts are left")
+        left = resume.remaining_entries(self._lines, entries)
+        say(f"{self._path}: going on with an unfinished job; {len(left)} of {len(entries)} prompts are left")
         return left
 
     def earlier_records(self) -> Iterator[Record]:

@@ -55,7 +55,7 @@ def test_an_unquoted_separator_or_line_break_is_reported(read, capsys):
 
 
 def test_a_windows_code_page_is_named_and_never_guessed(read):
-    with pytest.raises(RequestError, match=r"line 4 is neither UTF-8.*--encoding cp1252"):
+    with pytest.raises(RequestError, match=r"line 4 is not UTF-8.*--encoding cp1252"):
         read(PLAIN.encode("cp1252"))
     assert [row.cells for row in read(PLAIN.encode("cp1252"), encoding="cp1252")] == CELLS
 

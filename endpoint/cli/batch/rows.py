@@ -40,12 +40,7 @@ def read_rows(
     suffix = Path(path).suffix.lower()
     if suffix in _NOT_TEXT:
         raise RequestError(path, f"a {suffix} file cannot be read; save it as CSV or JSON Lines")
-    try:
-        text = read_text(path, encoding)
-    except RequestError as error:
-        if not error.reason.endswith("UTF-8"):
-            raise
-        raise RequestError(path, f"{error.reason}, or name its encoding, as in --encoding cp1252") from None
+    text = read_text(path, encoding, "save it as UTF-8, or name its encoding, as in --encoding cp1252")
     if not text.strip():
         raise RequestError(path, "is empty; put one JSON value or one CSV row on each line")
     names = list(dict.fromkeys([prompt_column, *columns] if prompt_column else columns))

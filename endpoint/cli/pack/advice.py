@@ -1,7 +1,6 @@
 """What would go wrong between a packed folder and a running endpoint."""
 
 import os
-import re
 import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,9 +8,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import metadata_load
+
 from endpoint.cli.check.files import is_inside, lfs_pointers
 from endpoint.cli.pack import contents
-from endpoint.model.sources import Source, is_hub_id, is_jinja
+from endpoint.errors import SetupError
+from endpoint.model.sources import Source, explained, is_hub_id, is_jinja
 
 _HOSTS_OWN = {"fastapi", "starlette", "uvicorn", "torch", "transformers"}
 _NEVER_UPLOADED = ["*.pyc", "*.orig", ".env", ".venv/*"]
@@ -64,12 +66,15 @@ def about_weights(model: Source) -> Iterator[str]:
 
 def about_card(card: Path) -> Iterator[str]:
     """peft writes the base's path on the training machine into its card."""
-    text = card.read_text(errors="replace") if card.is_file() else ""
-    metadata = text.partition("\n---")[0] if text.startswith("---") else ""
-    found = re.search(r"^base_model:\s*[-\[]?\s*['\"]?([^\s'\",\]][^\n'\",\]]*)", metadata, re.MULTILINE)
-    # An empty value is followed by the next key, which has a colon.
-    if found and not is_hub_id(name := found[1].strip()) and not re.match(r"\w\w+:", name):
-        yield f"the Hub refuses a card whose base_model is {name!r}; correct it in {card.name}"
+    try:
+        metadata = explained(f"the metadata of {card.name} cannot be read", lambda: metadata_load(card))
+    except SetupError as error:
+        yield str(error)
+        return
+    named = (metadata or {}).get("base_model") or []
+    for name in named if isinstance(named, list) else [named]:
+        if not is_hub_id(str(name)):
+            yield f"the Hub refuses a card whose base_model is {name!r}; correct it in {card.name}"
 
 
 def about_requirements(added: Iterable[str]) -> Iterator[str]:

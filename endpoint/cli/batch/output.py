@@ -1,24 +1,31 @@
 """Where a job's records go: to a stream, or to a file from which an interrupted job can go on."""
 
+import io
 import json
 import os
+import select
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TextIO
+
+from tqdm import tqdm
 
 from endpoint.cli.batch import resume
 from endpoint.cli.batch.entries import Entry, Record
 from endpoint.cli.batch.notes import say
 from endpoint.cli.batch.sheet import write_sheet
-from endpoint.cli.batch.sinks import FileSink, StreamSink, beside, claimed, require_stdout
+from endpoint.cli.batch.sinks import FileSink, beside, claimed, require_stdout, writing
 from endpoint.errors import RequestError
 
 if TYPE_CHECKING:
     from endpoint.service import Service
 
 Form = Literal["text", "jsonl", "csv"]
+# A pipe that is ready takes this much without blocking.
+_PIPE_ROOM = getattr(select, "PIPE_BUF", 4096)
 
 
 class Output:
@@ -27,12 +34,9 @@ class Output:
     resumable = False
     is_stdout = False
 
-    def remaining(self, service: "Service", entries: Sequence[Entry]) -> Sequence[Entry]:
-        """The entries that earlier runs have left to do."""
-        return entries
-
-    def earlier_records(self) -> Iterator[Record]:
-        return iter(())
+    def begin(self, service: "Service", entries: Sequence[Entry]) -> tuple[Sequence[Entry], Iterable[Record]]:
+        """The entries that earlier runs have left to do, and the records that they wrote."""
+        return entries, ()
 
     def write(self, record: Record, stop: threading.Event) -> None:
         pass
@@ -40,87 +44,90 @@ class Output:
     def finish(self, *, retry: bool) -> None:
         """Every entry has been run. With `retry`, the next run is to try the missing ones again."""
 
-    def close(self) -> None:
-        pass
-
 
 @contextmanager
-def open_output(name: str, form: Form, *, resumable: bool, append: bool = False) -> Iterator[Output]:
+def open_output(name: str | None, form: Form, *, resumable: bool, append: bool = False) -> Iterator[Output]:
     """`-` is stdout. Called before the model loads, so that a second run on a file is refused at once."""
-    path = Path(name)
-    if name == "-":
+    if name is None:
+        yield Output()
+    elif name == "-":
         require_stdout()
-        with closing(_StreamOutput(None, form)) as stdout:
-            yield stdout
-    elif path.is_dir():
+        yield _StreamOutput(sys.stdout, form)
+    elif (path := Path(name)).is_dir():
         raise RequestError(name, "is a folder; name a file")
-    elif _can_have_neighbours(path):
+    elif not path.exists() or (path.is_file() and os.access(path.resolve().parent, os.W_OK)):
         with claimed(path), closing(_FileOutput(path, form, resumable, append)) as file:
             yield file
     elif form == "csv":
         raise RequestError(name, "CSV needs an ordinary file in a folder that can be written")
     else:
-        sink = (
-            _FileOutput(path, form, resumable=False, append=append)
-            if path.is_file()
-            else _StreamOutput(path, form)
-        )
-        with closing(sink):
-            yield sink
-
-
-def _can_have_neighbours(path: Path) -> bool:
-    """A lock and a marker have no place beside a pipe or a device, or in a folder that is read-only."""
-    if not path.exists():
-        return True
-    return path.is_file() and os.access(Path(os.path.realpath(path)).parent, os.W_OK)
+        # A lock and a marker have no place beside a pipe or a device, or in a folder that is read-only.
+        with writing(name):
+            stream = path.open("a" if append else "w")
+        with stream:
+            yield _StreamOutput(stream, form)
 
 
 class _StreamOutput(Output):
-    def __init__(self, path: Path | None, form: Form) -> None:
-        self._sink = StreamSink(path)
+    """Waits for a slow reader, but not once the job is told to stop."""
+
+    def __init__(self, stream: TextIO, form: Form) -> None:
+        self._stream = stream
         self._form = form
-        self.is_stdout = path is None
+        self.is_stdout = stream is sys.stdout
 
     def write(self, record: Record, stop: threading.Event) -> None:
-        self._sink.write(record["generated_text"] if self._form == "text" else json.dumps(record), stop)
-
-    def close(self) -> None:
-        self._sink.close()
+        text = (record["generated_text"] if self._form == "text" else json.dumps(record)) + "\n"
+        with (
+            writing("stdout" if self.is_stdout else self._stream.name),
+            tqdm.external_write_mode(nolock=True),
+        ):
+            try:
+                descriptor = self._stream.fileno()
+            except io.UnsupportedOperation:
+                self._stream.write(text)
+                return
+            # Past Python's buffer, which would block again when it is flushed at exit.
+            data = memoryview(text.encode())
+            while data:
+                if os.name != "posix" or select.select([], [descriptor], [], 1)[1]:
+                    data = data[os.write(descriptor, data[:_PIPE_ROOM]) :]
+                elif stop.is_set():
+                    raise KeyboardInterrupt
 
 
 class _FileOutput(Output):
+    """The lines say which entries are done. While some are not, a marker beside them has the job's digest."""
+
     def __init__(self, path: Path, form: Form, resumable: bool, append: bool) -> None:
         self.resumable = resumable
         self._path = path
         # A table's columns are known only at the end. Until then its records are JSON Lines beside it.
         self._lines = beside(path, "jsonl") if form == "csv" else path
-        self._marker = resume.Marker(self._lines)
-        self._sink = FileSink(self._lines, append=append or resumable)
-        self._digest = ""
-        self._begun = False
+        self._marker = beside(self._lines, "unfinished")
+        self._sink = FileSink(self._lines)
+        self._digest = b""
+        self._begun = append
 
-    def remaining(self, service: "Service", entries: Sequence[Entry]) -> Sequence[Entry]:
-        if not self.resumable:
-            return entries
-        self._digest = resume.job_digest(entries, service)
-        if not self._marker.holds(self._digest):
-            return entries
+    def begin(self, service: "Service", entries: Sequence[Entry]) -> tuple[Sequence[Entry], Iterable[Record]]:
+        if self.resumable:
+            self._digest = resume.job_digest(entries, service).encode()
+        if not (self._lines.exists() and self._marker.exists() and self._marker.read_bytes() == self._digest):
+            return entries, ()
         self._begun = True
         left = resume.remaining_entries(self._lines, entries)
         say(f"{self._path}: going on with an unfinished job; {len(left)} of {len(entries)} prompts are left")
-        return left
-
-    def earlier_records(self) -> Iterator[Record]:
-        return resume.written_records(self._lines) if self._begun else iter(())
+        return left, self._records()
 
     def write(self, record: Record, stop: threading.Event) -> None:
         if not self._begun:
             # Only now, so that a job whose requests are all refused leaves an earlier file as it was.
-            if self.resumable:
-                self._marker.begin(self._digest)
-            else:
-                self._marker.remove()
+            with writing(self._path):
+                # In this order, a kill at any point leaves no job's marker beside another job's lines.
+                self._marker.unlink(missing_ok=True)
+                self._lines.write_bytes(b"")
+                if self.resumable:
+                    self._marker.write_bytes(self._digest)
             self._begun = True
         self._sink.write(json.dumps(record))
 
@@ -129,13 +136,17 @@ class _FileOutput(Output):
             return
         is_table = self._lines != self._path
         if is_table:
-            write_sheet(self._path, self.earlier_records)
+            write_sheet(self._path, self._records)
         if retry and self.resumable:
             say("the same command tries the lines on which the model failed again")
             return
-        self._marker.remove()
+        self._marker.unlink(missing_ok=True)
         if is_table:
             self._lines.unlink()
 
     def close(self) -> None:
         self._sink.close()
+
+    def _records(self) -> Iterator[Record]:
+        with self._lines.open("rb") as file:
+            yield from map(json.loads, file)

@@ -1,19 +1,15 @@
-"""Going on from the lines that an interrupted job has written.
-
-The output itself says which lines are finished. A marker beside it holds the job's digest for as long as the
-job is unfinished.
-"""
+"""Going on from the lines that an interrupted job has written."""
 
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from endpoint.cli.batch.entries import LABEL_KEYS, Entry
-from endpoint.cli.batch.sinks import beside, parse_record, unwritable
+from endpoint.cli.batch.sinks import parse_record, writing
 
 if TYPE_CHECKING:
     from endpoint.service import Service
@@ -47,34 +43,6 @@ def job_digest(entries: Sequence[Entry], service: "Service") -> str:
     return digest.hexdigest()
 
 
-class Marker:
-    def __init__(self, output: Path) -> None:
-        self._output = output
-        self._file = beside(output, "unfinished")
-
-    def holds(self, digest: str) -> bool:
-        return self._output.exists() and self._file.exists() and self._file.read_bytes() == digest.encode()
-
-    def begin(self, digest: str) -> None:
-        """In this order, a kill at any point leaves no job's marker beside another job's lines."""
-        try:
-            self.remove()
-            self._output.write_bytes(b"")
-            self._file.write_text(digest)
-        except OSError as error:
-            raise unwritable(self._output, error) from None
-
-    def remove(self) -> None:
-        self._file.unlink(missing_ok=True)
-
-
-def written_records(output: Path) -> Iterator[dict[str, Any]]:
-    with output.open("rb") as file:
-        for line in file:
-            if (record := parse_record(line)) is not None:
-                yield record
-
-
 def remaining_entries(output: Path, entries: Sequence[Entry]) -> list[Entry]:
     """Cuts the output back to what the job can build on, and returns the entries that lack samples."""
     by_label = {_key(entry.label): entry for entry in entries}
@@ -82,7 +50,7 @@ def remaining_entries(output: Path, entries: Sequence[Entry]) -> list[Entry]:
     size = 0
     last_key = ""
     last_start = 0
-    try:
+    with writing(output):
         with output.open("rb") as file:
             for line in file:
                 record = parse_record(line)
@@ -99,8 +67,6 @@ def remaining_entries(output: Path, entries: Sequence[Entry]) -> list[Entry]:
             del counts[last_key]
             size = last_start
         os.truncate(output, size)
-    except OSError as error:
-        raise unwritable(output, error) from None
 
     remaining = []
     for key, entry in by_label.items():

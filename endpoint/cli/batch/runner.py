@@ -42,9 +42,9 @@ def run_entries(
     collect: Callable[[Record], None] | None = None,
 ) -> None:
     """Raises KeyboardInterrupt if it is interrupted. `collect` gets every record, an earlier run's too."""
-    remaining = output.remaining(service, entries)
+    remaining, earlier = output.begin(service, entries)
     if collect:
-        for record in output.earlier_records():
+        for record in earlier:
             collect(record)
     with _interruption() as stop, _progress_bar(entries, remaining, output) as bar:
 

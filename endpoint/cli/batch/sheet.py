@@ -2,14 +2,13 @@
 
 import csv
 import json
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from endpoint.cli.batch.entries import free_name
-from endpoint.cli.batch.sinks import beside, unwritable
+from endpoint.cli.batch.sinks import replacing
 
 # A spreadsheet runs a cell that begins like this as a formula.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -17,27 +16,20 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
 def write_sheet(path: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) -> None:
-    """Replaces the file in one step. The records are read twice, first for the names of the columns."""
+    """The records are read twice, first for the names of the columns."""
     plain: dict[str, None] = {}
     computed: dict[str, None] = {}
     for record in records():
         plain |= dict.fromkeys(key for key in record if key not in ("probabilities", "fields"))
         computed |= dict.fromkeys(_odds(record))
     titles = [free_name(name, plain) if name in computed else name for name in plain]
-    draft = beside(path, "draft")
-    try:
-        # Excel reads UTF-8 only after a byte entry mark.
-        with draft.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
-            # With every cell in quotes, no choice of separator can make a formula of part of one.
-            writer = csv.writer(file, quoting=csv.QUOTE_ALL)
-            writer.writerow(map(_cell, [*titles, *computed]))
-            for record in records():
-                cells = [*map(record.get, plain), *map(_odds(record).get, computed)]
-                writer.writerow(map(_cell, cells))
-        os.replace(draft, os.path.realpath(path))
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise unwritable(path, error) from None
+    # Excel reads UTF-8 only after a byte order mark.
+    with replacing(path, "utf-8-sig") as file:
+        # With every cell in quotes, no choice of separator can make a formula of part of one.
+        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer.writerow(map(_cell, [*titles, *computed]))
+        for record in records():
+            writer.writerow(map(_cell, [*map(record.get, plain), *map(_odds(record).get, computed)]))
 
 
 def _odds(record: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
@@ -12,10 +11,10 @@ from pathlib import Path
 from endpoint.cli.batch import flags
 from endpoint.cli.batch.entries import Entry, JobOptions, Record
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.output import Output, open_output
+from endpoint.cli.batch.output import open_output
 from endpoint.cli.batch.rows import read_rows
 from endpoint.cli.batch.runner import run_entries
-from endpoint.cli.batch.sinks import StreamSink, require_stdout, unwritable
+from endpoint.cli.batch.sinks import require_stdout, writing
 from endpoint.cli.evaluation.judging import judge
 from endpoint.cli.evaluation.labels import Example, LabelColumn, examples_from, label_columns
 from endpoint.errors import RequestError, SetupError
@@ -45,10 +44,7 @@ def run(args: argparse.Namespace) -> int:
         examples = _read_examples(args, job, columns, notes)
         if not examples:
             return 1
-        output = Output()
-        if args.output:
-            form = flags.output_form(args)
-            output = stack.enter_context(open_output(args.output, form, resumable=True))
+        output = stack.enter_context(open_output(args.output, flags.output_form(args), resumable=True))
 
         # Imported late, so that mistakes in the command are reported before these have loaded.
         from endpoint.cli.evaluation.scores import score
@@ -67,15 +63,13 @@ def run(args: argparse.Namespace) -> int:
 
     scores = {name: score(outcomes[name]) for name in names}
     as_data = {name: asdict(scores[name]) for name in names}
-    StreamSink(None).write(json.dumps(as_data, indent=2) if args.json else as_text(scores), threading.Event())
+    print(json.dumps(as_data, indent=2) if args.json else as_text(scores))
     if args.report:
         from endpoint.cli.evaluation.report import as_html
 
         page = as_html(Path(args.input).name, info["model_id"], outcomes, scores)
-        try:
+        with writing(args.report):
             Path(args.report).write_text(page, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise unwritable(args.report, error) from None
     return int(notes.failed)
 
 

@@ -2,11 +2,9 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
-from scipy.stats.contingency import crosstab
 
 from endpoint.cli.evaluation import plots, table
 from endpoint.cli.evaluation.judging import RowOutcome
@@ -15,16 +13,6 @@ from endpoint.request import Request
 
 _MOST_CLASSES = 20
 _MOST_MISTAKES = 20
-
-
-@dataclass(frozen=True)
-class _Confusion:
-    """A row for each label and a column for each answer. Rare ones, and no answer, come after `classes`."""
-
-    pointer: str
-    classes: list[str]
-    columns: list[str]
-    counts: list[list[int]]
 
 
 def as_html(
@@ -58,31 +46,22 @@ def _mistakes(outcomes: Sequence[RowOutcome]) -> list[RowOutcome]:
     return sorted(wrong, key=lambda outcome: outcome.confidence or 0.0, reverse=True)
 
 
-def _confusions(outcomes: Sequence[RowOutcome]) -> list[_Confusion]:
-    found = []
+def _confusions(outcomes: Sequence[RowOutcome]) -> dict[str, Counter[tuple[str, str]]]:
+    """For each field, how often each label got each answer. The rarest of many values count as one."""
+    found = {}
     for pointer in outcomes[0].fields:
-        pairs = [(outcome.fields[pointer].expected, outcome.fields[pointer].found) for outcome in outcomes]
-        labels = len({label for label, _ in pairs})
+        fields = [outcome.fields[pointer] for outcome in outcomes]
+        labels = Counter(field.expected for field in fields)
         # A field whose labels hardly repeat, such as a name, has no classes to confuse.
-        if labels <= _MOST_CLASSES or 2 * labels <= len(pairs):
-            found.append(_confusion(pointer, pairs))
+        if len(labels) <= _MOST_CLASSES or 2 * len(labels) <= len(fields):
+            answers = Counter(field.found for field in fields if field.found is not None)
+            commonest = list(dict([*labels.most_common(), *answers.most_common()]))[:_MOST_CLASSES]
+            names = {None: "(no answer)"} | {name: name for name in commonest}
+            found[pointer] = Counter(
+                (names.get(field.expected, "(others)"), names.get(field.found, "(others)"))
+                for field in fields
+            )
     return found
-
-
-def _confusion(pointer: str, pairs: Sequence[tuple[str, str | None]]) -> _Confusion:
-    labels = Counter(label for label, _ in pairs)
-    answers = Counter(answer for _, answer in pairs if answer is not None)
-    by_frequency = [name for name, _ in [*labels.most_common(), *answers.most_common()]]
-    classes = sorted(list(dict.fromkeys(by_frequency))[:_MOST_CLASSES])
-    places = {name: place for place, name in enumerate(classes)}
-    other = len(classes)
-    unanswered = other + 1
-    rows = [places.get(label, other) for label, _ in pairs]
-    columns = [unanswered if answer is None else places.get(answer, other) for _, answer in pairs]
-    used = sorted({*places.values(), *columns})
-    counts = crosstab(rows, columns, levels=(range(other + 1), used)).count
-    titles = [*classes, "(others)", "(no answer)"]
-    return _Confusion(pointer, classes, [titles[column] for column in used], counts.tolist())
 
 
 def _prompt(request: Request) -> str:

@@ -13,6 +13,8 @@ from endpoint.values import shown
 Json = dict[str, Any]
 # Turns the events that arrived since its last call, never `Failed`, into the objects to stream.
 Streamer = Callable[[Sequence[Event]], Iterable[Json]]
+# What the Hub's clients send when given no model, and the only names that FauxPilot took.
+_PLACEHOLDERS = ("tgi", "dummy", "fastertransformer", "py-model")
 
 
 class Infill(Protocol):
@@ -57,7 +59,7 @@ class Deployment:
     unloaded_elsewhere: set[str] = field(default_factory=set)
 
     def adapter_for(self, model: object, lenient: bool = False) -> str | None:
-        """None means the served model, which also answers to unknown names unless `strict_models` is on."""
+        """None means the served model. Any name means that one, where no other could have been meant."""
         if model in (None, "", self.name):
             return None
         if isinstance(model, str):
@@ -67,9 +69,19 @@ class Deployment:
                 return None
             if self.was_unloaded(model):
                 raise self._unknown(model, "was unloaded")
-        if self.settings.strict_models and not lenient:
+        if lenient or model in _PLACEHOLDERS:
+            return None
+        if len(self.adapters.names) > 1 or self.settings.strict_models:
             raise self._unknown(model, "is not served")
         return None
+
+    def chosen(self, model: object, adapter_id: str | None) -> str | None:
+        """The adapter of a request that may give both fields."""
+        by_model = self.adapter_for(model)
+        adapter = (self.adapters.find(adapter_id) or adapter_id) if adapter_id else by_model
+        if by_model not in (None, adapter):
+            raise RequestError("model and adapter_id", "name different adapters; keep one")
+        return adapter
 
     def was_unloaded(self, name: str) -> bool:
         return self.adapters.was_unloaded(name) or name.casefold() in self.unloaded_elsewhere

@@ -28,7 +28,7 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     options = fields.options("llava")
     do_sample = options.get("temperature", 1.0) > 0.001
     arguments = protocol_arguments(options, deployment.settings, temperature=1.0, do_sample=do_sample)
-    arguments["adapter"] = options.get("adapter_id") or deployment.adapter_for(options.get("model"))
+    arguments["adapter"] = deployment.chosen(options.get("model"), options.get("adapter_id"))
     arguments["max_new_tokens"] = min(options.get("max_new_tokens", 256), 1024)
     images = images_of({name: fields.read(as_texts, name) or () for name in PICTURES})
     request = Request(prompt, template="raw", images=images, fill_context=True, **arguments)

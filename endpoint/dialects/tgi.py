@@ -58,6 +58,9 @@ def parse(payload: object, deployment: Deployment, stream: bool = False) -> Exch
         raise RequestError(name, "cannot be streamed; remove it or do not stream")
 
     arguments = _arguments(options, deployment.settings, has_parameters="parameters" in body)
+    arguments["adapter"] = deployment.chosen(
+        fields.raw("model", body.raw("model")), options.get("adapter_id")
+    )
     if best_of > 1 and not arguments["sampling"].do_sample:
         raise RequestError("best_of", "needs sampling; set do_sample to true")
     if stream or with_details or best_of > 1:

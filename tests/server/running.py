@@ -63,10 +63,10 @@ class Server:
         return InferenceClient(self.url + route, provider="hf-inference", token=self.key)
 
     def chat(self, messages=HELLO, **options):
-        return self.openai.chat.completions.create(**{"model": "any", "messages": messages} | options)
+        return self.openai.chat.completions.create(**{"model": "tgi", "messages": messages} | options)
 
     def complete(self, prompt="hello", **options):
-        return self.openai.completions.create(**{"model": "any", "prompt": prompt} | options)
+        return self.openai.completions.create(**{"model": "tgi", "prompt": prompt} | options)
 
     def call(self, route, body=None, **headers):
         """GET without a body. Bytes and iterators are sent as they are, under urllib's form content type."""

@@ -44,7 +44,7 @@ def test_a_response_sees_the_image_that_a_chat_does(llava):
     for colour in ("red", "blue"):
         url = "data:image/png;base64," + drawn(colour)
         parts = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": "hello"}]
-        options = {"model": "any", "temperature": 0, "max_output_tokens": 12}
+        options = {"model": "tgi", "temperature": 0, "max_output_tokens": 12}
         text = llava.openai.responses.create(
             input=[{"role": "user", "content": parts}], **options
         ).output_text

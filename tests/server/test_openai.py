@@ -55,7 +55,7 @@ def test_one_chat_has_the_same_tokens_on_every_route(tiny):
 
 
 def test_the_accumulator_rebuilds_every_choice(tiny):
-    options = {"model": "any", "messages": HELLO, "n": 3, "seed": 5, "logprobs": True, "top_logprobs": 2}
+    options = {"model": "tgi", "messages": HELLO, "n": 3, "seed": 5, "logprobs": True, "top_logprobs": 2}
     options["extra_body"] = {"grammar": "root ::= [a-z]{3,9}", "alignment": "mask"}
     whole = tiny.openai.chat.completions.create(**options)
     with tiny.openai.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
@@ -103,7 +103,7 @@ class Verdict(pydantic.BaseModel):
 
 
 def test_parse_gives_the_model_class_or_raises_when_cut_off(tiny):
-    options = {"model": "any", "messages": HELLO, "response_format": Verdict}
+    options = {"model": "tgi", "messages": HELLO, "response_format": Verdict}
     assert isinstance(tiny.openai.chat.completions.parse(**options).choices[0].message.parsed, Verdict)
     with pytest.raises(openai.LengthFinishReasonError):
         tiny.openai.chat.completions.parse(**options, max_tokens=3)
@@ -218,7 +218,7 @@ def test_the_model_name_picks_an_adapter(tiny):
     assert names[0] == "tiny" and {"sql", "poems"} < set(names)
     assert tiny.openai.models.retrieve("sql").id == "sql"
     assert {"sql", "poems"} <= set(tiny.call("/info").json["adapters"])
-    replies = {name: tiny.chat(model=name, **GREEDY) for name in ("tiny", "sql", "poems", "gpt-4o", "/etc")}
+    replies = {name: tiny.chat(model=name, **GREEDY) for name in ("tiny", "sql", "poems", "tgi")}
     texts = {name: reply.choices[0].message.content for name, reply in replies.items()}
     assert len(set(texts.values())) == 3 and texts["tiny"] == texts["gpt-4o"] == texts["/etc"]
     assert [reply.model for reply in replies.values()] == ["tiny", "sql", "poems", "tiny", "tiny"]

@@ -67,7 +67,7 @@ def test_a_response_is_the_chats_reply(tiny):
 
 
 def test_parse_and_stream_give_the_model_class(tiny):
-    options = {"model": "any", "input": HELLO, "text_format": Verdict, "temperature": 0}
+    options = {"model": "tgi", "input": HELLO, "text_format": Verdict, "temperature": 0}
     parsed = tiny.openai.responses.parse(**options)
     assert isinstance(parsed.output_parsed, Verdict) and parsed.status == "completed" and parsed.valid
     with tiny.openai.responses.stream(**options) as stream:
@@ -130,7 +130,7 @@ def test_text_after_a_call_leaves_each_streamed_call_its_own_status(tiny):
 
 
 def test_a_tool_round_trip(scripted):
-    options = {"model": "any", "tools": [{"type": "function", "name": "brave_search"}]}
+    options = {"model": "tgi", "tools": [{"type": "function", "name": "brave_search"}]}
     calling = {"logit_bias": starting_with("<|python_tag|>")}
     with scripted.openai.responses.stream(input=HELLO, extra_body=calling, **options) as stream:
         (call,) = stream.get_final_response().output
@@ -188,7 +188,7 @@ def test_earlier_turns_that_were_empty_or_cut_off_are_taken_back(tiny):
         {"type": "function_call", "call_id": "a", "name": "weather", "arguments": '{"city": "Ro'},
         {"type": "function_call_output", "call_id": "a", "output": None},
     ]
-    options = {"model": "any", "max_output_tokens": 1, "text": {"verbosity": "low"}}
+    options = {"model": "tgi", "max_output_tokens": 1, "text": {"verbosity": "low"}}
     assert tiny.openai.responses.create(input=items, **options).usage.output_tokens == 1
 
 
@@ -226,7 +226,7 @@ def test_earlier_turns_that_were_empty_or_cut_off_are_taken_back(tiny):
 )
 def test_bad_input_is_a_400_with_the_remedy(tiny, extra, param, words):
     with pytest.raises(openai.BadRequestError) as caught:
-        tiny.openai.responses.create(model="any", input="hello", stream=True, extra_body=extra)
+        tiny.openai.responses.create(model="tgi", input="hello", stream=True, extra_body=extra)
     assert caught.value.param == param and words in caught.value.body["message"]
 
 
@@ -235,7 +235,7 @@ def test_a_failure_in_a_stream_raises_in_the_sdk(scripted):
         raise RuntimeError("broken")
 
     endless = {"logit_bias": {str(token): -100 for token in scripted.service.loaded.end_tokens}}
-    stream = scripted.openai.responses.create(model="any", input="hello", stream=True, extra_body=endless)
+    stream = scripted.openai.responses.create(model="tgi", input="hello", stream=True, extra_body=endless)
     next(stream)
     embeddings = scripted.service.loaded.model.get_input_embeddings()
     with embeddings.register_forward_hook(fail), pytest.raises(openai.APIError, match=r"request \w{16}"):

@@ -50,7 +50,7 @@ def test_a_thought_is_apart_from_the_answer(thinker):
     assert "".join(event.get("reasoning", "") for event in events) == events[-1]["reasoning_content"]
     assert (events[-1]["reasoning_content"], "".join(event["token"]["text"] for event in events)) == expected
 
-    options = {"model": "any", "messages": HELLO, "extra_body": THINKING}
+    options = {"model": "tgi", "messages": HELLO, "extra_body": THINKING}
     with thinker.openai.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
         rebuilt = stream.get_final_completion()
     for reply in (rebuilt, thinker.chat(**options)):

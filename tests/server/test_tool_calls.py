@@ -27,7 +27,7 @@ def test_auto_is_not_required(scripted):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
 def test_a_demanded_call_is_valid_streamed_or_not(tiny, choice):
-    options = ONE_CALL | {"model": "any", "messages": HELLO, "tool_choice": choice, "seed": 1, "n": 2}
+    options = ONE_CALL | {"model": "tgi", "messages": HELLO, "tool_choice": choice, "seed": 1, "n": 2}
     whole = tiny.openai.chat.completions.create(**options)
     with tiny.openai.chat.completions.stream(**options) as stream:
         rebuilt = stream.get_final_completion()

@@ -74,15 +74,11 @@ def read_body(
     constraints = {name: found for name, found in _constraints(options) if found is not None}
     if len(set(constraints.values())) > 1:
         raise RequestError(" and ".join(constraints), "each constrain the output; keep one")
-    by_model = deployment.adapter_for(options.get("model"))
     by_id = options.get("adapter_id")
-    adapter = (deployment.adapters.find(by_id) or by_id) if by_id else by_model
-    if by_model not in (None, adapter):
-        raise RequestError("model and adapter_id", "name different adapters; keep one")
     limit = options_of(dialect)["max_output_tokens" if dialect == "responses" else "max_tokens"]
     arguments = protocol_arguments(options, deployment.settings, temperature, options.get("do_sample", True))
     arguments |= {
-        "adapter": adapter,
+        "adapter": deployment.chosen(options.get("model"), by_id),
         "constraint": next(iter(constraints.values()), None),
         "truncate": options.get("truncate_prompt_tokens"),
         "max_new_tokens": options.get(limit.name, budget),

@@ -16,6 +16,7 @@ _ROLES = {
     "ipython": "tool",
     "function": "tool",
 }
+DETAILS = ("auto", "low", "high", "original")
 
 
 def parse_messages(messages: object, field: str = "messages") -> tuple[Message, ...]:
@@ -44,7 +45,9 @@ def _message(value: object, field: str) -> Message:
     # Clients send back what they got, and a reply or a tool's result may have been empty.
     if "content" not in given and message["role"] not in ("assistant", "tool"):
         raise RequestError(f"{field}.content", "is missing; send a string or a list of parts")
-    message["content"] = _content(given.get("content", given.get("refusal", "")), f"{field}.content")
+    message["content"] = _content(
+        given.get("refusal", "") if given.get("content", "") == "" else given["content"], f"{field}.content"
+    )
     for key in given.keys() & {"name", "tool_call_id"}:
         message[key] = as_text(f"{field}.{key}", given[key])
     if "reasoning_content" in given:
@@ -66,14 +69,15 @@ def _part(value: object, field: str) -> str | Image:
     if isinstance(value, str):
         return as_text(field, value)
     part = _object(value, field)
-    if as_choice(f"{field}.type", part.get("type"), ("text", "image_url", "image")) == "text":
-        return as_text(f"{field}.text", part.get("text"))
+    kind = as_choice(f"{field}.type", part.get("type"), ("text", "refusal", "image_url", "image"))
+    if kind in ("text", "refusal"):
+        return as_text(f"{field}.{kind}", part.get(kind))
     # No source is transformers' placeholder for the next entry of `images`.
     source = next((part[key] for key in ("image_url", "image", "url", "base64", "path") if key in part), None)
     if isinstance(source, Mapping):
         part = _object(source, f"{field}.image_url")
         source = as_text(f"{field}.image_url.url", part.get("url"))
-    detail = as_choice(f"{field}.detail", part.get("detail", "auto"), ("auto", "low", "high"))
+    detail = as_choice(f"{field}.detail", part.get("detail", "auto"), DETAILS)
     return Image(source, low_detail=detail == "low")
 
 

@@ -149,3 +149,11 @@ def test_smolvlm_names_a_colour_at_low_detail():
         *chunks, last = server.chat(messages, stream=True, **options)
     assert json.loads("".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == {"colour": "blue"}
     assert last.usage.prompt_tokens < 100
+
+
+def test_the_original_detail_is_the_full_one(llava):
+    def prompt(detail):
+        part = {"type": "image_url", "image_url": {"url": pictures.drawn("red"), "detail": detail}}
+        return llava.call("/chat_tokenize", {"messages": [{"role": "user", "content": [part]}]})
+
+    assert prompt("original").status == 200 and prompt("original").json == prompt("high").json

@@ -265,3 +265,18 @@ def test_bad_input_is_a_400_before_any_stream(tiny, extra, param, words, stream)
 @pytest.mark.parametrize("extra", [{"regex": "ab"}, {"ebnf": 'root ::= "ab"'}])
 def test_sglangs_constraints_are_not_ignored(tiny, extra):
     assert tiny.chat(extra_body=extra).choices[0].message.content == "ab"
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        {"content": [{"type": "refusal", "refusal": "No."}]},
+        {"refusal": "No."},
+        {"content": "", "refusal": "No."},
+    ],
+)
+def test_an_earlier_refusal_is_what_the_assistant_said(tiny, turn):
+    def prompt(turn):
+        return tiny.call("/chat_tokenize", {"messages": [*HELLO, {"role": "assistant", **turn}, *HELLO]}).json
+
+    assert prompt(turn) == prompt({"content": "No."})

@@ -144,3 +144,10 @@ def test_best_of_never_picks_a_sample_that_did_not_start(valid):
 
     samples = [sample(), sample(-9.0), sample(-1.0, -2.0)]
     assert best_first(samples) == samples[::-1]
+
+
+def test_a_client_of_vllm_finds_the_thought_in_reasoning(thinker):
+    message = thinker.chat(extra_body=THINKING).choices[0].message
+    deltas = [chunk.choices[0].delta for chunk in thinker.chat(extra_body=THINKING, stream=True)]
+    assert message.reasoning and message.reasoning == message.reasoning_content
+    assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == message.reasoning

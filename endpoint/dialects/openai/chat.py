@@ -6,7 +6,7 @@ from endpoint.dialects.exchange import Deployment, Exchange, Json
 from endpoint.dialects.fields import Fields
 from endpoint.dialects.openai import envelope
 from endpoint.dialects.openai.options import read_body
-from endpoint.dialects.results import results, thought, tool_calls
+from endpoint.dialects.results import results, tool_calls
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Text, Token, ToolCall
 from endpoint.request import Request
@@ -41,10 +41,15 @@ def parse(payload: object, deployment: Deployment) -> Exchange:
     return Exchange([request], streamer=streamer, field_names=names)
 
 
+def _thought(text: str | None) -> Json:
+    """vLLM's clients read `reasoning`, and those of DeepSeek and llama.cpp `reasoning_content`."""
+    return {"reasoning": text, "reasoning_content": text} if text else {}
+
+
 def _delta(event: Token | Text) -> Json:
     if not event.reasoning:
         return {"content": event.text}
-    delta = {"reasoning_content": event.reasoning}
+    delta = _thought(event.reasoning)
     if event.text:
         delta["content"] = event.text
     return delta
@@ -75,7 +80,7 @@ class _Chat:
             rest = text[sum(len(event.text) for event in sample.tokens) :]
             text = "".join(event.text + self._marker(event) for event in sample.tokens)
             text += rest + self._endings.pop(finished.index, "")
-        message: Json = {"role": "assistant", "content": text} | thought(finished)
+        message: Json = {"role": "assistant", "content": text} | _thought(finished.reasoning_content)
         if finished.tool_calls:
             message["content"] = text or None
             message["tool_calls"] = tool_calls(finished)

@@ -1,6 +1,7 @@
 """Each route's body: its prompt, its options from the table, and an example that runs."""
 
 from endpoint.dialects.exchange import Json
+from endpoint.request.messages import DETAILS
 from endpoint.request.options import Dialect, options_of
 from endpoint.request.value_types import INTEGER, STRING, Schema, array, described, either, record, tagged
 
@@ -19,7 +20,7 @@ def _body(example: Json, *required: str, **properties: Schema) -> Json:
     return {"schema": record(*required, **properties), "example": example}
 
 
-_DETAIL = {"enum": ["auto", "low", "high"]}
+_DETAIL = {"enum": list(DETAILS)}
 _PART = either(tagged("text", STRING), tagged("image_url", record("url", url=STRING, detail=_DETAIL)))
 _CALL = tagged("function", record("name", "arguments", name=STRING, arguments=STRING))
 _MESSAGES = array(

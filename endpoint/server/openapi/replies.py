@@ -93,7 +93,12 @@ _USAGE = record(
 _SCORED = {"token": STRING, "logprob": NUMBER, "bytes": array(INTEGER)}
 _LOGPROBS = array(record(**_SCORED, top_logprobs=array(record(**_SCORED))))
 _CHAT_LOGPROBS = _or_null(record(content=_LOGPROBS))
-_MESSAGE = {"role": {"const": "assistant"}, "content": _or_null(STRING), "reasoning_content": _THOUGHT}
+_MESSAGE = {
+    "role": {"const": "assistant"},
+    "content": _or_null(STRING),
+    "reasoning_content": _THOUGHT,
+    "reasoning": _THOUGHT,
+}
 
 
 def _completion(kind: str, **content: Schema) -> Schema:

@@ -68,6 +68,8 @@ class Started:
     # The adapter that answers, and the digest of the weights that it does so with.
     adapter: str = ""
     fingerprint: str = ""
+    # When the request left the queue, by `time.perf_counter`.
+    admitted_at: float = field(default=0.0, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

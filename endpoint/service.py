@@ -288,6 +288,7 @@ def _emitter(item: int, deliver: Emit) -> Emit:
 
 
 def _started(prepared: Prepared, task: Task, lease: Lease) -> Decoder[Started]:
+    admitted_at = time.perf_counter()
     prefill: tuple[Scored, ...] = ()
     if prepared.request.prompt_logprobs and time.monotonic() < task.deadline:
         # If time runs out here, the engine raises TimeUp again at its next step, which ends the samples.
@@ -301,4 +302,5 @@ def _started(prepared: Prepared, task: Task, lease: Lease) -> Decoder[Started]:
         warnings=prepared.warnings,
         adapter=lease.name,
         fingerprint=lease.fingerprint,
+        admitted_at=admitted_at,
     )

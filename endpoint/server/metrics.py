@@ -1,5 +1,6 @@
 """Prometheus metrics, under TGI's names where it has one, so that its dashboards keep working."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from urllib.parse import quote
@@ -13,6 +14,7 @@ from endpoint.events import Event, Finished, Started, Token
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
 _TOKENS = tuple(2**power for power in range(18))
 _LABELS = {True: "true", False: "false", None: "unchecked"}
+_TGI_COUNTER = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total", re.MULTILINE)
 _GAUGES = {
     "tgi_queue_size": ("queued", "Sequences waiting to run"),
     "tgi_batch_current_size": ("running", "Sequences running"),
@@ -55,7 +57,7 @@ class Tally:
                 self._observe_gap(now - self._last_tokens[sample])
             self._last_tokens[sample] = now
         elif isinstance(event, Started):
-            self.started = event
+            self.started = self.started or event
             self.prompt_tokens += event.prompt_tokens
         elif isinstance(event, Finished):
             self.generated_tokens += event.generated_tokens
@@ -87,16 +89,17 @@ class Tally:
         return {"x-adapter": quote(self.started.adapter), "x-fingerprint": self.started.fingerprint}
 
     def seconds(self) -> dict[str, float]:
-        """The wait for the first token, its prefill included, counts as queueing."""
+        """As in TGI, the queue ends where the prefill begins."""
         now = time.perf_counter()
-        submitted = self.submitted or now
-        first_token = self.first_token or now
+        admitted = self.started.admitted_at if self.started else now
+        # The model's thread may take a request before the thread that submitted it has noted the time.
+        submitted = min(self.submitted or now, admitted)
         return {
             "total": now - self.began,
             "validation": submitted - self.began,
-            "queue": max(first_token - submitted, 0.0),
-            "inference": now - first_token,
-            "per_token": (now - first_token) / max(self.generated_tokens - 1, 1),
+            "queue": admitted - submitted,
+            "inference": now - admitted,
+            "per_token": (now - admitted) / max(self.generated_tokens, 1),
         }
 
     def headers(self) -> dict[str, str]:
@@ -138,9 +141,9 @@ class Metrics:
         self._times = {
             "total": histogram("duration", "Seconds from arrival to the last token"),
             "validation": histogram("validation_duration", "Seconds spent reading and checking"),
-            "queue": histogram("queue_duration", "Seconds from checking to the first token"),
-            "inference": histogram("inference_duration", "Seconds from the first token to the last"),
-            "per_token": histogram("mean_time_per_token_duration", "Mean seconds between tokens"),
+            "queue": histogram("queue_duration", "Seconds spent waiting for a place in the batch"),
+            "inference": histogram("inference_duration", "Seconds from the prefill to the last token"),
+            "per_token": histogram("mean_time_per_token_duration", "Those seconds for each generated token"),
         }
         self._replies = Counter(
             "endpoint_replies", "Finished samples", ["adapter", "finish_reason", "valid"], registry=registry
@@ -194,10 +197,4 @@ class Metrics:
 
     def render(self) -> bytes:
         # TGI's counters lack the suffix that the library insists on.
-        lines = generate_latest(self._registry).splitlines(keepends=True)
-        bare = [
-            line.replace(b"_total", b"", 1)
-            for line in lines
-            if line.startswith(b"tgi_") and b"_total" in line
-        ]
-        return b"".join(lines + bare)
+        return _TGI_COUNTER.sub(rb"\1", generate_latest(self._registry))

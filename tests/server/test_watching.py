@@ -1,9 +1,11 @@
 """What an operator sees in the log and the metrics."""
 
 import logging
+import time
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.running import HELLO, until
 
@@ -97,3 +99,24 @@ def test_what_does_not_fit_the_context_has_openais_code(tiny, options):
     with pytest.raises(openai.BadRequestError) as caught:
         tiny.chat(**options)
     assert caught.value.code == "context_length_exceeded"
+
+
+def test_tgis_counters_have_tgis_names_and_a_type(tiny):
+    tiny.call("/generate", {})
+    text = tiny.call("/metrics").body.decode()
+    for name in ("tgi_request_count", "tgi_request_success", "tgi_request_failure"):
+        assert f"# TYPE {name} counter\n{name}" in text and f"{name}_total" not in text
+    assert all(family.type != "unknown" for family in text_string_to_metric_families(text))
+
+
+@pytest.mark.parametrize("scores_prompt", [False, True])
+def test_the_prefill_is_inference_and_not_queueing(tiny, logged, monkeypatch, scores_prompt):
+    # A clock on which only forward passes take long.
+    backend, real, passes = tiny.service._engine.backend, time.perf_counter, []
+    step = backend.step
+    monkeypatch.setattr(backend, "step", lambda *given: passes.append(1) or step(*given))
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + 1000 * len(passes))
+    body = {"inputs": "a b", "parameters": {"max_new_tokens": 1, "decoder_input_details": scores_prompt}}
+    names = ("tgi_request_queue_duration_sum", "tgi_request_inference_duration_sum")
+    _, (queue, inference) = growth(tiny, names, lambda: logged("/generate", body))
+    assert queue < 1000 <= inference

@@ -1,7 +1,7 @@
 """Preparing a request on its caller's thread: its limits, its defaults, its prompt and its grammar."""
 
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -204,6 +204,19 @@ class Preparer:
         for token in tokens:
             if not 0 <= token < self._vocabulary.size:
                 raise RequestError(field, f"{shown(token)} is not a token id below {self._vocabulary.size}")
+
+
+def check_totals(requests: Sequence[Request], settings: Settings) -> None:
+    """The limits on a batch as a whole, which cost nothing to check before any of it is prepared."""
+    if len(requests) > settings.max_inputs:
+        reason = f"a batch of {len(requests)} is over the limit of {settings.max_inputs}"
+        raise RequestError("inputs", f"{reason}; split it or raise max_inputs")
+    for request in requests:
+        check_limits(request, settings)
+    samples = sum(max(request.n, request.particles or 0) for request in requests)
+    if samples > settings.max_samples:
+        reason = f"{samples} samples in all are over the limit of {settings.max_samples}"
+        raise RequestError("n", f"{reason}; lower it, split the batch or raise max_samples")
 
 
 def check_limits(request: Request, settings: Settings) -> None:

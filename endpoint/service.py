@@ -29,7 +29,7 @@ from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.adapters.registry import Lease
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.weights import load_model
-from endpoint.prepare import Capacity, Prepared, Preparer
+from endpoint.prepare import Capacity, Prepared, Preparer, check_totals
 from endpoint.probabilities.answer import answer, check_probabilities, scores_choices
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
@@ -103,9 +103,7 @@ class Service:
 
         `deliver` runs on the model thread and must not block. `trie` replaces the kept or fresh one.
         """
-        if len(requests) > self.settings.max_inputs:
-            reason = f"a batch of {len(requests)} is over the limit of {self.settings.max_inputs}"
-            raise RequestError("inputs", f"{reason}; split it or raise max_inputs")
+        check_totals(requests, self.settings)
         with ExitStack() as unless_accepted:
             leases = self.loaded.adapters.lease_all([request.adapter for request in requests])
             for lease in leases:

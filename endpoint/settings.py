@@ -86,6 +86,7 @@ class Settings:
     max_prompt_chars: int = 1_000_000
     max_inputs: int = 256
     max_n: int = 1000
+    max_samples: int = field(default=8192, kw_only=True)
     max_stop_strings: int = 64
     max_stop_chars: int = 1000
     max_grammar_bytes: int = 1_000_000
@@ -109,6 +110,9 @@ class Settings:
     served_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
     max_body_bytes: int = 32_000_000
+    max_total_body_bytes: int = field(default=1_000_000_000, kw_only=True)
+    max_connections: int = field(default=2048, kw_only=True)
+    max_client_wait: float = field(default=75.0, kw_only=True)
     max_json_depth: int = 200
     stream_special_tokens: bool = False
     drain_time: float = 30.0

@@ -77,19 +77,11 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
         import uvicorn
 
         from endpoint.server import create_app
+        from endpoint.server.connections import uvicorn_config
     except ModuleNotFoundError as error:
         raise SetupError(f"the server needs {error.name}; install grammar-endpoint's dependencies") from None
 
     app = create_app(path, settings)
-    config = uvicorn.Config(
-        app,
-        # Ours says more, and leaves out the URL.
-        access_log=False,
-        log_config=None,
-        # Longer than clients keep an idle connection, or a request can meet a closing one.
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=settings.drain_time,  # type: ignore[arg-type]
-    )
 
     class DrainingServer(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -99,7 +91,7 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
                 )
             super().handle_exit(sig, frame)
 
-    server = DrainingServer(config)
+    server = DrainingServer(uvicorn_config(app, settings))
     failed = threading.Event()
 
     def after_loading() -> None:

@@ -102,6 +102,7 @@ class Fault:
     kind: Literal[
         "validation",
         "too_large",
+        "timeout",
         "unauthorized",
         "forbidden",
         "route",

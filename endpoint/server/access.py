@@ -1,4 +1,4 @@
-"""What happens around every route: the key, a request id and one line of log."""
+"""What happens around every route: the key, the limits on uploads, a request id and one line of log."""
 
 import asyncio
 import hmac
@@ -8,16 +8,23 @@ import re
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endpoint.dialects.exchange import Fault
-from endpoint.server.faults import fault_response, wire_for
+from endpoint.server.faults import Refusal, fault_response, wire_for
+from endpoint.settings import Settings
 
 log = logging.getLogger("endpoint.server")
 
 _DISCARD_SECONDS = 5
+_SLOWEST_BYTES_PER_SECOND = 10_000
+_TOO_SLOW = Fault(
+    "timeout", 408, "body: is arriving too slowly; send it again, or raise max_client_wait", "body"
+)
+_TOO_MUCH = Fault("overloaded", 429, "the requests in hand fill max_total_body_bytes; try again later")
 _NO_KEY = Fault("unauthorized", 401, "the API key is missing or wrong; send `Authorization: Bearer <key>`")
 # LLaVA's controller sends no key, and the adapter routes check the admin's.
 _WITHOUT_API_KEY = ("/worker_get_status", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
@@ -27,15 +34,41 @@ def route_path(scope: Scope) -> str:
     return str(scope["path"]).removeprefix(scope.get("root_path", "").rstrip("/"))
 
 
+@dataclass
+class _Held:
+    """The bytes of all the bodies whose requests are not over."""
+
+    size: int = 0
+
+
 class _Upload:
-    def __init__(self, receive: Receive, headers: Headers) -> None:
+    def __init__(self, receive: Receive, headers: Headers, held: _Held, settings: Settings) -> None:
         self._receive = receive
+        self._held = held
+        self._settings = settings
         # A client that waits for leave to send has nothing on the way.
         self._arriving = "expect" not in headers
+        self._is_whole = False
+        self._began = time.monotonic()
+        self.size = 0
 
     async def receive(self) -> Message:
-        message = await self._receive()
+        if self._is_whole:
+            return await self._receive()
+        allowed = self._settings.max_client_wait + self.size / _SLOWEST_BYTES_PER_SECOND
+        try:
+            message = await asyncio.wait_for(self._receive(), self._began + allowed - time.monotonic())
+        except TimeoutError:
+            self._arriving = False
+            raise Refusal(_TOO_SLOW) from None
         self._arriving = message.get("more_body", False)
+        self._is_whole = not self._arriving
+        size = len(message.get("body", b""))
+        self.size += size
+        self._held.size += size
+        # One body alone is held to max_body_bytes.
+        if self._held.size > max(self._settings.max_total_body_bytes, self.size):
+            raise Refusal(_TOO_MUCH)
         return message
 
     async def discard(self) -> None:
@@ -43,15 +76,17 @@ class _Upload:
         with suppress(TimeoutError):
             async with asyncio.timeout(_DISCARD_SECONDS):
                 while self._arriving:
-                    await self.receive()
+                    self._arriving = (await self._receive()).get("more_body", False)
 
 
 class Access:
     """ASGI middleware. A route may leave figures for the log in `scope["state"]["figures"]`."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
-        self._key = api_key or None
+        self._settings = settings
+        self._key = settings.api_key or None
+        self._held = _Held()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -63,7 +98,7 @@ class Access:
         figures: dict[str, object] = {}
         scope["state"] = {**scope.get("state", {}), "request_id": request_id, "figures": figures}
         status = 499
-        body = _Upload(receive, headers)
+        body = _Upload(receive, headers, self._held, self._settings)
 
         async def tagged(message: Message) -> None:
             nonlocal status
@@ -79,6 +114,7 @@ class Access:
             app = self._app if allowed else fault_response(wire_for(route_path(scope)), _NO_KEY)
             await app(scope, body.receive, tagged)
         finally:
+            self._held.size -= body.size
             # The route's pattern, since a URL can hold anything that the client typed.
             route = getattr(scope.get("route"), "path", "-")
             seconds = time.perf_counter() - began

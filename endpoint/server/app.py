@@ -67,7 +67,7 @@ def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
     app.state.metrics = Metrics(loader.stats)
     app.include_router(router)
     add_playground(app)
-    app.add_middleware(Access, api_key=settings.api_key)
+    app.add_middleware(Access, settings=settings)
     for kind in (HTTPException, ClientDisconnect, Refusal, RequestError, OverloadedError, GenerationError):
         app.add_exception_handler(kind, _refuse)
     if settings.api_key or settings.admin_key:

@@ -17,6 +17,7 @@ log = logging.getLogger("endpoint.server")
 
 _HEADERS = {
     "unauthorized": {"www-authenticate": "Bearer"},
+    "timeout": {"connection": "close"},
     "overloaded": {"retry-after": "1"},
     "unavailable": {"retry-after": "5"},
     # OpenAI's SDK would otherwise run the whole request twice more.

@@ -59,6 +59,7 @@ TEXT = {
     "max_prompt_chars": lambda size: ("/", _ask("a" * size, truncate=4)),
     "max_inputs": lambda count: ("/", _ask(["a"] * count)),
     "max_n": lambda count: ("/", _ask(n=count)),
+    "max_samples": lambda count: ("/", _ask(["a"] * (2 + count % 2), n=count // (2 + count % 2))),
     "max_new_tokens_limit": lambda count: ("/", _ask(max_new_tokens=count)),
     "max_time_limit": lambda seconds: ("/", _ask(max_time=seconds)),
     "max_stop_strings": lambda count: ("/", _ask(stop=[f"<{place}>" for place in range(count)])),

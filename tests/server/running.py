@@ -14,6 +14,7 @@ import uvicorn
 from huggingface_hub import InferenceClient
 
 from endpoint.server import create_app
+from endpoint.server.connections import uvicorn_config
 from endpoint.settings import load_settings
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -102,7 +103,7 @@ class Server:
 def serve(path, loaded=True, **arguments):
     settings = load_settings(path, compile="off", **arguments)
     app = create_app(path, settings)
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, access_log=False))
+    server = uvicorn.Server(uvicorn_config(app, settings, port=0))
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     try:

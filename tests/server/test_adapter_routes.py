@@ -90,7 +90,7 @@ def test_strict_models_refuses_a_name_that_is_not_served(server):
 def test_the_reply_and_the_log_name_what_answered(tiny, caplog):
     caplog.set_level(logging.INFO, "endpoint")
     info = tiny.call("/info").json
-    for asked, model, adapter in (("SQL", "sql", "sql"), ("v2", "tiny", info["default_adapter"])):
+    for asked, model, adapter in (("SQL", "sql", "sql"), ("tgi", "tiny", info["default_adapter"])):
         expected = (model, adapter, info["adapter_fingerprints"][adapter])
         for reply in (tiny.chat(model=asked, **GREEDY), *tiny.chat(model=asked, stream=True, **GREEDY)):
             assert (reply.model, reply.adapter, reply.system_fingerprint) == expected

@@ -20,6 +20,7 @@ SMALL = {
     "max_prompt_chars": 300,
     "max_inputs": 3,
     "max_n": 5,
+    "max_samples": 8,
     "max_new_tokens_limit": 7,
     "max_time_limit": 60,
     "max_stop_strings": 4,
@@ -34,6 +35,7 @@ SMALL = {
 }
 CACHES = {"cache_tokens": 128, "grammar_cache_mb": 0.2, "trie_cache_mb": 0.02}
 TESTED_APART = {"max_total_tokens", "max_compile_time", "max_mask_time", "max_queue", "max_batch_size"}
+TESTED_APART |= {"max_connections", "max_client_wait", "max_total_body_bytes"}
 DEFAULTS_FOR_REQUESTS = {"max_new_tokens", "max_time"}
 
 
@@ -146,3 +148,16 @@ def test_an_ambiguous_grammar_is_stopped_and_stalls_no_stream_for_long(scripted_
                 times.append(time.monotonic())
         assert "max_mask_time" in refused.result()
         assert max(later - earlier for earlier, later in pairwise(times)) < 2
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/", {"inputs": ["a"] * 256, "n": 1000}),
+        ("/", {"inputs": ["a"] * 256, "particles": 1000, "alignment": "smc", "grammar": 'root ::= "a"'}),
+        ("/v1/completions", {"prompt": ["a"] * 256, "n": 1000}),
+        ("/v1/completions", {"prompt": ["a"] * 256, "best_of": 1000}),
+    ],
+)
+def test_the_most_prompts_with_the_most_samples_are_refused_by_default(tiny, route, body):
+    assert "max_samples" in refusal(tiny, route, body)

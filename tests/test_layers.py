@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "endpoint"
-PLAIN = {"errors", "events", "files", "request", "settings", "values"}
+PLAIN = {"errors", "events", "files", "json_text", "request", "settings", "values"}
 # A part may import the parts in the rows above its own.
 LAYERS = [
     PLAIN,

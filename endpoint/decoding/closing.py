@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 from endpoint.decoding.protocol import Decoder
 from endpoint.decoding.questions import Pause
 from endpoint.decoding.task import Task
-from endpoint.decoding.text import string_state
 from endpoint.decoding.tokens import TokenPath
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.spelling import ByteView, fewest_tokens
+from endpoint.json_text import advance
 
 Tokens = tuple[int, ...]
 
@@ -134,7 +134,7 @@ class Closer:
     def _search(self, matcher: Matcher, data: bytes, room: int, attempt: int) -> Decoder[bytes]:
         """Takes the byte that closes most, again and again. Short, though not always the shortest."""
         found = bytearray()
-        state = string_state(data)
+        cursor = advance(data)
         used = Counter[int]()
         pause_at = _BYTES_BETWEEN_PAUSES
         recount_at = room
@@ -148,15 +148,20 @@ class Closer:
                         break
                     recount_at = len(found) * 5 // 4
             # Keys come in any order, and only a required one brings the end nearer.
-            text = matcher.key_ahead(required=True) if state else b""
-            text = text or self._best_byte(matcher, bool(state), attempt, used)
-            if text == b"," and not state and (item := _last_item(found)) and matcher.allows_text(item):
+            text = matcher.key_ahead(required=True) if cursor.in_string else b""
+            text = text or self._best_byte(matcher, cursor.in_string, attempt, used)
+            if (
+                text == b","
+                and not cursor.in_string
+                and (item := _last_item(found))
+                and matcher.allows_text(item)
+            ):
                 text = item
             if not text or not matcher.consume_text(text):
                 break
             used[text[0]] += 1
             found += text
-            state = string_state(text, state)
+            cursor = advance(text, cursor)
         return bytes(found)
 
     def _best_byte(self, matcher: Matcher, in_string: bool, attempt: int, used: Counter[int]) -> bytes:
@@ -178,7 +183,7 @@ def _last_item(found: bytearray) -> bytes:
     """The object that ends `found`, with its comma. An array that needs more items can usually repeat it."""
     start = found.rfind(b",{")
     item = bytes(found[start:]) if start >= 0 and found.endswith(b"}") else b""
-    return item if item.count(b"{") == item.count(b"}") and not string_state(item) else b""
+    return item if item.count(b"{") == item.count(b"}") and not advance(item[1:]).in_string else b""
 
 
 def _rank(liked: bytes, byte: int) -> int:

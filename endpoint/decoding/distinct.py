@@ -6,9 +6,9 @@ from decimal import Decimal
 from typing import Any
 
 from endpoint.decoding.task import Task
-from endpoint.decoding.text import JSON_BLANKS, string_state
 from endpoint.decoding.tokens import TokenMask
 from endpoint.grammar.spelling import ids_by_piece
+from endpoint.json_text import BLANKS, START, advance
 
 _DIGITS = frozenset(b"0123456789")
 _IN_NUMBERS = _DIGITS | frozenset(b".eE+-")
@@ -30,7 +30,7 @@ class _TextNode:
         self.spent = False
 
     def after(self, byte: int) -> "_TextNode | None":
-        return self.past_blank if self.past_blank and byte in JSON_BLANKS else self.next.get(byte)
+        return self.past_blank if self.past_blank and byte in BLANKS else self.next.get(byte)
 
     def ignore_blanks(self, in_number: bool) -> None:
         self.past_blank = self
@@ -91,7 +91,7 @@ class Drawn:
             node, piece = pending.pop()
             if node.spent:
                 allowed[ids[piece]] = False
-            blanks = JSON_BLANKS if node.past_blank else ()
+            blanks = BLANKS if node.past_blank else ()
             children = {byte: node.after(byte) for byte in (*node.next, *blanks)}
             if drops_space and not piece:
                 children[_SPACE] = node
@@ -103,18 +103,18 @@ class Drawn:
     def _rule_out(self, data: bytes) -> None:
         assert self._task.grammar is not None
         branches = self._task.grammar.branches(data)
-        node, state = self._root, 0
+        node, cursor = self._root, START
         trail: dict[_TextNode, bool] = {}
         for place, (following, is_whole) in enumerate(branches):
-            node.following |= following - JSON_BLANKS if node.past_blank else following
+            node.following |= following - BLANKS if node.past_blank else following
             trail[node] = trail.get(node, False) or is_whole
-            if place == len(data) or (node.past_blank and data[place] in JSON_BLANKS):
+            if place == len(data) or (node.past_blank and data[place] in BLANKS):
                 continue
             byte = data[place]
-            state = string_state(bytes([byte]), state)
+            cursor = advance(bytes([byte]), cursor)
             if byte not in node.next:
                 node.next[byte] = _TextNode()
-                if self._task.json and not state:
+                if self._task.json and not cursor.in_string:
                     node.next[byte].ignore_blanks(in_number=byte in _DIGITS)
             node = node.next[byte]
         node.drawn = True

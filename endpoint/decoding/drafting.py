@@ -12,10 +12,10 @@ from itertools import cycle, islice
 from endpoint.decoding.logits import Mask
 from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
-from endpoint.decoding.text import JSON_BLANKS
 from endpoint.decoding.tokens import TokenMask
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.json_text import BLANKS
 
 _LONGEST_MATCH = 3
 _LAYOUT_BYTES = 400
@@ -70,7 +70,7 @@ class Drafter:
             choices = set(view.among(allowed))
             if self._task.json and 1 < len(choices) <= _MOST_CHOICES_BETWEEN_STRINGS:
                 blank = _next_blank(data[-_LAYOUT_BYTES:] + text)
-                choices = choices & set(blank) if blank else choices - JSON_BLANKS
+                choices = choices & set(blank) if blank else choices - BLANKS
             following = matcher.key_ahead() or (bytes(choices) if len(choices) == 1 else b"")
             if not following:
                 break

@@ -1,11 +1,7 @@
 """Turning a sample's bytes into text as they arrive."""
 
 import codecs
-import re
 from dataclasses import dataclass
-
-JSON_BLANKS = frozenset(b" \t\r\n")
-_QUOTE_OR_ESCAPE = re.compile(rb'"|\\.?', re.DOTALL)
 
 
 @dataclass
@@ -61,15 +57,3 @@ def _possible_start(text: str, stop: str) -> int:
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start
-
-
-def string_state(data: bytes, state: int = 0) -> int:
-    """Where JSON text stands after `data`: 0 between strings, 1 inside one, 2 after a backslash."""
-    for mark in _QUOTE_OR_ESCAPE.findall(b"\\" + data if state == 2 else data):
-        if mark == b'"':
-            state = 0 if state else 1
-        elif mark == b"\\":
-            state = 2
-        else:
-            state = 1
-    return state

@@ -12,7 +12,6 @@ from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.key_order import KeyOrders
 from endpoint.grammar.program import TOO_COMPLEX, Program, Result, check_engine, feed
 from endpoint.grammar.repeats.guard import RepeatGuard
-from endpoint.grammar.repeats.place import RAW_QUOTE
 from endpoint.grammar.repeats.preview import OUTSIDE
 from endpoint.grammar.token_table import Mark, TokenTable
 from endpoint.grammar.vocabulary import Mask
@@ -145,8 +144,8 @@ class Matcher:
         if token in self._language.text_tokens:
             return self._feed(self.text_of(token), [self._table.twins[token]])
         if token in self._vocabulary.special:
-            guard = self._language.guard
-            return self._feed(RAW_QUOTE if guard and token in guard.raw_quotes else b"", [token])
+            # Inside JSON it is the marker of a raw string, and the grammar allows its bytes there too.
+            return self._feed(b"" if self._place is OUTSIDE else self._vocabulary.pieces[token], [token])
         text = self.text_of(token)
         if self._spaced_start:
             return self.allows_text(text) and self._feed(text, self._table.byte_tokens(text))

@@ -12,7 +12,8 @@ from endpoint.decoding.questions import Score
 from endpoint.decoding.sample import SampledToken, SampleState
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenPath
-from endpoint.probabilities.scalars import scalars_of, token_offsets
+from endpoint.json_text import scalars_of
+from endpoint.probabilities.offsets import token_offsets
 
 # In a conflict, all the allowed tokens together have less probability than this.
 LITTLE = 0.01

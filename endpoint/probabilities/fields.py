@@ -22,7 +22,8 @@ from endpoint.events import FieldOdds
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.spelling import fewest_tokens
-from endpoint.probabilities.scalars import Scalar, scalars_of, token_offsets
+from endpoint.json_text import Scalar, scalars_of
+from endpoint.probabilities.offsets import token_offsets
 from endpoint.probabilities.search import Ending, Extension, Prefix, Search
 
 _WHITESPACE = (b" ", b"\n", b"\t", b"\r")

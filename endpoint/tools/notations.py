@@ -35,6 +35,3 @@ class Bracketed:
 
 
 Notation = Tagged | Bracketed
-
-# Jinja prints these in Python's way, so models are trained on both spellings.
-PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}

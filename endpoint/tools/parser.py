@@ -18,6 +18,7 @@ from endpoint.tools.to_json import (
     CodeReader,
     JsonReader,
     Malformed,
+    StringReader,
     TaggedReader,
 )
 
@@ -177,8 +178,8 @@ class CallParser:
         if isinstance(notation, Tagged):
             return TaggedReader(notation, self._schemas.types_of(form.tool))
         if isinstance(notation, Bracketed):
-            return BracketedReader(notation)
-        return JsonReader(form.argument)
+            return BracketedReader(notation.brackets[0], notation.quote)
+        return StringReader(form.argument) if form.body == "string" else JsonReader("{")
 
     def _plain_length(self) -> int:
         """How much of the held text cannot be a marker, or the whitespace before one."""

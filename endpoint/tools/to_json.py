@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from endpoint.tools.notations import PYTHON_CONSTANTS, Bracketed, Tagged
+from endpoint.json_text import PYTHON_CONSTANTS, START, Lexeme, Phase, Step, advance, scan
+from endpoint.tools.notations import Tagged
 
 SPACES = " \t\r\n"
-_PUNCTUATION = {"(": "{", ")": "}", "{": "{", "}": "}", "[": "[", "]": "]", ",": ", "}
-_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[^u])", re.DOTALL)
 
 
 class Malformed(Exception):
@@ -49,42 +48,76 @@ def _safe_length(text: str, *endings: str) -> int:
 
 
 class JsonReader:
-    """One JSON object, or with `argument` one JSON string that is the value of that argument."""
+    """One JSON value that starts with `opening`, as it is written."""
 
-    def __init__(self, argument: str = "") -> None:
+    def __init__(self, opening: str) -> None:
         self.done = False
-        self._argument = argument
-        self._started = False
-        self._depth = 0
-        self._in_string = False
-        self._escaping = False
+        self._opening = opening
+        self._cursor = START
 
     def read(self, text: str) -> tuple[int, str]:
-        before = ""
-        if not self._started:
-            if blank := _blank_length(text):
-                return blank, ""
-            if text[0] != ('"' if self._argument else "{"):
-                raise Malformed
-            self._started = True
-            before = f"{{{json.dumps(self._argument)}: " if self._argument else ""
-        for place, character in enumerate(text):
-            self._follow(character)
-            if self._depth <= 0 and not self._in_string:
-                self.done = True
-                after = "}" if self._argument else ""
-                return place + 1, before + text[: place + 1] + after
-        return len(text), before + text
+        if self._cursor is START and (blank := _blank_length(text)):
+            return blank, ""
+        if self._cursor is START and text[0] != self._opening:
+            raise Malformed
+        data = text.encode()
+        used = 0
+        written = ""
+        for step in scan(data, self._cursor):
+            written += self._as_json(step, data[used : step.end])
+            used, self._cursor = step.end, step.cursor
+            is_whole = step.cursor.phase is Phase.AFTER_VALUE and not step.cursor.brackets
+            # After an error, what has been read is no JSON, and the call is given back.
+            self.done = is_whole or step.lexeme is Lexeme.ERROR
+            if self.done:
+                break
+        return len(data[:used].decode()), written
 
-    def _follow(self, character: str) -> None:
-        if self._escaping:
-            self._escaping = False
-        elif self._in_string:
-            self._escaping = character == "\\"
-            self._in_string = character != '"'
-        else:
-            self._in_string = character == '"'
-            self._depth += (character in "{[") - (character in "}]")
+    def _as_json(self, step: Step, data: bytes) -> str:
+        return data.decode()
+
+
+class StringReader(JsonReader):
+    """One JSON string that is the value of `argument`."""
+
+    def __init__(self, argument: str) -> None:
+        super().__init__('"')
+        self._before = f"{{{json.dumps(argument)}: "
+
+    def _as_json(self, step: Step, data: bytes) -> str:
+        before = self._before if self._cursor is START else ""
+        return before + super()._as_json(step, data) + ("}" if step.lexeme is Lexeme.STRING else "")
+
+
+class BracketedReader(JsonReader):
+    """A dialect of JSON. `quote` is the marker of its raw strings, if it has those."""
+
+    def __init__(self, opening: str, quote: str) -> None:
+        super().__init__(opening)
+        self._quote = quote
+        # How much of the open string's JSON has been passed on.
+        self._sent = 0
+
+    def _as_json(self, step: Step, data: bytes) -> str:
+        match step.lexeme:
+            case Lexeme.OPENING | Lexeme.CLOSING | Lexeme.COMMA:
+                return {b"(": "{", b")": "}", b",": ", "}.get(data) or data.decode()
+            case Lexeme.KEY:
+                return f'"{_in_string(step.text.decode())}": '
+            case Lexeme.WORD:
+                return PYTHON_CONSTANTS.get(step.text.decode(), step.text.decode())
+            case Lexeme.STRING:
+                sent, self._sent = self._sent, 0
+                return (self._string_so_far(step.text) + '"')[sent:]
+        if not step.cursor.in_string or step.cursor.wants_key:
+            return ""
+        spelled = self._string_so_far(step.cursor.text)
+        sent, self._sent = self._sent, len(spelled)
+        return spelled[sent:]
+
+    def _string_so_far(self, data: bytes) -> str:
+        text = data.decode()[len(self._quote) :]
+        return '"' + _in_string(text[: _safe_length(text, self._quote)])
 
 
 class CodeReader:
@@ -165,7 +198,7 @@ class TaggedReader:
         """A closing tag ends the value unless it stands inside a string of a JSON array or object."""
         for closing in re.finditer(re.escape(self._notation.value_close), text):
             value = text[: closing.start()].removesuffix(self._notation.padding)
-            if _ends_in_json_string(value) and not self._types.allows(self._key, value):
+            if advance(value.encode()).quote == b'"' and not self._types.allows(self._key, value):
                 continue
             self._step = self._read_key
             return closing.end(), self._as_json(value)
@@ -184,80 +217,5 @@ class TaggedReader:
         return spelled
 
 
-def _ends_in_json_string(text: str) -> bool:
-    return _ESCAPE.sub("", text).count('"') % 2 == 1
-
-
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
-
-
-class BracketedReader:
-    def __init__(self, notation: Bracketed) -> None:
-        self.done = False
-        self._notation = notation
-        self._quotes = (notation.quote,) if notation.quote else ('"', "'")
-        # The brackets that are open, and the quote if a string is.
-        self._brackets: list[str] = []
-        self._quote = ""
-        self._wants_key = False
-
-    def read(self, text: str) -> tuple[int, str]:
-        if self._quote:
-            return self._read_string(text)
-        if blank := _blank_length(text):
-            return blank, ""
-        if not self._brackets and text[0] != self._notation.brackets[0]:
-            raise Malformed
-        if text[0] in _PUNCTUATION:
-            return 1, self._punctuate(text[0])
-        for quote in self._quotes:
-            if text.startswith(quote):
-                self._quote = quote
-                self._wants_key = False
-                return len(quote), '"'
-            if quote.startswith(text):
-                return 0, ""
-        if text[0] == ":":
-            return 1, ": "
-        return self._read_key(text) if self._wants_key else self._read_word(text)
-
-    def _punctuate(self, character: str) -> str:
-        if character in "({[":
-            self._brackets.append(character)
-        elif character != ",":
-            self._brackets.pop()
-        self.done = not self._brackets
-        self._wants_key = character in "({," and self._brackets[-1] != "["
-        return _PUNCTUATION[character]
-
-    def _read_key(self, text: str) -> tuple[int, str]:
-        key, found, _ = text.partition(self._notation.assign)
-        if not found:
-            return 0, ""
-        self._wants_key = False
-        return len(key) + len(found), f'"{_in_string(key.rstrip(SPACES))}": '
-
-    def _read_word(self, text: str) -> tuple[int, str]:
-        """A number, a boolean or null."""
-        end = re.search(r"[ \t\r\n,)\]}]", text)
-        if end is None:
-            return 0, ""
-        word = text[: end.start()]
-        return len(word), PYTHON_CONSTANTS.get(word, word)
-
-    def _read_string(self, text: str) -> tuple[int, str]:
-        escapes = not self._notation.quote
-        if escapes and text[0] == "\\":
-            escape = _ESCAPE.match(text)
-            if escape is None:
-                return 0, ""
-            return escape.end(), "'" if escape[1] == "'" else escape[0]
-        if text.startswith(self._quote):
-            length = len(self._quote)
-            self._quote = ""
-            return length, '"'
-        plain = text.partition("\\")[0] if escapes else text
-        plain, found, _ = plain.partition(self._quote)
-        length = len(plain) if found else _safe_length(plain, self._quote)
-        return length, _in_string(plain[:length])

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from endpoint.decoding.decode import decode
 from endpoint.decoding.protocol import TimeUp, ask, gather
 from endpoint.decoding.questions import Score
-from endpoint.decoding.text import string_state
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask
 from endpoint.events import Finished, Started, collect
 from endpoint.request import Sampling
@@ -51,13 +50,6 @@ def test_a_packed_mask_holds_the_same_tokens(flags):
     allowed = np.flatnonzero(flags).tolist()
     assert mask.flags.tolist() == flags == [token in mask for token in range(len(flags))]
     assert mask.few(3) == (allowed if len(allowed) <= 3 else None)
-
-
-@given(st.text('a"\\\n', max_size=8), st.integers(0, 10))
-def test_the_state_of_a_json_string_carries_over_any_cut(text, cut):
-    inside = json.dumps(text).encode()[:-1]
-    assert string_state(inside[cut:], string_state(inside[:cut])) == 1
-    assert string_state(b'"', string_state(inside)) == 0
 
 
 def test_scores_are_the_models_own(toy):

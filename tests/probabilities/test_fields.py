@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from endpoint.events import Started, collect
+from endpoint.json_text import scalars_of
 from endpoint.probabilities.answer import answer
-from endpoint.probabilities.scalars import scalars_of
 from endpoint.request import Request
 from endpoint.request.constraint import parse_constraint
 from tests.toy import END, Toy

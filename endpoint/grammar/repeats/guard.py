@@ -9,9 +9,10 @@ from llguidance import LLMatcher
 from endpoint.errors import RequestError
 from endpoint.grammar.pieces import PieceIndex, text_pieces
 from endpoint.grammar.program import check_engine, feed
-from endpoint.grammar.repeats.place import BARE_KEY_END, BLANKS, QUOTES, RAW_QUOTE, Phase, Place
+from endpoint.grammar.repeats.place import Place
 from endpoint.grammar.repeats.preview import Preview
 from endpoint.grammar.token_table import TokenTable
+from endpoint.json_text import BLANKS, QUOTES, RAW_END
 
 # A string that may be this long counts as having endless values.
 LONG_STRING = 16
@@ -48,14 +49,12 @@ class RepeatGuard:
             found = [token for token in commas if re.search(pattern, pieces[token], re.DOTALL)]
             self._suspects[pattern, b""] = found
             # Inside a string, a comma matters only after its end.
-            for quote in (*QUOTES, BARE_KEY_END, RAW_QUOTE):
-                self._suspects[pattern, quote] = [
-                    t for t in found if b"," in pieces[t].partition(quote[-1:])[2]
-                ]
-        # The walk along rivals follows only the shortest spelling of each character.
-        self._oddly_spelled = [token for token, piece in pieces.items() if _NEEDLESS_ESCAPE.search(piece)]
-        # It may be a special token, which a grammar allows wherever it allows the same bytes.
-        self.raw_quotes = [token for token in table.vocabulary.special if self._pieces[token] == RAW_QUOTE]
+            for quote in (*QUOTES, b":", RAW_END):
+                self._suspects[pattern, quote] = [t for t in found if b"," in pieces[t].partition(quote)[2]]
+        # The walk along earlier values follows only the shortest spelling of each character, and no special
+        # token. One of those may be the marker of a raw string.
+        self._not_walked = [token for token, piece in pieces.items() if _NEEDLESS_ESCAPE.search(piece)]
+        self._not_walked += [t for t in table.vocabulary.special if self._pieces[t].endswith(RAW_END)]
 
     def advance(self, engine: LLMatcher, place: Place, data: bytes) -> Preview | None:
         """None if `data` completes a repeat or leaves no way round one."""
@@ -65,31 +64,31 @@ class RepeatGuard:
     def dead_ends(self, engine: LLMatcher, place: Place, allowed: bytes) -> list[int]:
         """The tokens to take out of `allowed`, which is the engine's packed mask."""
         dead: list[int] = []
-        if place.rivals or place.container.rivals:
-            dead += self._along_rivals(engine, place)
-            odd = (*self.raw_quotes, *self._oddly_spelled)
-            dead += [token for token in odd if not self.advance(engine, place, self._pieces[token])]
+        cursor, container, _ = place
+        if place.may_repeat:
+            dead += self._along_earlier(engine, place)
+            others = _among(self._not_walked, allowed)
+            dead += [token for token in others if not self.advance(engine, place, self._pieces[token])]
         pattern = _SELF_CONTAINED
-        if place.container.armed:
-            pattern = _ANY_COMMA if place.container.scarce else _REACHING
-        is_value = place.container.key is not None or not place.container.is_object
-        content_is_ignored = place.quote == b'"' and is_value and not (place.container.in_set or place.escape)
+        if container.forbids_repeats:
+            pattern = _ANY_COMMA if container.may_run_out else _REACHING
+        content_is_ignored = cursor.quote == b'"' and not (
+            cursor.wants_key or container.in_set or cursor.escape
+        )
         verdicts: dict[bytes, bool] = {}
-        for token in self._suspects[pattern, place.quote]:
-            if not allowed[token >> 3] >> (token & 7) & 1:
-                continue
+        for token in _among(self._suspects[pattern, cursor.quote], allowed):
             piece = decisive = self._pieces[token]
             if content_is_ignored and b"\\" not in piece:
-                decisive = piece[piece.index(place.quote) :]
+                decisive = piece[piece.index(cursor.quote) :]
             if decisive not in verdicts:
                 verdicts[decisive] = self.advance(engine, place, piece) is None
             if verdicts[decisive]:
                 dead.append(token)
         return dead
 
-    def _along_rivals(self, engine: LLMatcher, place: Place) -> Iterator[int]:
+    def _along_earlier(self, engine: LLMatcher, place: Place) -> Iterator[int]:
         """Walks the vocabulary, but only as far as a token keeps spelling some earlier value."""
-        index = self._unindented if place.skips_blanks else self._index
+        index = self._index if place.cursor.in_scalar else self._unindented
         pending = [(b"", Preview(engine, self._table, place))]
         while pending:
             prefix, ahead = pending.pop()
@@ -104,15 +103,16 @@ class RepeatGuard:
                     yield from index.starting_with(longer)
 
     def _steps(self, engine: LLMatcher, ahead: Preview) -> list[bytes]:
-        """The texts that lead on along a rival, each up to the next place that may be a dead end."""
+        """The texts that lead on along an earlier value, each up to the next place that may be a dead end."""
         place = ahead.place
-        if place.quote == b'"' and not place.escape:
-            rests = {_spelled(rival[len(place.text) :]) for rival in place.rivals}
-            # A string that could go on past each of its rivals has no dead end before its closing quote.
+        cursor = place.cursor
+        if cursor.quote == b'"' and not cursor.escape:
+            rests = {_spelled(other[len(cursor.text) :]) for other in place.earlier}
+            # A string that could go on past each earlier one has no dead end before its closing quote.
             if all(self._goes_past(engine, ahead, rest) for rest in rests):
                 return [rest + b'"' for rest in rests]
         risky = place.risky_bytes()
-        if risky and place.skips_blanks:
+        if risky and not cursor.in_scalar:
             risky |= BLANKS
         return [bytes([byte]) for byte in risky]
 
@@ -123,8 +123,8 @@ class RepeatGuard:
         return closed is not None and closed.allows() and self._has_way_on(engine, closed)
 
     def _has_way_on(self, engine: LLMatcher, start: Preview) -> bool:
-        """Whether the text can go on to differ from all its rivals. After that it can always be ended."""
-        if not start.place.rivals and not start.place.container.rivals:
+        """Whether the text can go on to differ from every earlier value. After that it can always end."""
+        if not start.place.may_repeat:
             return True
         searched: set[Place] = set()
         pending = [iter([start])]
@@ -146,13 +146,13 @@ class RepeatGuard:
         return False
 
     def _differs_easily(self, ahead: Preview, risky: frozenset[int]) -> bool:
-        usual = _USUAL_IN_STRINGS if ahead.place.phase is Phase.IN_STRING else _USUAL_ELSEWHERE
+        usual = _USUAL_IN_STRINGS if ahead.place.cursor.in_string else _USUAL_ELSEWHERE
         tokens = self._table.byte_tokens(byte for byte in usual if byte not in risky)
         return any(map(ahead.allows, tokens))
 
     def _continuations(self, engine: LLMatcher, ahead: Preview, risky: frozenset[int]) -> Iterable[bytes]:
         """What the grammar allows next, the likeliest way to differ first. It is computed as it is needed."""
-        between = ahead.place.skips_blanks
+        between = not ahead.place.cursor.in_scalar
         if between and ahead.allows(*self._table.byte_tokens(b'"')):
             yield b'"'
         there = engine.deep_copy()
@@ -168,6 +168,10 @@ class RepeatGuard:
         for byte in sorted(following, key=lambda byte: (byte in risky, byte == ord("0"))):
             if not (between and (byte in BLANKS or byte == ord('"'))):
                 yield bytes([byte])
+
+
+def _among(tokens: list[int], packed_mask: bytes) -> list[int]:
+    return [token for token in tokens if packed_mask[token >> 3] >> (token & 7) & 1]
 
 
 def _spelled(content: bytes) -> bytes:

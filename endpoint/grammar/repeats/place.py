@@ -1,153 +1,117 @@
 """A place in a JSON text, with what has been written before it and may not be written again.
 
 A value is held in a form that is equal exactly where JSON Schema says so: a string as bytes, a number as a
-number, `true`, `false` and `null` as str, an array as a tuple, and an object as a frozenset of pairs.
-A value's *rivals* are the earlier values that it may still turn out to equal.
-
-Tool calls may have dialects of JSON: Python's quotes and constants, or Gemma's bare keys and raw strings.
+number, and `true`, `false` and `null` as str. An array or object is a frozenset of pairs of an index or key
+and its value, with one more pair of None and its opening bracket.
 """
 
 import math
 import sys
 from decimal import Decimal
-from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-BLANKS = frozenset(b" \t\r\n")
-NUMBER_STARTS = frozenset(b"-0123456789")
-WORD_BYTES = NUMBER_STARTS | frozenset(b".eE+truefalsnTFNo")
-BACKSLASH = ord("\\")
-QUOTES = (b'"', b"'")
-# A bare key is read as a string that this ends.
-BARE_KEY_END = b":"
-# A raw string has only one spelling, so its value is that spelling, quotes included.
-RAW_QUOTE = b'<|"|>'
+from endpoint.json_text import BLANKS, PYTHON_CONSTANTS, QUOTES, START, WORD_BYTES, Cursor, Phase
 
+_NUMBER_STARTS = frozenset(b"-0123456789")
 _ESCAPE_BYTES = frozenset(b"\"'\\/nrtu0123456789abcdefABCDEF")
-_ZERO_WITH_EXPONENT = b"0e0"
 # Decimals that are the same double share the first of these many digits, and the second many settle which.
 _SHARED_DIGITS = 15
 _DECISIVE_DIGITS = 17
 _WORD_ENDS = BLANKS | frozenset(b",]}")
-_FIRST_BYTES: dict[type, bytes] = {bytes: b"\"'<", tuple: b"[", frozenset: b"{", str: b"tfnTFN"}
-_CONSTANTS = {b"true": "true", b"false": "false", b"null": "null"}
-_CONSTANTS |= {b"True": "true", b"False": "false", b"None": "null"}
-
-
-class Phase(Enum):
-    OUTSIDE = auto()  # In no array or object that is watched.
-    BEFORE_KEY = auto()
-    BEFORE_COLON = auto()
-    BEFORE_VALUE = auto()
-    AFTER_VALUE = auto()
-    IN_STRING = auto()
-    IN_WORD = auto()  # A number, true, false or null.
+_FIRST_BYTES: dict[type, bytes] = {bytes: b"\"'<", frozenset: b"[{", str: b"tfnTFN"}
+_CONSTANTS = {word.encode(): pair[1] for pair in PYTHON_CONSTANTS.items() for word in pair}
 
 
 class Container(NamedTuple):
     """An open array or object."""
 
     parent: "Container | None" = None
-    is_object: bool = False
     # It is an array whose items must differ.
     is_set: bool = False
     # It is a set or lies in one, so its members are kept.
     in_set: bool = False
-    # It, or a container around it, may run out of new items or keys.
-    scarce: bool = False
-    # It, or a container around it, has something that may not be repeated.
-    armed: bool = False
-    rivals: tuple[Any, ...] = ()
+    # These two also hold if they do for a container around it.
+    may_run_out: bool = False
+    forbids_repeats: bool = False
+    # The earlier values that it may still turn out to equal.
+    earlier: tuple[Any, ...] = ()
+    members: frozenset[tuple[Any, Any]] = frozenset()
+    # Those of a set.
     items: tuple[Any, ...] = ()
-    members: frozenset[tuple[bytes, Any]] = frozenset()
     # The keys so far that the schema does not name. The grammar itself keeps count of the others.
     unnamed_keys: tuple[bytes, ...] = ()
-    # The key whose value is being written.
-    key: bytes | None = None
 
-    def key_rivals(self) -> tuple[bytes, ...]:
-        keys = {key for rival in self.rivals for key, _ in rival - self.members}
-        return (*self.unnamed_keys, *keys)
+    def earlier_keys(self) -> tuple[bytes, ...]:
+        return (*self.unnamed_keys, *{key for other in self.earlier for key, _ in other - self.members})
 
-    def value_rivals(self) -> tuple[Any, ...]:
-        if self.is_object:
-            return tuple(value for rival in self.rivals for key, value in rival if key == self.key)
-        index = len(self.items)
-        inherited = tuple(rival[index] for rival in self.rivals if index < len(rival))
-        return inherited + self.items if self.is_set else inherited
+    def earlier_values(self, key: int | bytes | None) -> tuple[Any, ...]:
+        return tuple(value for other in self.earlier for name, value in other if name == key) + self.items
 
-    def having(self, value: Any) -> "Container":
-        """With one more item, or with the value of the open key."""
+    def having(self, key: int | bytes | None, value: Any) -> "Container":
         if not self.in_set:
-            return self._replace(key=None)
-        if self.key is not None:
-            member = (self.key, value)
-            rivals = tuple(rival for rival in self.rivals if member in rival)
-            return self._replace(key=None, members=self.members | {member}, rivals=rivals)
-        index = len(self.items)
-        rivals = tuple(rival for rival in self.rivals if rival[index : index + 1] == (value,))
-        return self._replace(items=(*self.items, value), rivals=rivals)
+            return self
+        return self._replace(
+            earlier=tuple(other for other in self.earlier if (key, value) in other),
+            members=self.members | {(key, value)},
+            items=(*self.items, value) if self.is_set and key is not None else (),
+        )
 
 
 class Place(NamedTuple):
-    phase: Phase = Phase.OUTSIDE
+    # From the start of the outermost container that is watched.
+    cursor: Cursor = START
     container: Container = Container()
-    # Those of the key or value that is being written, or that comes next.
-    rivals: tuple[Any, ...] = ()
-    # The word so far, or the string so far with its escapes decoded.
-    text: bytes = b""
-    # What will end the string.
-    quote: bytes = b""
-    # An escape that is not complete yet.
-    escape: bytes = b""
+    # The earlier keys or values that the one being written, or the next, may still turn out to equal.
+    earlier: tuple[Any, ...] = ()
 
     @property
-    def skips_blanks(self) -> bool:
-        return self.phase not in (Phase.IN_STRING, Phase.IN_WORD)
+    def may_repeat(self) -> bool:
+        return bool(self.earlier or self.container.earlier)
 
     @property
     def is_padded_zero(self) -> bool:
         """A number whose many zeros lead nowhere that fewer do not, so a search need not follow them."""
-        return self.phase is Phase.IN_WORD and self.text.lstrip(b"-") == b"0." + b"0" * _DECISIVE_DIGITS
+        cursor = self.cursor
+        return cursor.phase is Phase.IN_WORD and cursor.text.lstrip(b"-") == b"0." + b"0" * _DECISIVE_DIGITS
 
     def risky_bytes(self) -> frozenset[int]:
         """The next bytes after which a repeat may still be under way. If there are none, none is."""
-        if not self.rivals and not self.container.rivals:
+        if not self.may_repeat:
             return frozenset()
-        closer = b"}" if self.container.is_object else b"]"
-        closing = closer if self.container.rivals else b""
-        match self.phase:
+        phase, brackets, _, text, quote, escape = self.cursor
+        closer = b"]" if brackets.endswith(b"[") else b"}"
+        closing = closer if self.container.earlier else b""
+        match phase:
             case Phase.BEFORE_KEY:
-                return frozenset(b"".join([*QUOTES, closing, *(key[:1] for key in self.rivals)]))
+                return frozenset(b"".join([*QUOTES, closing, *(key[:1] for key in self.earlier)]))
             case Phase.BEFORE_COLON:
                 return frozenset(b":")
             case Phase.BEFORE_VALUE:
-                kinds = set(map(type, self.rivals))
-                return frozenset(closing).union(*(_FIRST_BYTES.get(kind, NUMBER_STARTS) for kind in kinds))
+                kinds = set(map(type, self.earlier))
+                return frozenset(closing).union(*(_FIRST_BYTES.get(kind, _NUMBER_STARTS) for kind in kinds))
             case Phase.AFTER_VALUE:
                 return frozenset(b"," + closing)
-            case _ if not self.rivals:
+            case _ if not self.earlier:
                 return frozenset()
             case Phase.IN_WORD:
-                return WORD_BYTES | _WORD_ENDS if word_value(self.text) in self.rivals else WORD_BYTES
-            case _ if self.escape:
+                return WORD_BYTES | _WORD_ENDS if word_value(text) in self.earlier else WORD_BYTES
+            case _ if escape:
                 return _ESCAPE_BYTES
-        length = len(self.text)
-        following = frozenset(
-            rival[length] if length < len(rival) else self.quote[0] for rival in self.rivals
-        )
-        return following | {BACKSLASH} if self.quote in QUOTES else following
+        following = frozenset((other + quote)[len(text)] for other in self.earlier)
+        return following.union(b"\\") if quote in QUOTES else following
 
 
-def longer_word(word: bytes, byte: int) -> bytes:
+def shortened(word: bytes) -> bytes:
     """Leaves out what cannot change the value, so that a search meets each number in few spellings."""
-    if word == _ZERO_WITH_EXPONENT or (byte in b"eE" and word_value(word) == 0):
-        return _ZERO_WITH_EXPONENT
-    in_fraction = b"." in word and b"e" not in word.lower() and byte not in b"eE"
-    if in_fraction and len(_significant_digits(word)) >= _DECISIVE_DIGITS:
+    if word[0] not in _NUMBER_STARTS:
         return word
-    return word + bytes([byte])
+    digits, e, exponent = word.lower().partition(b"e")
+    if e and word_value(digits) == 0:
+        return b"0e0"
+    whole, point, fraction = digits.partition(b".")
+    excess = len(_significant_digits(digits)) - _DECISIVE_DIGITS
+    return whole + point + (fraction[:-excess] if excess > 0 else fraction) + e + exponent
 
 
 def word_value(word: bytes) -> int | float | str | None:
@@ -160,16 +124,16 @@ def word_value(word: bytes) -> int | float | str | None:
         return None
 
 
-def word_rivals(word: bytes, rivals: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Those that a word which starts like this may equal."""
-    if word[0] not in NUMBER_STARTS:
+def may_equal(word: bytes, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Those of the values that a word which starts like this may equal."""
+    if word[0] not in _NUMBER_STARTS:
         meant = {value for spelling, value in _CONSTANTS.items() if spelling.startswith(word)}
-        return tuple(rival for rival in rivals if rival in meant)
+        return tuple(value for value in values if value in meant)
     # An exponent can move the point anywhere, so only the significant digits tell numbers apart. It can
     # also take any number beyond the range of a double, to zero or to infinity.
     digits = _significant_digits(word)[:_SHARED_DIGITS]
     extremes = (0, math.inf, -math.inf) if b"e" in word.lower() else ()
-    numbers = (rival for rival in rivals if isinstance(rival, int | float))
+    numbers = (value for value in values if isinstance(value, int | float))
     return tuple(
         number
         for number in numbers

@@ -277,6 +277,7 @@ def test_pydantic_sets():
 
 QUOTE = '<|"|>'
 GEMMA = Bracketed(assign=":", brackets="{}", quote=QUOTE)
+FUNCTION_GEMMA = Bracketed(assign=":", brackets="{}", quote="<escape>")
 PYTHON = Bracketed(assign="=", brackets="()")
 
 
@@ -288,18 +289,20 @@ PYTHON = Bracketed(assign="=", brackets="()")
         (GEMMA, LETTER, "{tags:[~a~,~b~,~ab~", "]}", ","),
         (GEMMA, closed("ab", a=STRING, b=BOOLEAN), "{tags:[{a:~x~,b:true},{b:true,a:~x", "y~}]}", "~"),
         (GEMMA, {"type": "object"}, "{tags:[{a:1,a", "b:1}]}", ":"),
+        (FUNCTION_GEMMA, STRING, "{tags:[~a>~,~<~,~a>", "b~]}", "~"),
         (PYTHON, STRING, """(tags=["it's", 'it\\'s""", " not'])", "'"),
         (PYTHON, {}, "(tags=[true, None, ", "False])", "T"),
     ],
 )
 def test_sets_in_the_dialects_of_tool_calls(notation, items, start, new, repeat):
     tokenizer = tiny.make_tokenizer()
-    tokenizer.add_tokens([QUOTE], special_tokens=True)
-    writer = writer_for(notation, {QUOTE: tokenizer.convert_tokens_to_ids(QUOTE)})
+    quote = notation.quote or QUOTE
+    tokenizer.add_tokens([quote], special_tokens=True)
+    writer = writer_for(notation, {quote: tokenizer.convert_tokens_to_ids(quote)})
     schema = Schema(json.dumps(closed(["tags"], tags=unique(items))), Settings(), Budget(Settings()), writer)
     grammars = GrammarCache(Vocabulary(tokenizer, len(tokenizer), [END]), Settings())
     grammar = grammars.get(Constraint("lark", schema.lark))
-    start, new, repeat = (text.replace("~", QUOTE) for text in (start, new, repeat))
+    start, new, repeat = (text.replace("~", quote) for text in (start, new, repeat))
     assert passes(grammar, start + new, tokenizer) and passes(grammar, start + new)
     matcher = grammar.matcher()
     for token in tokenizer.encode(start):

@@ -43,7 +43,13 @@ def run(args: argparse.Namespace) -> int:
             stack.enter_context(claimed(Path(args.state)))
         has_state = bool(args.state) and os.path.exists(args.state)
         output = stack.enter_context(
-            open_output(args.output or "-", _form(args), resumable=bool(args.input), append=has_state)
+            open_output(
+                args.output or "-",
+                _form(args),
+                resumable=bool(args.input),
+                overwrite=args.overwrite,
+                append=has_state,
+            )
         )
 
         # Imported late, so that mistakes in the command are reported before torch has loaded.

@@ -19,17 +19,16 @@ def generate(tiny_folder, capsys):
 
 
 @pytest.fixture
-def first_release(tmp_path):
-    """Runs a command of 8a04faa."""
-    root = Path(__file__).parents[2]
-    archive = subprocess.run(["git", "archive", "8a04faa", "endpoint"], cwd=root, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the history of the release")
-    (release := tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=release, check=True)
+def release(tmp_path):
+    """Runs Python on the package as it was at a commit."""
 
-    def run(*arguments):
-        command = [sys.executable, "-m", "endpoint", *map(str, arguments)]
-        subprocess.run(command, cwd=release, check=True, capture_output=True)
+    def run(commit, *arguments):
+        root = Path(__file__).parents[2]
+        archive = subprocess.run(["git", "archive", commit, "endpoint"], cwd=root, capture_output=True)
+        if archive.returncode:
+            pytest.skip("this checkout lacks the history of the release")
+        (folder := tmp_path / "release").mkdir()
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+        subprocess.run([sys.executable, *map(str, arguments)], cwd=folder, check=True)
 
     return run

@@ -4,9 +4,11 @@ import resource
 import shutil
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
+from endpoint.cli import main
 from endpoint.cli.batch.sinks import FileSink
 from endpoint.engine.batching import Batching
 from endpoint.errors import GenerationError
@@ -50,7 +52,7 @@ def labels(output):
     return [(record["id"], record["index"]) for record in records(output.read_text())]
 
 
-def test_an_interrupted_job_goes_on_and_a_finished_one_is_replaced(generate, job):
+def test_an_interrupted_job_goes_on_and_a_finished_one_is_kept(generate, job):
     arguments, output = job
     with interrupted(9):
         assert generate(*arguments, "-n", 2)[0] == 130
@@ -63,7 +65,9 @@ def test_an_interrupted_job_goes_on_and_a_finished_one_is_replaced(generate, job
     assert labels(output) == [(f"{row:03}", index) for row in range(40) for index in (0, 1)]
     assert sorted(file.name for file in output.parent.iterdir()) == ["in.csv", "out"]
 
-    assert generate(*arguments, "-n", 2)[0] == 0
+    code, _, errors = generate(*arguments, "-n", 2, model="no/model-is-loaded")
+    assert (code, "--overwrite" in errors, output.read_text()) == (1, True, finished)
+    assert generate(*arguments, "-n", 2, "--overwrite")[0] == 0
     assert len(labels(output)) == 80
     assert not output.read_text().startswith(before)
 
@@ -83,7 +87,9 @@ def test_the_files_that_a_killed_job_leaves_give_the_same_seeded_result(generate
 
 
 @pytest.mark.parametrize("change", ["flag", "setting", "row", "model"])
-def test_another_jobs_unfinished_file_is_replaced(generate, job, tiny_folder, tmp_path, change):
+def test_another_jobs_unfinished_file_is_replaced_only_with_overwrite(
+    generate, job, tiny_folder, tmp_path, change
+):
     arguments, output = job
     model = str(shutil.copytree(tiny_folder, tmp_path / "model"))
     with interrupted(5):
@@ -94,9 +100,68 @@ def test_another_jobs_unfinished_file_is_replaced(generate, job, tiny_folder, tm
     if change == "model":
         tiny.save(model, tiny.make_model(seed=1))
     extra = {"flag": ["--top-k", 300], "setting": ["--json-whitespace", 3]}.get(change, [])
-    assert generate(*arguments, *extra, model=model)[0] == 0
+    code, _, errors = generate(*arguments, *extra, model=model)
+    assert (code, "--overwrite" in errors, output.read_text()) == (1, True, before)
+    assert generate(*arguments, *extra, "--overwrite", model=model)[0] == 0
     assert len(labels(output)) == 40
     assert not output.read_text().startswith(before)
+
+
+@pytest.mark.parametrize(
+    ("taken", "command"),
+    [
+        ("out", "generate hi --output out"),
+        ("out", "generate hi --state new --alignment exact --output out"),
+        ("out.csv", "generate --input in.csv --prompt-column text --output out.csv"),
+        (".out.csv.jsonl", "generate --input in.csv --prompt-column text --output out.csv"),
+        ("out", "eval --input in.csv --prompt-column text --expected y --output out"),
+        ("out", "eval --input in.csv --prompt-column text --expected y --report out"),
+    ],
+)
+def test_no_command_erases_other_results(taken, command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("in.csv").write_text("text,y\n" + "".join(f"hi {row},a\n" for row in range(200)))
+    Path(taken).write_text("precious")
+    assert main([*command.split(), "--choice=a", "--choice=b", "--model=no/model-is-loaded"]) == 1
+    assert "pass --overwrite" in capsys.readouterr().err
+    assert {file.name for file in tmp_path.iterdir()} == {"in.csv", taken}
+    assert Path(taken).read_text() == "precious"
+
+
+def test_jobs_that_an_earlier_release_left_unfinished_go_on(release, generate, job, tiny_folder):
+    arguments, output = job
+    tool = {"name": "f", "parameters": {"type": "object"}}
+    chat = [{"role": "system", "content": "x"}, {"role": "user", "content": "hi"}]
+    payloads = [{"inputs": chat, "seed": 1, "stop": "z"}, {"inputs": ["a", "b"], "logit_bias": {"5": 1}}]
+    payloads += [{"inputs": "hi", "tools": [tool], "tool_choice": "none"}, *["hello"] * 30]
+    output.with_name("in.jsonl").write_text("\n".join(map(json.dumps, payloads)))
+    table, lines = output.with_name("out.csv"), output.with_name("out.jsonl")
+    jobs = {
+        output: arguments,
+        output.with_name(".out.csv.jsonl"): [*arguments[:-1], table],
+        lines: ["--input", output.with_name("in.jsonl"), "--max-new-tokens", 2, "--output", lines],
+    }
+    script = f"""
+from endpoint.cli import main
+from endpoint.cli.batch.sinks import FileSink
+
+def write_one_line(sink, text, write=FileSink.write):
+    write(sink, text)
+    raise KeyboardInterrupt
+
+FileSink.write = write_one_line
+for job in {[list(map(str, each)) for each in jobs.values()]}:
+    assert main(["generate", "--model", {tiny_folder!r}, *job]) == 130
+"""
+    release("e4e2f5c", "-c", script)
+    first = {file: records(file.read_text())[0] for file in jobs}
+    for each in jobs.values():
+        code, _, errors = generate(*each)
+        assert (code, "going on" in errors) == (0, True)
+    for file, count in ((output, 40), (lines, 34)):
+        found = records(file.read_text())
+        assert (found[0], len(found)) == (first[file], count)
+    assert table.read_text().count("\n") == 41
 
 
 def test_a_full_disk_gives_one_line_and_leaves_whole_lines(generate, job):

@@ -52,7 +52,7 @@ def test_a_bad_line_is_reported_and_the_others_run(generate, tmp_path):
 
 def test_a_refused_request_leaves_the_output_file_alone(generate, tmp_path):
     (tmp_path / "out").write_text("precious")
-    assert generate("hi", "--regex", "(", "--output", tmp_path / "out")[0] == 1
+    assert generate("hi", "--regex", "(", "--overwrite", "--output", tmp_path / "out")[0] == 1
     assert generate("--input", tmp_path / "out", "--output", tmp_path / "out")[0] == 1
     assert (tmp_path / "out").read_text() == "precious"
 
@@ -91,12 +91,12 @@ def test_state_resumes_what_was_learned_and_appends(generate, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "state"]
 
 
-def test_the_first_releases_state_of_a_thinking_model_goes_on_whole(first_release, generate, tmp_path):
+def test_the_first_releases_state_of_a_thinking_model_goes_on_whole(release, generate, tmp_path):
     template = tiny.CHATML.replace("assistant\n", "assistant\n<think>\n")
     tokenizer = tokenizer_of(template, also="</think>", markers="added")
     model = tiny.save(tmp_path / "thinks", tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
     arguments = ["hi", *BITS, "-n", 200, "--state", tmp_path / "state", "--output", tmp_path / "out"]
-    first_release("generate", "--model", model, "--native", "off", *arguments)
+    release("8a04faa", "-m", "endpoint", "generate", "--model", model, "--native", "off", *arguments)
     code, _, err = generate(*arguments, model=model)
     assert (code, "without closing the model's thought" in err) == (0, True)
     found = [record["alignment"] for record in records((tmp_path / "out").read_text())]

@@ -216,8 +216,8 @@ def test_the_upload_leaves_out_what_only_training_needs(trained, tmp_path, capsy
     assert left == {str(Path(inner, name)) for name in training}
 
 
-def test_a_folder_packed_by_the_first_release_opens_and_upgrades(first_release, adapter, tmp_path, capsys):
-    first_release("pack", adapter, "--max-new-tokens", 3)
+def test_a_folder_packed_by_the_first_release_opens_and_upgrades(release, adapter, tmp_path, capsys):
+    release("8a04faa", "-m", "endpoint", "pack", adapter, "--max-new-tokens", 3)
     assert (adapter / "endpoint/checking/model.py").is_file()
     on_hub = set(contents(adapter))
     subprocess.run([sys.executable, "-m", "compileall", "-q", adapter / "endpoint/checking"], check=True)

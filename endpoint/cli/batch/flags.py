@@ -42,6 +42,7 @@ def add_flags(parser: argparse.ArgumentParser, *, needs_input: bool) -> None:
     files.add_argument("--keep", metavar="A,B", action="append", help="copy these columns to the output")
     files.add_argument("--encoding", metavar="NAME", help="of an input that is not Unicode, such as cp1252")
     files.add_argument("--output", metavar="FILE", help="JSON Lines, or CSV by its name; - for stdout")
+    files.add_argument("--overwrite", action="store_true", help="replace files that hold other results")
 
     request = parser.add_argument_group("requests")
     request.add_argument("--system", metavar="TEXT", help="a system message before each prompt")

@@ -17,7 +17,7 @@ from endpoint.cli.batch import resume
 from endpoint.cli.batch.entries import Entry, Record
 from endpoint.cli.batch.notes import say
 from endpoint.cli.batch.sheet import write_sheet
-from endpoint.cli.batch.sinks import FileSink, beside, claimed, require_stdout, writing
+from endpoint.cli.batch.sinks import FileSink, beside, claimed, refuse_to_erase, require_stdout, writing
 from endpoint.errors import RequestError
 
 if TYPE_CHECKING:
@@ -46,8 +46,10 @@ class Output:
 
 
 @contextmanager
-def open_output(name: str | None, form: Form, *, resumable: bool, append: bool = False) -> Iterator[Output]:
-    """`-` is stdout. Called before the model loads, so that a second run on a file is refused at once."""
+def open_output(
+    name: str | None, form: Form, *, resumable: bool, overwrite: bool, append: bool = False
+) -> Iterator[Output]:
+    """`-` is stdout. Called before the model loads, so that a file that is taken is refused at once."""
     if name is None:
         yield Output()
     elif name == "-":
@@ -56,12 +58,14 @@ def open_output(name: str | None, form: Form, *, resumable: bool, append: bool =
     elif (path := Path(name)).is_dir():
         raise RequestError(name, "is a folder; name a file")
     elif not path.exists() or (path.is_file() and os.access(path.resolve().parent, os.W_OK)):
-        with claimed(path), closing(_FileOutput(path, form, resumable, append)) as file:
+        with claimed(path), closing(_FileOutput(path, form, resumable, overwrite, append)) as file:
             yield file
     elif form == "csv":
         raise RequestError(name, "CSV needs an ordinary file in a folder that can be written")
     else:
         # A lock and a marker have no place beside a pipe or a device, or in a folder that is read-only.
+        if not (overwrite or append):
+            refuse_to_erase(path)
         with writing(name):
             stream = path.open("a" if append else "w")
         with stream:
@@ -99,7 +103,7 @@ class _StreamOutput(Output):
 class _FileOutput(Output):
     """The lines say which entries are done. While some are not, a marker beside them has the job's digest."""
 
-    def __init__(self, path: Path, form: Form, resumable: bool, append: bool) -> None:
+    def __init__(self, path: Path, form: Form, resumable: bool, overwrite: bool, append: bool) -> None:
         self.resumable = resumable
         self._path = path
         # A table's columns are known only at the end. Until then its records are JSON Lines beside it.
@@ -107,12 +111,18 @@ class _FileOutput(Output):
         self._marker = beside(self._lines, "unfinished")
         self._sink = FileSink(self._lines)
         self._digest = b""
-        self._begun = append
+        self._overwrite = overwrite
+        # Lines that are added to an unfinished job's would be cut off when that goes on.
+        self._begun = append and not self._marker.exists()
+        if not (resumable and self._marker.exists()):
+            self._refuse_other_results()
 
     def begin(self, service: "Service", entries: Sequence[Entry]) -> tuple[Sequence[Entry], Iterable[Record]]:
-        if self.resumable:
-            self._digest = resume.job_digest(entries, service).encode()
+        if not self.resumable:
+            return entries, ()
+        self._digest = resume.job_digest(entries, service).encode()
         if not (self._lines.exists() and self._marker.exists() and self._marker.read_bytes() == self._digest):
+            self._refuse_other_results()
             return entries, ()
         self._begun = True
         left = resume.remaining_entries(self._lines, entries)
@@ -146,6 +156,11 @@ class _FileOutput(Output):
 
     def close(self) -> None:
         self._sink.close()
+
+    def _refuse_other_results(self) -> None:
+        if not (self._overwrite or self._begun):
+            refuse_to_erase(self._path)
+            refuse_to_erase(self._path, self._lines)
 
     def _records(self) -> Iterator[Record]:
         with self._lines.open("rb") as file:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,7 +27,7 @@ def writing(name: object) -> Iterator[None]:
 
 def beside(path: Path, ending: str) -> Path:
     """A hidden file that belongs to `path`, by whichever link that is reached."""
-    real = path.resolve()
+    real = Path(os.path.realpath(path))
     return real.with_name(f".{real.name}.{ending}")
 
 
@@ -61,6 +62,15 @@ def claimed(path: Path) -> Iterator[None]:
         with suppress(OSError):
             lock_file.unlink()
         lock.release()
+
+
+def refuse_to_erase(path: Path, holder: Path | None = None) -> None:
+    """`holder` is where the contents of `path` are, if not there."""
+    holder = holder or path
+    with writing(path):
+        if holder.is_file() and holder.stat().st_size:
+            reason = "holds other results; name another file, or pass --overwrite to replace them"
+            raise RequestError(str(path), reason)
 
 
 def require_stdout() -> None:

@@ -14,7 +14,7 @@ from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.output import open_output
 from endpoint.cli.batch.rows import read_rows
 from endpoint.cli.batch.runner import run_entries
-from endpoint.cli.batch.sinks import require_stdout, writing
+from endpoint.cli.batch.sinks import refuse_to_erase, require_stdout, writing
 from endpoint.cli.evaluation.judging import judge
 from endpoint.cli.evaluation.labels import Example, LabelColumn, examples_from, label_columns
 from endpoint.errors import RequestError, SetupError
@@ -44,7 +44,9 @@ def run(args: argparse.Namespace) -> int:
         examples = _read_examples(args, job, columns, notes)
         if not examples:
             return 1
-        output = stack.enter_context(open_output(args.output, flags.output_form(args), resumable=True))
+        output = stack.enter_context(
+            open_output(args.output, flags.output_form(args), resumable=True, overwrite=args.overwrite)
+        )
 
         # Imported late, so that mistakes in the command are reported before these have loaded.
         from endpoint.cli.evaluation.scores import score
@@ -83,6 +85,8 @@ def _check(args: argparse.Namespace) -> None:
         raise RequestError("--adapter-id", "cannot be combined with --compare; list it there")
     if args.report and (Path(args.report).is_dir() or not Path(args.report).parent.is_dir()):
         raise RequestError(args.report, "cannot be written; name a file in a folder that exists")
+    if args.report and not args.overwrite:
+        refuse_to_erase(Path(args.report))
     needed = ["scipy", "matplotlib", "jinja2"] if args.report else ["scipy"]
     if missing := [package for package in needed if not find_spec(package)]:
         raise SetupError(f"this needs {' and '.join(missing)}; run: pip install 'grammar-endpoint[eval]'")

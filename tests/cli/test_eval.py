@@ -2,6 +2,7 @@ import csv
 import json
 import re
 
+import numpy as np
 import pytest
 
 from endpoint import EndpointHandler
@@ -61,15 +62,30 @@ def test_the_scores_are_those_worked_out_on_paper():
     assert (scores.rows, scores.valid, scores.accuracy, scores.exact_match) == (10, 0.9, 0.6, 0.6)
     assert scores.accuracy_interval == pytest.approx((0.3127, 0.8318), abs=1e-4)
     assert scores.calibration_error == pytest.approx((6 * (0.95 - 5 / 6) + 1 * 0.35 + 2 * 0.55) / 9)
-    # Rows of equal confidence go together, so a fifth cannot be handed over.
+    # The row that gives a threshold does not score it, and rows of equal confidence go together.
     points = [(point.threshold, point.handed_over, point.accuracy) for point in scores.handover]
-    assert points == [
-        (0, 0, 0.6),
-        (0.55, 0.1, 6 / 9),
-        (0.55, 0.1, 6 / 9),
-        (0.65, 0.3, 6 / 7),
-        (0.95, 0.4, 5 / 6),
-    ]
+    expected = [(0, 0, 0.6), (0, 0, 6 / 9), (0.55, 1 / 9, 6 / 8), (0.55, 1 / 9, 6 / 8), (0.95, 4 / 9, 4 / 5)]
+    assert points == [pytest.approx(point) for point in expected]
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_the_threshold_that_looks_best_keeps_its_word_on_new_rows(copies):
+    from endpoint.cli.evaluation.risk import Rated, first_copies
+    from endpoint.cli.evaluation.scores import HANDOVER_SHARES, handover
+
+    # Confidence is uniform and says nothing: at any threshold, 80% of new rows are right.
+    random = np.random.default_rng(0)
+    best, halves = [], []
+    for _ in range(200):
+        inputs = np.tile(np.arange(40), copies)
+        rows = Rated(random.random(40)[inputs], (random.random(40) > 0.8)[inputs], first_copies(inputs))
+        table = [handover(rows, share) for share in HANDOVER_SHARES]
+        best.append(max(table, key=lambda point: point.accuracy))
+        halves.append(table[-1])
+    assert np.mean([point.accuracy > 0.8 for point in best]) > 0.55
+    assert np.mean([point.accuracy_at_least > 0.8 for point in best]) <= 0.05
+    assert np.mean([point.accuracy_at_least for point in best]) > 0.55
+    assert np.mean([point.threshold for point in halves]) <= 0.5
 
 
 @pytest.mark.parametrize(

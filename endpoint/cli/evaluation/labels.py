@@ -6,7 +6,7 @@ from typing import Any
 
 from endpoint.cli.batch.entries import Entry
 from endpoint.cli.batch.notes import Notes
-from endpoint.cli.batch.rows import InputRow, matching
+from endpoint.cli.batch.rows import InputRow, loose, matching
 from endpoint.cli.evaluation.schema import properties_of
 from endpoint.errors import RequestError
 from endpoint.values import parse_json, shown
@@ -25,6 +25,14 @@ class Example:
     line: int
     # An object, or the whole answer. A value from a table is still text, whatever type the answers have.
     label: Any
+
+    @property
+    def input(self) -> str:
+        """The same for rows that are copies, whatever their letter case and spacing."""
+        request = self.entry.request
+        return " ".join(loose(str(request.prompt)).split()) + "".join(
+            str(each.source) for each in request.images
+        )
 
 
 def label_columns(names: Sequence[str]) -> list[LabelColumn]:

@@ -4,11 +4,13 @@ import base64
 import io
 from collections.abc import Sequence
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from endpoint.cli.evaluation.scores import ConfidenceBin, Handover
+from endpoint.cli.evaluation.risk import Rated
+from endpoint.cli.evaluation.scores import ConfidenceBin
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 _COLOURS = ("#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#000000")
@@ -31,13 +33,11 @@ def reliability_plot(series: Sequence[Sequence[ConfidenceBin]]) -> str:
     return _data_url(figure)
 
 
-def handover_plot(series: Sequence[Sequence[Handover]]) -> str:
+def handover_plot(series: Sequence[Rated]) -> str:
     figure, axes = _frame("Rows handed to a person", "Accuracy of the others")
-    for place, curve in enumerate(series):
-        shares = [point.handed_over for point in curve]
-        accuracies = [point.accuracy for point in curve]
-        axes.plot(shares, accuracies, color=colour(place), drawstyle="steps-post")
-        axes.scatter(shares[:1], accuracies[:1], color=colour(place), clip_on=False)
+    for place, rows in enumerate(series):
+        mistakes, kept = rows.counts(np.unique(rows.confidence))
+        axes.plot(1 - kept / len(rows), 1 - mistakes / kept, color=colour(place), marker="o", markevery=[0])
     return _data_url(figure)
 
 

@@ -8,7 +8,7 @@ import jinja2
 
 from endpoint.cli.evaluation import plots, table
 from endpoint.cli.evaluation.judging import RowOutcome
-from endpoint.cli.evaluation.scores import AdapterScores, handover_curve
+from endpoint.cli.evaluation.scores import AdapterScores, rated
 from endpoint.request import Request
 
 _MOST_CLASSES = 20
@@ -25,7 +25,7 @@ def as_html(
     pictures = {}
     if handovers:
         pictures["reliability"] = plots.reliability_plot([each.reliability for each in scores.values()])
-        pictures["handover"] = plots.handover_plot([handover_curve(each) for each in outcomes.values()])
+        pictures["handover"] = plots.handover_plot([rated(each) for each in outcomes.values()])
     return template.render(
         data=data,
         model=model,

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import stats
 
 from endpoint.cli.evaluation.judging import FieldOutcome, RowOutcome
+from endpoint.cli.evaluation.risk import Rated, first_copies
 
 HANDOVER_SHARES = (0.05, 0.1, 0.2, 0.3, 0.5)
 _BINS = 10
@@ -26,6 +27,8 @@ class Handover:
     threshold: float
     handed_over: float
     accuracy: float
+    # On new rows. It holds for all thresholds at once, so any of them may be picked.
+    accuracy_at_least: float
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class AdapterScores:
     calibration_error: float | None
     fields: dict[str, FieldScores]
     reliability: list[ConfidenceBin]
-    # For each of `HANDOVER_SHARES`, the highest threshold that hands over no more than that.
+    # One for each of `HANDOVER_SHARES`.
     handover: list[Handover]
 
 
@@ -57,7 +60,8 @@ def score(outcomes: Sequence[RowOutcome]) -> AdapterScores:
     for pointer in filter(None, outcomes[0].fields):
         column = [outcome.fields[pointer] for outcome in outcomes]
         fields[pointer] = FieldScores(_share([each.right for each in column]), _calibration_error(column))
-    curve = handover_curve(outcomes)
+    has_confidence = any(outcome.confidence is not None for outcome in outcomes)
+    rows = rated(outcomes)
     return AdapterScores(
         rows=len(outcomes),
         valid=_share(verdicts) if verdicts else None,
@@ -68,28 +72,32 @@ def score(outcomes: Sequence[RowOutcome]) -> AdapterScores:
         calibration_error=_calibration_error(outcomes),
         fields=fields,
         reliability=_reliability(outcomes),
-        handover=[_last_within(curve, share) for share in HANDOVER_SHARES] if curve else [],
+        handover=[handover(rows, share) for share in HANDOVER_SHARES] if has_confidence else [],
     )
 
 
-def handover_curve(outcomes: Sequence[RowOutcome]) -> list[Handover]:
-    """One point for each confidence that occurs. A row with none is the first to be handed over."""
-    if all(outcome.confidence is None for outcome in outcomes):
-        return []
-    confidences = np.array([outcome.confidence or 0.0 for outcome in outcomes])
-    order = np.argsort(confidences)
-    right = np.array([outcome.right for outcome in outcomes])[order]
-    right_from = np.cumsum(right[::-1])[::-1]
-    thresholds, rows_below = np.unique(confidences[order], return_index=True)
-    curve = []
-    for threshold, below in zip(thresholds.tolist(), rows_below.tolist(), strict=True):
-        accuracy = float(right_from[below]) / (len(outcomes) - below)
-        curve.append(Handover(threshold, below / len(outcomes), accuracy))
-    return curve
+def rated(outcomes: Sequence[RowOutcome]) -> Rated:
+    """A row with no confidence is the first to be handed over."""
+    return Rated(
+        np.array([outcome.confidence or 0.0 for outcome in outcomes]),
+        np.array([not outcome.right for outcome in outcomes]),
+        first_copies([outcome.example.input for outcome in outcomes]),
+    )
 
 
-def _last_within(curve: Sequence[Handover], share: float) -> Handover:
-    return [point for point in curve if point.handed_over <= share][-1]
+def handover(rows: Rated, share: float) -> Handover:
+    """The threshold is one row's confidence, picked by its rank alone, and the other rows score it.
+
+    A new row falls below the k-th lowest of n confidences with a probability of at most k / (n + 1).
+    """
+    threshold = 0.0
+    if len(rows) > 1 and (rank := int(share * (len(rows) + 1))):
+        chosen = np.argsort(rows.confidence, kind="stable")[rank - 1]
+        threshold = float(rows.confidence[chosen])
+        rows = rows[np.arange(len(rows)) != chosen]
+    mistakes, kept = map(int, rows.counts(threshold))
+    error_at_most = float(rows.bound(threshold, 0.05 / len(HANDOVER_SHARES)))
+    return Handover(threshold, 1 - kept / len(rows), 1 - mistakes / kept, 1 - error_at_most)
 
 
 def _share(flags: Sequence[bool]) -> float:
@@ -97,11 +105,11 @@ def _share(flags: Sequence[bool]) -> float:
 
 
 def _reliability(outcomes: Sequence[RowOutcome | FieldOutcome]) -> list[ConfidenceBin]:
-    rated = [outcome for outcome in outcomes if outcome.confidence is not None]
-    if not rated:
+    sure_of = [outcome for outcome in outcomes if outcome.confidence is not None]
+    if not sure_of:
         return []
-    confidences = np.clip(np.array([outcome.confidence for outcome in rated]), 0, 1)
-    columns = [np.ones(len(rated)), confidences, [float(outcome.right) for outcome in rated]]
+    confidences = np.clip(np.array([outcome.confidence for outcome in sure_of]), 0, 1)
+    columns = [np.ones(len(sure_of)), confidences, [float(outcome.right) for outcome in sure_of]]
     sums = stats.binned_statistic(confidences, columns, "sum", bins=_BINS, range=(0, 1)).statistic
     return [
         ConfidenceBin(int(rows), sure / rows, right / rows) for rows, sure, right in sums.T.tolist() if rows

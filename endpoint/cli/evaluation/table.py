@@ -52,7 +52,8 @@ def handovers(scores: Mapping[str, AdapterScores]) -> Table:
 
 
 def _handover(point: Handover) -> str:
-    return f"{percent(point.accuracy)} (below {probability(point.threshold)})"
+    at_least = math.floor(100 * point.accuracy_at_least)
+    return f"{percent(point.accuracy)}, at least {at_least}% (below {probability(point.threshold)})"
 
 
 def as_text(scores: Mapping[str, AdapterScores]) -> str:

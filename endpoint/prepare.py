@@ -159,6 +159,10 @@ class Preparer:
         is_encoder_decoder = self._loaded.model.config.is_encoder_decoder
         self._check_ids("logit_bias", [token for token, _ in sampling.logit_bias])
         self._check_ids("stop_token_ids", request.stop_token_ids)
+        self._check_ids("suppress_tokens", sampling.suppress_tokens or ())
+        self._check_ids("begin_suppress_tokens", sampling.begin_suppress_tokens or ())
+        self._check_ids("bad_words_ids", [token for ids in sampling.bad_words_ids or () for token in ids])
+        self._check_ids("sequence_bias", [token for ids, _ in sampling.sequence_bias or () for token in ids])
         if constraint and request.forced_prefix:
             raise RequestError("grammar", "cannot be combined with completing a partly typed word")
         if request.prompt_logprobs and is_encoder_decoder:
@@ -181,6 +185,10 @@ class Preparer:
             # 53 bits survive JSON clients that read numbers as doubles.
             seed=secrets.randbits(53) if request.seed is None else request.seed,
             grammar=grammar,
+            checkpoint=self._loaded.default_sampling,
+            decoder_start=self._loaded.model.generation_config.decoder_start_token_id
+            if is_encoder_decoder
+            else None,
             token_grammar=names_tokens,
             json=constraint is not None and constraint.kind == "json",
             alignment=alignment,

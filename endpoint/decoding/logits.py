@@ -68,23 +68,6 @@ def _pick(weights: Floats, uniform: float) -> int:
     return int(totals.searchsorted((1 - uniform) * totals[-1]))
 
 
-def penalize(logits: Floats, options: Sampling, prompt: Ids, output: Ids | None) -> Floats:
-    """A copy of `logits` after biases and penalties. `prompt` holds the prompt's distinct ids."""
-    scores = logits.copy()
-    for token, bias in options.logit_bias:
-        scores[token] += bias
-    if output is None:
-        return scores
-    if options.repetition_penalty not in (None, 1):
-        seen = np.concatenate([prompt, output])
-        before, penalty = scores[seen], np.float32(options.repetition_penalty)
-        scores[seen] = np.where(before < 0, before * penalty, before / penalty)
-    if options.frequency_penalty or options.presence_penalty:
-        seen, counts = np.unique(output, return_counts=True)
-        scores[seen] -= counts * (options.frequency_penalty or 0) + (options.presence_penalty or 0)
-    return scores
-
-
 def warp(scores: Floats, options: Sampling) -> Floats:
     """Temperature, then top-k, top-p, min-p and typical-p, in transformers' order. Not normalised."""
     peak = scores.max()

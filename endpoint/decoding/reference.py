@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from endpoint.decoding.logits import IMPOSSIBLE, Floats, Ids, best, draw, log_sum, only, penalize, warp
+from endpoint.decoding.logits import IMPOSSIBLE, Floats, Ids, best, draw, log_sum, only, warp
 from endpoint.decoding.questions import (
     LISTED_AT_FIRST,
     Draw,
@@ -71,12 +71,7 @@ def _within(scores: Floats, mask: TokenMask | None) -> Floats:
 
 
 def _penalized(question: Draw | Survey, logits: Floats) -> Floats:
-    task = question.task
-    scores = penalize(logits, task.sampling, task.prompt_ids, question.output)
-    scores[task.textless_ids] = IMPOSSIBLE
-    if task.is_too_short(question.path):
-        scores[task.end_ids] = IMPOSSIBLE
-    return scores
+    return question.task.penalties.apply(logits, len(question.path), question.output)
 
 
 def _choose(question: Draw, logits: Floats) -> int:

@@ -83,7 +83,7 @@ class SampleState:
 
     def output(self) -> Ids | None:
         """The path's tokens, if a penalty needs them."""
-        return np.array(self.ids, np.intp) if self._task.penalizes else None
+        return np.array(self.ids, np.intp) if self._task.penalties.needs_output else None
 
     def survey(
         self, rng: np.random.Generator, steer: Callable[[TokenMask | None], Steering], draws: int = 1

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from endpoint.decoding.logits import Floats, Ids
+from endpoint.decoding.logits import Ids
+from endpoint.decoding.penalties import Penalties
 from endpoint.decoding.stops import StopEndings
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask, TokenPath
 from endpoint.grammar.grammar import Grammar
@@ -37,6 +38,10 @@ class Task:
     max_new_tokens: int
     seed: int
     grammar: Grammar | None = None
+    # What the generation config states. Its penalties and bans hold for text that no grammar does.
+    checkpoint: Sampling = Sampling()
+    # For an encoder-decoder, the token that its output goes on from.
+    decoder_start: int | None = None
     # The grammar names control tokens, so its text alone cannot be judged.
     token_grammar: bool = False
     # The grammar is a JSON Schema.
@@ -74,12 +79,6 @@ class Task:
         _ = self.stop_endings
 
     @cached_property
-    def prompt_ids(self) -> Ids:
-        """The prompt's distinct tokens that the model can also produce."""
-        ids = np.unique(np.array(self.prompt, dtype=np.intp))
-        return ids[ids < self.vocabulary.size]
-
-    @cached_property
     def ending_tokens(self) -> frozenset[int]:
         return self.vocabulary.end_tokens | self.stop_token_ids
 
@@ -88,18 +87,20 @@ class Task:
         return np.array(sorted(self.ending_tokens), dtype=np.intp)
 
     @cached_property
-    def logit_bias(self) -> tuple[Ids, Floats]:
-        """The biased tokens, and their biases."""
-        pairs = self.sampling.logit_bias
-        return np.array([token for token, _ in pairs], np.intp), np.array([bias for _, bias in pairs])
+    def penalties(self) -> Penalties:
+        return Penalties(
+            self.vocabulary,
+            self.sampling,
+            self.checkpoint if self.grammar is None else Sampling(),
+            prompt=self.prompt,
+            decoder_start=self.decoder_start,
+            start=len(self.start),
+            end_ids=self.end_ids,
+        )
 
     @cached_property
     def drawable(self) -> TokenMask:
         return TokenMask.of(self.vocabulary.drawable)
-
-    @cached_property
-    def textless_ids(self) -> Ids:
-        return np.flatnonzero(~self.vocabulary.drawable)
 
     @cached_property
     def stop_endings(self) -> StopEndings | None:
@@ -113,18 +114,6 @@ class Task:
     def scored(self) -> bool:
         """Whether each token's log-probability is reported."""
         return self.logprobs is not None or self.alignment != "mask"
-
-    @cached_property
-    def penalizes(self) -> bool:
-        """Whether the next token's odds depend on which tokens came before."""
-        options = self.sampling
-        repetition = options.repetition_penalty not in (None, 1)
-        return repetition or bool(options.frequency_penalty or options.presence_penalty)
-
-    def is_too_short(self, path: TokenPath) -> bool:
-        """Whether `min_new_tokens` forbids ending after `path`."""
-        least = self.sampling.min_new_tokens
-        return least is not None and len(path) - len(self.start) < least
 
     def rng(self, *stream: int) -> np.random.Generator:
         """Each walk has a generator of its own, so no sample depends on what shares its batch."""

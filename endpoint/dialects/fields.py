@@ -16,13 +16,12 @@ OPENAI_ONLY = (
     *("tools", "response_format", "json_schema", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
-# Every sampling option is stated, so that the protocol's defaults apply instead of the checkpoint's.
+# These are stated, so that the protocol's defaults apply instead of the checkpoint's.
 _NEUTRAL_SAMPLING = {
     "top_p": 1.0,
     "top_k": 0,
     "min_p": 0.0,
     "typical_p": 1.0,
-    "repetition_penalty": 1.0,
     "frequency_penalty": 0.0,
     "presence_penalty": 0.0,
 }

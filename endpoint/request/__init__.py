@@ -42,6 +42,15 @@ class Sampling:
     presence_penalty: float | None = None
     min_new_tokens: int | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
+    no_repeat_ngram_size: int | None = None
+    bad_words_ids: tuple[tuple[int, ...], ...] | None = None
+    suppress_tokens: tuple[int, ...] | None = None
+    begin_suppress_tokens: tuple[int, ...] | None = None
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] | None = None
+    # Only a generation config states these.
+    encoder_no_repeat_ngram_size: int | None = None
+    min_length: int | None = None
+    forced_bos_token_id: int | None = None
 
     def __post_init__(self) -> None:
         _require("temperature", self.temperature, 0, 1e6)

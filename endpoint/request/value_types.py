@@ -1,5 +1,7 @@
 """The types that an option can have: how a value is read, and the JSON Schema that describes it."""
 
+import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -90,6 +92,32 @@ def _as_biases(name: str, value: object) -> tuple[tuple[int, float], ...]:
     return tuple(sorted((as_int(name, token), as_float(name, bias)) for token, bias in pairs))
 
 
+def _as_banned_ids(name: str, value: object) -> tuple[int, ...]:
+    return tuple(whole(0, 2**31).read(name, token) for token in _as_tuple(name, value))
+
+
+def _as_sequence(name: str, value: object) -> tuple[int, ...]:
+    if not (isinstance(value, list | tuple) and 0 < len(value) <= 100):
+        raise RequestError(name, f"each run must be a list of 1 to 100 token ids, not {shown(value)}")
+    return _as_banned_ids(name, value)
+
+
+def _as_sequences(name: str, value: object) -> tuple[tuple[int, ...], ...]:
+    return tuple(_as_sequence(name, sequence) for sequence in _as_tuple(name, value))
+
+
+def _as_sequence_biases(name: str, value: object) -> tuple[tuple[tuple[int, ...], float], ...]:
+    # transformers saves an object, whose keys are Python's spelling of tuples.
+    if isinstance(value, Mapping):
+        value = [(re.findall(r"-?\d+", str(key)), bias) for key, bias in value.items()]
+    if not isinstance(value, list) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in value):
+        raise RequestError(name, f"must be a list of pairs, as in [[[7, 42], -5.0]], not {shown(value)}")
+    return tuple(
+        (_as_sequence(name, ids), bias if bias == -math.inf else min(as_float(name, bias), 1e30))
+        for ids, bias in value
+    )
+
+
 def _as_object(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise RequestError(name, f"must be an object, not {shown(value)}")
@@ -103,6 +131,9 @@ TEXT = ValueType(STRING, as_text)
 TEXTS = ValueType(either(STRING, array(STRING)), as_texts)
 TOKEN_IDS = ValueType(array(INTEGER), _as_token_ids)
 BIASES = ValueType(mapping(NUMBER), _as_biases)
+BANNED_IDS = ValueType(array(INTEGER), _as_banned_ids)
+SEQUENCES = ValueType(array(array(INTEGER)), _as_sequences)
+SEQUENCE_BIASES = ValueType(array(array(either(array(INTEGER), NUMBER))), _as_sequence_biases)
 VARIABLES = ValueType(mapping({"type": ["boolean", "number", "string"]}), _as_object)
 # From Python, an image may also be bytes or a PIL image.
 IMAGES = ValueType(array(STRING), _as_tuple)

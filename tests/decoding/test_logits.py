@@ -8,10 +8,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from endpoint.decoding.logits import draw, penalize, warp
+from endpoint.decoding.logits import draw, warp
+from endpoint.decoding.task import Task
 from endpoint.decoding.text import ReplyText
 from endpoint.request import Sampling
-from tests.toy import fit
+from tests.toy import Toy, fit
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,
@@ -47,6 +48,11 @@ def test_warping_equals_transformers(options, seed):
     logits = (3 * np.random.default_rng(seed).normal(size=2000)).astype(np.float32)
     ours = warp(logits, Sampling(**options))
     assert_warped_as_in_transformers(torch.tensor(ours), torch.tensor(logits), options)
+
+
+def penalize(logits, options, prompt, output):
+    vocabulary = Toy([f"<{number}>" for number in range(len(logits) - 1)]).vocabulary
+    return Task(vocabulary, tuple(prompt), options, 9, 0).penalties.apply(logits, len(output), output)
 
 
 def test_repetition_penalty_equals_transformers():

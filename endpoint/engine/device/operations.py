@@ -61,48 +61,33 @@ def normalized(scores: Tensor) -> Tensor:
 
 def penalized(logits: Tensor, questions: Sequence[Draw | Survey]) -> Tensor:
     """After biases, penalties and the tokens that may not be drawn. It may be `logits` itself."""
-    biases = [_biases(question) for question in questions]
-    has_biases = any(biases)
-    has_penalties = any(question.output is not None for question in questions)
-    if not (has_biases or has_penalties):
+    biases = [each.task.penalties.biases(len(each.path), each.output) for each in questions]
+    has_penalties = any(question.task.penalties.counts for question in questions)
+    if not (any(biases) or has_penalties):
         return logits
     scores = logits.clone(memory_format=torch.contiguous_format)
-    if has_biases:
-        places = flat_ids([_NO_IDS if bias is None else bias[0] for bias in biases], scores)
-        values = np.concatenate([bias[1] for bias in biases if bias is not None], dtype=np.float32)
-        scores.view(-1).index_add_(0, places, upload(values, scores.device))
+    if any(biases):
+        places = [each.tokens + row * scores.shape[1] for row, found in enumerate(biases) for each in found]
+        values = np.concatenate([each.values for found in biases for each in found])
+        device = scores.device
+        scores.view(-1).index_add_(0, upload(np.concatenate(places), device), upload(values, device))
     if has_penalties:
         _apply_penalties(scores, questions)
     return scores
 
 
-def _biases(question: Draw | Survey) -> tuple[Ids, NDArray[np.float64]] | None:
-    task = question.task
-    banned = task.textless_ids
-    if task.is_too_short(question.path):
-        banned = np.concatenate([banned, task.end_ids])
-    if not (len(banned) or task.sampling.logit_bias):
-        return None
-    tokens, values = task.logit_bias
-    return np.concatenate([tokens, banned]), np.concatenate([values, np.full(len(banned), IMPOSSIBLE)])
-
-
 def _apply_penalties(scores: Tensor, questions: Sequence[Draw | Survey]) -> None:
     """In place. A token that occurs twice is written twice, with the same value."""
-    options = [question.task.sampling for question in questions]
+    penalties = [question.task.penalties for question in questions]
     table = [
-        (each.repetition_penalty or 1, each.frequency_penalty or 0, each.presence_penalty or 0)
-        for each in options
+        (each.repetition, each.options.frequency_penalty or 0, each.options.presence_penalty or 0)
+        for each in penalties
     ]
     repetition, frequency, presence = upload(np.array(table, np.float32), scores.device).unbind(1)
     outputs = [_NO_IDS if question.output is None else question.output for question in questions]
-    prompts = [
-        _NO_IDS if each.repetition_penalty in (None, 1) else question.task.prompt_ids
-        for each, question in zip(options, questions, strict=True)
-    ]
     flat, size = scores.view(-1), scores.shape[1]
     written = flat_ids(outputs, scores)
-    seen = torch.cat([written, flat_ids(prompts, scores)])
+    seen = torch.cat([written, flat_ids([each.seen_before for each in penalties], scores)])
     before, penalty = flat[seen], repetition[seen // size]
     flat[seen] = torch.where(before < 0, before * penalty, before / penalty)
     counts = torch.zeros_like(flat).index_add_(0, written, torch.ones_like(written, dtype=flat.dtype))

@@ -88,7 +88,7 @@ def _questions(logits: Floats, seed: int) -> list[Question[Any]]:
         sampling = replace(Sampling(do_sample=True), **options)
         task = Task(vocabulary, tuple(likely[:2].tolist()), sampling, 8, 0, logprobs=2, records=True)
         common: dict[str, Any] = {"task": task, "path": EMPTY_PATH}
-        common["output"] = np.repeat(likely[2:5], 2) if task.penalizes else None
+        common["output"] = np.repeat(likely[2:5], 2) if task.penalties.needs_output else None
         for within in (None, *[mask] * _DRAWS_EACH):
             questions.append(Draw(mask=within, uniforms=take_uniforms(rng, size), **common))
         if not sampling.do_sample:

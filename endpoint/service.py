@@ -251,7 +251,9 @@ class Service:
                 log.exception("a failure could not be delivered")
 
         salt = prepared.request.cache_salt
-        job = Job(decoder(), prepared.prompt, lease.key, task.deadline, fail, lease.release, salt)
+        job = Job(
+            decoder(), prepared.prompt, lease.key, task.deadline, fail, lease.release, salt, task.grammar
+        )
         return job
 
     def _trie_for(

@@ -11,7 +11,7 @@ from endpoint.decoding.drafting import Drafter
 from endpoint.decoding.logits import uniforms_per_draw
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.protocol import Decoder, Questions, TimeUp, ask, together
-from endpoint.decoding.questions import Draw, Outcome, Question, Score
+from endpoint.decoding.questions import Draw, Outcome, Prepare, Question, Score
 from endpoint.decoding.sample import SampleState, grammar_mask
 from endpoint.decoding.task import Closing, Task
 from endpoint.decoding.tokens import TokenMask, TokenPath
@@ -108,6 +108,8 @@ class _MaskedWalk:
         # tokens begins.
         if task.overlaps and not self._was_forced and question.answer is None:
             yield (question,)
+        if question.find_mask is not None and task.grammar is not None:
+            yield (Prepare(path=question.path, find_mask=question.prepare),)
         question.prepare()
         options = self._only_options(question.mask)
         if options == []:

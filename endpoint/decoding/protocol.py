@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from endpoint.decoding.questions import Question
+from endpoint.decoding.questions import Prepare, Question
 
 Result = TypeVar("Result")
 Questions = Sequence[Question[Any]]
@@ -18,6 +18,10 @@ Decoder = Generator[Questions, None, Result]
 
 class TimeUp(Exception):
     """The request's `max_time` has passed."""
+
+
+def only_prepares(questions: Questions) -> bool:
+    return len(questions) == 1 and isinstance(questions[0], Prepare)
 
 
 def ask(question: Question[Result]) -> Decoder[Result]:
@@ -51,9 +55,12 @@ def together(
     """Runs up to `width` decoders in step. `launch` sees what the running ones wait for, and may decline."""
     waiting: dict[Decoder[None], Questions] = {}
 
-    def resume(decoder: Decoder[None]) -> None:
+    def resume(decoder: Decoder[None]) -> Decoder[None]:
         try:
             waiting[decoder] = next(decoder)
+            while only_prepares(waiting[decoder]):
+                yield waiting[decoder]
+                waiting[decoder] = next(decoder)
         except StopIteration:
             waiting.pop(decoder, None)
 
@@ -66,10 +73,10 @@ def together(
                     if not waiting:
                         return
                     break
-                resume(decoder)
+                yield from resume(decoder)
             yield [question for questions in waiting.values() for question in questions]
             for decoder in list(waiting):
-                resume(decoder)
+                yield from resume(decoder)
     except TimeUp:
         for decoder in waiting:
             with suppress(TimeUp, StopIteration):

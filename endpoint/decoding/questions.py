@@ -56,6 +56,14 @@ class Pause(Question[bool]):
     answer: bool | None = True
 
 
+@dataclass(eq=False, kw_only=True)
+class Prepare(Pause):
+    """Asked alone, for a mask that the decoder needs before it knows its question. It takes no step.
+
+    The engine may have `find_mask` run by another thread, and then the whole request waits where it is.
+    """
+
+
 class Scores(NamedTuple):
     logprobs: list[float]
     # The log of the probability of all tokens in the mask.

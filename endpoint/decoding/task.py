@@ -17,6 +17,8 @@ from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request import Alignment, Sampling
 
+_NOTHING_STATED = Sampling()
+
 
 class Closing(Protocol):
     """Follows one sample, and ends it validly before the token budget would cut it."""
@@ -39,7 +41,7 @@ class Task:
     seed: int
     grammar: Grammar | None = None
     # What the generation config states. Its penalties and bans hold for text that no grammar does.
-    checkpoint: Sampling = Sampling()
+    checkpoint: Sampling = _NOTHING_STATED
     # For an encoder-decoder, the token that its output goes on from.
     decoder_start: int | None = None
     # The grammar names control tokens, so its text alone cannot be judged.
@@ -91,7 +93,7 @@ class Task:
         return Penalties(
             self.vocabulary,
             self.sampling,
-            self.checkpoint if self.grammar is None else Sampling(),
+            self.checkpoint if self.grammar is None else _NOTHING_STATED,
             prompt=self.prompt,
             decoder_start=self.decoder_start,
             start=len(self.start),

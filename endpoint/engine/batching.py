@@ -164,7 +164,7 @@ class Batching:
             job.receive_drafted(path, drafted)
         if not self._sampler.looks_ahead:
             return []
-        ahead = job.work(partial(question.speculator.ahead, question, row.draft)) or []
+        ahead = job.find_masks(partial(question.speculator.ahead, question, row.draft)) or []
         return list(zip(ahead, logits[1:], strict=False))
 
     def _answer(self, jobs: list[Job], extra: dict[Job, list[Asked]], fresh: list[LogitRow]) -> list[bool]:
@@ -186,9 +186,9 @@ class Batching:
         """Resumes the decoders that have their answers. They send their events and ask again."""
         answer_now = None if self._sampler.looks_ahead else self._sampler.answer
         now = time.monotonic()
-        awake = [job for job in jobs if job.rests_until <= now] or jobs
-        for job in awake:
-            if not (job.done or job.missing):
+        free = [job for job in jobs if not job.is_held]
+        for job in [job for job in free if job.rests_until <= now] or free:
+            if not (job.done or job.missing or job.is_held):
                 job.take_turn(answer_now)
 
 

@@ -3,12 +3,14 @@
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from endpoint.decoding.protocol import Decoder, Questions, TimeUp
+from endpoint.decoding.protocol import Decoder, Questions, TimeUp, only_prepares
 from endpoint.decoding.questions import Question
 from endpoint.decoding.tokens import TokenPath
+from endpoint.engine.mask_threads import MaskThreads
 from endpoint.engine.sampler import Asked, LogitRow
 from endpoint.errors import GenerationError, RequestError
 from endpoint.prompt.prompt import Prompt
@@ -16,8 +18,10 @@ from endpoint.prompt.prompt import Prompt
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
+# The other requests wait this long for a mask.
+_PATIENCE = 0.005
 # A very ambiguous grammar makes a request's decoding slow. One that takes longer than this in two steps
-# running sits out for a multiple of that time, so that it gets at most a fifth of the model thread.
+# running sits out for a multiple of that time, so that it gets at most a fifth of a core.
 _SECONDS_PER_STEP = 0.015
 _SECONDS_PER_PATH = 0.005
 _REST_FACTOR = 4
@@ -39,6 +43,9 @@ class Job:
     on_release: Callable[[], None] = lambda: None
     # Only jobs with the same salt share cached prefixes.
     cache_salt: str = ""
+    # What the decoder's masks come from, if anything, and the threads that the engine lends for them.
+    grammar: object = None
+    mask_threads: MaskThreads | None = None
     # How much of the prompt was in the cache when the job's first row ran.
     cached_tokens: int | None = None
     cancelled: bool = False
@@ -58,6 +65,13 @@ class Job:
     _start: TokenPath | None = None
     _spent: float = 0.0
     _was_slow: bool = False
+    # How long its recent masks have taken.
+    _mask_seconds: float = 0.0
+
+    @property
+    def is_held(self) -> bool:
+        """Whether another thread is still at work on its grammar, so that the decoder must not run."""
+        return self.mask_threads is not None and self.grammar in self.mask_threads.late
 
     def receive(self, path: TokenPath, logits: LogitRow) -> None:
         self.missing.remove(path)
@@ -74,26 +88,46 @@ class Job:
 
         Questions may share a random generator, so they are answered together and in the order given.
         """
-        if self.missing or self.done:
+        if self.missing or self.done or self.is_held:
             return []
         return [(each, self._logits[each.path]) for each in self.questions if each.answer is None]
 
     def prepare(self) -> None:
         """Computes the masks that are still missing."""
         for question in self.questions:
-            if question.find_mask is not None and not self.done:
-                self.work(question.prepare)
+            if question.find_mask is not None:
+                self.find_masks(question.prepare)
+
+    def find_masks(self, finding: Callable[[], Result]) -> Result | None:
+        """Like `work`, for a piece that may go on in another thread. If so, it gives None."""
+        threads = self.mask_threads
+        if self.done or self.is_held:
+            return None
+        was_quick = self._mask_seconds < _PATIENCE
+
+        def timed() -> Result:
+            started = time.perf_counter()
+            result = finding()
+            self._mask_seconds = max(time.perf_counter() - started, self._mask_seconds / 2)
+            return result
+
+        if threads is None or self.grammar is None or (was_quick and not threads.is_mixed):
+            return self.work(timed)
+        patience = 0 if threads.is_mixed and not was_quick else _PATIENCE
+        return self.work(lambda: threads.run(self.grammar, timed, patience, self._take_late_masks))
 
     def work(self, decoding: Callable[[], Result]) -> Result | None:
         """Runs a piece of this job's decoding, and charges the time or a failure to it."""
-        started = time.thread_time()
+        # Reading a thread's CPU time is a system call, so only a job that seems slow pays for it.
+        clock = time.thread_time if self._was_slow else time.perf_counter
+        before, started = self._spent, clock()
         try:
             return decoding()
         except Exception as error:
             self.fail(error)
             return None
         finally:
-            self._spent += time.thread_time() - started
+            self._spent = before + clock() - started
 
     def take_turn(self, answer_now: Callable[[list[Asked]], object] | None = None) -> None:
         """Resumes the decoder. With `answer_now`, it goes on again for each drafted token that was right."""
@@ -103,7 +137,7 @@ class Job:
             if answer_now is None:
                 return
             for path in self._drafted:
-                if len(self.wanted) == 1 and path in self.wanted:
+                if len(self.wanted) == 1 and path in self.wanted and not self.is_held:
                     answer_now(self.asked())
                     self._resume(self.decoder.__next__)
 
@@ -118,9 +152,9 @@ class Job:
         self._spent = 0.0
 
     def expire(self) -> None:
-        if not self.started:
+        if not (self.started or self.is_held):
             self._resume(self.decoder.__next__)
-        if not self.done:
+        if not (self.done or self.is_held):
             self._resume(lambda: self.decoder.throw(TimeUp()))
 
     def fail(self, error: Exception) -> None:
@@ -134,10 +168,19 @@ class Job:
             error = GenerationError(f"{type(error).__name__}: {error}")
         self.on_failure(error)
 
+    def _take_late_masks(self, future: Future[Any]) -> None:
+        self._spent += self._mask_seconds
+        self.work(future.result)
+
     def _resume(self, step: Callable[[], Questions]) -> None:
         self.started = True
         try:
             self.questions = step()
+            while only_prepares(self.questions):
+                self.prepare()
+                if self.done or self.is_held:
+                    return  # What it wanted last stays, and with that its keys and values.
+                self.questions = next(self.decoder)
         except StopIteration:
             self._finish()
             return

@@ -13,6 +13,7 @@ import torch
 
 from endpoint.engine.build import Backend
 from endpoint.engine.job import Job
+from endpoint.engine.mask_threads import MaskThreads
 from endpoint.errors import GenerationError, OverloadedError
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class Engine:
         self._running: list[Job] = []
         self._calls: list[tuple[Callable[[], Any], Future[Any]]] = []
         self._prompt_tokens = 0
+        self._mask_threads = MaskThreads()
         # Why no more requests are taken.
         self._stopped: str | None = None
         built: Future[Backend] = Future()
@@ -50,6 +52,9 @@ class Engine:
             unfinished = sum(not (job.done or job.cancelled) for job in self._jobs())
             if unfinished and unfinished + len(jobs) > self.backend.width + self._max_queue:
                 raise OverloadedError(f"the queue is full (max_queue is {self._max_queue}); try again later")
+            # A backend that runs one job at a time has no other to go on with.
+            for job in jobs if self.backend.width > 1 else ():
+                job.mask_threads = self._mask_threads
             if jobs:
                 self._callers = [*self._callers, list(jobs)]
                 self._changed.notify()
@@ -103,6 +108,7 @@ class Engine:
             for job in self._jobs():
                 job.fail(GenerationError(self._stopped))
             self._sweep(backend)
+            self._mask_threads.close()
             for _, future in self._calls:
                 if future.set_running_or_notify_cancel():
                     future.set_exception(GenerationError(self._stopped))
@@ -125,6 +131,7 @@ class Engine:
                     future.set_exception(error)
 
     def _step(self, backend: Backend) -> None:
+        self._mask_threads.collect()
         self._end_overdue()
         self._sweep(backend)
         running = self._admit(backend)
@@ -143,11 +150,12 @@ class Engine:
             for job in set(self._running).difference(running):
                 backend.release(job)
             self._running = running
+        self._mask_threads.begin_step([job.grammar for job in running])
         for job in running:
-            if not job.started:
+            if not (job.started or job.is_held):
                 self._prompt_tokens += len(job.prompt.ids)
                 job.take_turn()
-        return [job for job in running if not job.done]
+        return [job for job in running if job.started and not job.done]
 
     def _end_overdue(self) -> None:
         now = time.monotonic()

@@ -149,9 +149,8 @@ class Scheduler:
         speculator = row.question.speculator
         if speculator is None or len(row.job.wanted) != 1 or not row.is_last_chunk or row.has_images:
             return
-        row.draft = (
-            row.job.work(partial(speculator.draft, row.question, min(room, self._tree.available))) or ()
-        )
+        limit = min(room, self._tree.available)
+        row.draft = row.job.find_masks(partial(speculator.draft, row.question, limit)) or ()
         row.count += len(row.draft)
         row.logit_rows += len(row.draft)
         row.sequence.tokens += row.draft

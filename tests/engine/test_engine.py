@@ -1,9 +1,7 @@
 import gc
-import itertools
 import random
 import time
 import weakref
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,7 +14,6 @@ from endpoint.dialects.handler import parse
 from endpoint.engine.job import Job
 from endpoint.engine.prefixes import RESERVED_SLOTS, PrefixTree, Sequence
 from endpoint.events import Ended, Failed, Finished, Token
-from endpoint.grammar.matcher import Matcher
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy, settled, token_ids
@@ -320,22 +317,3 @@ def test_work_that_needs_no_logits_lets_others_run(pooled, grammar):
         busy_tokens += isinstance(event, Token) and event.item == 0
     assert event.item == 1
     assert busy_tokens < (200 if isinstance(grammar, str) else 1)
-
-
-def test_a_request_with_slow_masks_sits_out_while_others_run(pooled, monkeypatch):
-    allowed = Matcher.allowed_bits
-
-    def slow(matcher):
-        until = time.thread_time() + 0.06
-        while time.thread_time() < until:
-            pass
-        return allowed(matcher)
-
-    monkeypatch.setattr(Matcher, "allowed_bits", slow)
-    limits = {"inputs": "a", "min_new_tokens": 30, "max_new_tokens": 30}
-    calls = [parse(limits | {"grammar": grammar}, Settings()) for grammar in ("root ::= [a-z]+", None)]
-    events = pooled.service.stream([call.requests[0] for call in calls])
-    before = itertools.takewhile(lambda event: not isinstance(event, Finished), events)
-    tokens = Counter(event.item for event in before if isinstance(event, Token))
-    assert tokens[1] == 30
-    assert tokens[0] < 15

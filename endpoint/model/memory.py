@@ -6,9 +6,11 @@ from typing import Any
 
 from accelerate import init_empty_weights
 from torch import nn
+from transformers import CLIPVisionModel
 from transformers.pytorch_utils import Conv1D
 
 from endpoint.model import compat
+from endpoint.model.llava import OriginalLlavaConfig
 
 # For each weight, with the scales that bitsandbytes stores beside each block.
 _QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1.0}
@@ -53,6 +55,9 @@ def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> Weig
         for module in model.modules()
         if type(module) in (nn.Linear, Conv1D) and module is not head
     }
+    if isinstance(config, OriginalLlavaConfig):
+        with init_empty_weights():
+            model.tower = CLIPVisionModel(config.tower_config())
     experts = [weight for name, weight in model.named_parameters() if "expert" in name and weight.ndim == 3]
     return WeightCounts(
         total=sum(weight.numel() for weight in model.parameters()),

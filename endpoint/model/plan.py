@@ -13,6 +13,7 @@ from endpoint.model import compat
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter, read_adapter
+from endpoint.model.llava import OriginalLlavaConfig, OriginalLlavaProcessor, is_original_llava
 from endpoint.model.precision import Precision, choose_precision
 from endpoint.model.sources import (
     ADAPTER_CONFIG,
@@ -107,7 +108,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         log.warning("base_model is unused, because %r is a full model", name)
     # An adapter's own files win over its base's.
     sources = [source, base] if source.is_adapter else [source]
-    config = load_config(base, settings)
+    config = load_config(source, base, settings)
     auto_class = auto_class_for(config, base, settings)
     precision = choose_precision(config, base.location, settings, own.get(OWN_ADAPTER))
 
@@ -120,7 +121,10 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
     images_need = None
     if auto_class is transformers.AutoModelForImageTextToText:
         try:
-            processor = load_processor(sources, tokenizer, settings)
+            if isinstance(config, OriginalLlavaConfig):
+                processor = OriginalLlavaProcessor.load(config, tokenizer)
+            else:
+                processor = load_processor(sources, tokenizer, settings)
         except NoProcessorError as error:
             images_need = str(error)
             log.warning("this model takes only text here, because %s", images_need)
@@ -216,9 +220,12 @@ def find_base(adapter: Source, settings: Settings) -> Source:
     return base
 
 
-def load_config(base: Source, settings: Settings) -> Any:
+def load_config(source: Source, base: Source, settings: Settings) -> Any:
+    """`source` is `base`, or an adapter over it."""
     saved = base.json(MODEL_CONFIG)
-    if saved.get("model_type") not in transformers.CONFIG_MAPPING:
+    # A LoRA of the original LLaVA brings the config, since its base may be a text model.
+    llava = next((each for each in (source, base) if is_original_llava(each.json(MODEL_CONFIG))), None)
+    if not llava and saved.get("model_type") not in transformers.CONFIG_MAPPING:
         subject = f"{base.location!r} is of type {saved.get('model_type')!r}"
         if "AutoConfig" not in saved.get("auto_map", {}):
             raise SetupError(f"{subject}, which transformers {compat.VERSION} does not know")
@@ -226,9 +233,12 @@ def load_config(base: Source, settings: Settings) -> Any:
             raise SetupError(f"{subject}, which runs code of its own; set trust_remote_code to allow that")
     if not base.sha and not base.weight_files and "transformers_weights" not in saved:
         raise SetupError(f"{base.location!r} has no weights: neither model.safetensors nor pytorch_model.bin")
-    config = transformers.AutoConfig.from_pretrained(
-        base.location, trust_remote_code=settings.trust_remote_code, **base.options
-    )
+    if llava:
+        config = OriginalLlavaConfig.read(llava, saved.get("quantization_config"))
+    else:
+        config = transformers.AutoConfig.from_pretrained(
+            base.location, trust_remote_code=settings.trust_remote_code, **base.options
+        )
     compat.adopt_newer_config(config)
     return config
 

@@ -14,6 +14,7 @@ from endpoint import values
 from endpoint.errors import SetupError
 from endpoint.model import compat
 from endpoint.model.adapters.saved import SavedAdapter
+from endpoint.model.llava import PROJECTORS, OriginalLlavaConfig
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,9 @@ class Precision:
         if config.model_type == "mamba" and not compat.OLD_STACK:
             # It multiplies by dt_proj's weight without calling the layer. A list replaces the usual lm_head.
             options["llm_int8_skip_modules"] = ["dt_proj", "lm_head"]
+        if isinstance(config, OriginalLlavaConfig):
+            # Its LoRAs come with whole projectors to put in their place.
+            options["llm_int8_skip_modules"] = [*PROJECTORS, "lm_head"]
         return {"quantization_config": BitsAndBytesConfig(**options)}
 
     def device_map(self, weight_bytes: float) -> Any:

@@ -25,6 +25,7 @@ from endpoint.model.bitsandbytes_fixes import (
     keep_stored_layout,
     steady_8bit_layers,
 )
+from endpoint.model.llava import OriginalLlava, OriginalLlavaConfig
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import count_weights
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, fit_to_adapters, plan_load
@@ -62,7 +63,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     plan = fit_to_adapters(plan, adapter_weights.values())
     facts = plan.facts()
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
-    model = _load_base(plan, settings)
+    model = _load_base(plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None)
     device = _input_device(model)
     if "on" in (settings.native, settings.triton):
         keep_stored_layout(model)
@@ -125,7 +126,7 @@ def _attach_adapters(
     )
 
 
-def _load_base(plan: LoadPlan, settings: Settings) -> Any:
+def _load_base(plan: LoadPlan, settings: Settings, own: AdapterWeights | None) -> Any:
     precision = plan.precision
     weight_bytes = 0.0
     if precision.device == "auto" or precision.quantization != "none":
@@ -145,7 +146,11 @@ def _load_base(plan: LoadPlan, settings: Settings) -> Any:
             **compat.dtype_option(plan.precision.dtype),
         )
     # transformers fills these with random numbers and carries on.
-    if missing := sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys()):
+    missing = sorted(set(report["missing_keys"]) & dict(model.named_parameters()).keys())
+    if isinstance(model, OriginalLlava):
+        model.load_tower(precision.dtype)
+        missing = model.fill_projectors(missing, own.tensors if own else {})
+    if missing:
         raise SetupError(
             f"{plan.base.location!r} lacks {len(missing)} weights of {type(model).__name__}, such as "
             f"{missing[0]}; it is incomplete, or not a model that generates text"
@@ -187,8 +192,9 @@ def _input_device(model: Any) -> torch.device:
 def _fingerprinter(plan: LoadPlan, settings: Settings) -> Callable[[str], str]:
     """From an adapter's digest to its fingerprint. State files hold these, so they may not change."""
     other_numbers = settings.native == "on" and plan.precision.quantization != "none"
+    tower = [plan.config.tower()] if isinstance(plan.config, OriginalLlavaConfig) else []
     shared = (
-        plan.base.weights_digest(),
+        *(source.weights_digest() for source in (plan.base, *tower)),
         plan.precision.quantization + " native" * other_numbers,
         plan.precision.dtype_name,
         tokenizer_digest(plan.tokenizer),

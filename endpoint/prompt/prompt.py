@@ -8,8 +8,10 @@ from typing import Any, cast
 import torch
 
 from endpoint.errors import RequestError
+from endpoint.model.llava import OriginalLlavaProcessor
 from endpoint.prompt.chat import ChatTemplate, Ending, ending_of, template_of
 from endpoint.prompt.escaping import Encoder, unescape
+from endpoint.prompt.llava import OriginalLlavaVision
 from endpoint.prompt.markers import place_in_chat, place_in_text
 from endpoint.prompt.turns import parts_of
 from endpoint.prompt.variables import template_variables
@@ -51,7 +53,8 @@ class Prompter:
         )
         self._encoder = Encoder(tokenizer, self.template_source)
         self.added_tokens = self._encoder.added
-        self._vision = None if processor is None else Vision(processor, config, self._encoder, settings)
+        vision = OriginalLlavaVision if isinstance(processor, OriginalLlavaProcessor) else Vision
+        self._vision = None if processor is None else vision(processor, config, self._encoder, settings)
         image_token = self._vision.token if self._vision else None
         self._chat = ChatTemplate(templates, self._encoder, image_token) if templates else None
         self._embeddings = getattr(config.get_text_config(), "vocab_size", None) or len(tokenizer)

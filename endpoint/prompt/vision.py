@@ -34,7 +34,7 @@ class Vision:
     """Thread-safe."""
 
     def __init__(self, processor: Any, config: Any, encoder: Encoder, settings: Settings) -> None:
-        self._original, self._encoder, self._settings = processor, encoder, settings
+        self._original, self._config, self._encoder, self._settings = processor, config, encoder, settings
         self._processor = self._with_tokenizer(encoder.tokenizer)
         # Processors change their tokenizer's options as they run.
         self._lock = threading.Lock()
@@ -50,29 +50,29 @@ class Vision:
             del batch["token_type_ids"]  # The tokenizer's own, which the model does not take.
         closing = self._encoder.closing
         stop = len(ids) - (len(closing) if add_opening and closing and ids[-len(closing) :] == closing else 0)
-        start = max(stop - (truncate or stop), 0)
         places = [place for place, token in enumerate(ids) if token in self.token_ids]
         if self.token_ids and not places:
             reason = "the model's chat template left them out; put images in a user message"
             raise RequestError("images", reason)
         first, last = (places[0], places[-1]) if places else (0, stop - 1)
-        if start > first:
-            reason = f"would cut into an image; keep at least {stop - first} tokens, or send fewer images"
-            raise RequestError("truncate", reason)
+        start = truncated_start(stop, first, truncate)
         media = {name: part[:, start:stop] if name in _PER_TOKEN else part for name, part in batch.items()}
-        return Encoded(ids[start:stop], media, _digest(media), last + 1 - start)
+        return Encoded(ids[start:stop], media, media_digest(media), last + 1 - start)
 
-    def _process(self, text: str, images: Sequence[Image], add_opening: bool) -> dict[str, Any]:
+    def _read(self, images: Sequence[Image]) -> list[Any]:
         from endpoint.prompt.images import read_image  # Text models run without Pillow.
 
         pictures, seen = [], Counter[str]()
         for image in images:
             pictures.append(read_image(image.source, f"{image.kind}s[{seen[image.kind]}]", self._settings))
             seen[image.kind] += 1
+        return [_unambiguous(picture) for picture in pictures]
+
+    def _process(self, text: str, images: Sequence[Image], add_opening: bool) -> dict[str, Any]:
         processor = self._escaping_processor if is_escaped(text) else self._processor
         if not self._settings.image_splitting or all(image.low_detail for image in images):
             processor = _without_splitting(processor)
-        batch = {"text": [text], "images": [[_unambiguous(picture) for picture in pictures]]}
+        batch = {"text": [text], "images": [self._read(images)]}
         try:
             with self._lock:
                 return dict(processor(**batch, add_special_tokens=add_opening, return_tensors="pt"))
@@ -87,6 +87,14 @@ class Vision:
         processor = copy.copy(self._original)
         processor.tokenizer = copy.deepcopy(tokenizer)
         return processor
+
+
+def truncated_start(length: int, first_image: int, truncate: int | None) -> int:
+    start = max(length - (truncate or length), 0)
+    if start > first_image:
+        reason = f"would cut into an image; keep at least {length - first_image} tokens, or send fewer images"
+        raise RequestError("truncate", reason)
+    return start
 
 
 def _without_splitting(processor: Any) -> Any:
@@ -104,7 +112,7 @@ def _unambiguous(picture: Any) -> Any:
     return picture.resize((picture.width * 2, picture.height * 2)) if picture.height in (1, 3) else picture
 
 
-def _digest(media: dict[str, torch.Tensor]) -> str:
+def media_digest(media: dict[str, torch.Tensor]) -> str:
     """Covers the images alone, so that prompts with the same images can share a cached prefix."""
     digest = hashlib.sha256()
     for name in sorted(media.keys() - set(_PER_TOKEN)):

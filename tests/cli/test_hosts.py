@@ -147,6 +147,8 @@ def test_requirements_add_only_what_the_images_lack():
         "bitsandbytes",
         "llguidance",
         "jsonschema",
+        "sentencepiece",
+        "protobuf",
     }
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert set(requirements()) <= set(map(Requirement, declared))

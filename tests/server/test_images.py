@@ -1,3 +1,4 @@
+import base64
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -11,7 +12,7 @@ from endpoint.events import Ended, Finished
 from endpoint.server import create_app
 from endpoint.server import llava_worker as controller
 from endpoint.settings import Settings
-from tests import pictures
+from tests import pictures, vcoder
 from tests.pictures import drawn
 from tests.server import running
 
@@ -157,3 +158,18 @@ def test_the_original_detail_is_the_full_one(llava):
         return llava.call("/chat_tokenize", {"messages": [{"role": "user", "content": [part]}]})
 
     assert prompt("original").status == 200 and prompt("original").json == prompt("high").json
+
+
+def test_the_worker_answers_from_vcoders_own_checkpoint(tmp_path):
+    folder = vcoder.save(tmp_path / "vcoder", vcoder.save_tower(tmp_path / "clip"))
+    given = {"images": vcoder.picture(0), "segs": vcoder.picture(1), "depths": vcoder.picture(2)}
+    reference = vcoder.Reference(folder)
+    tokens, _ = reference.reply(
+        "USER: ", ("mm", given["images"]), ("seg_mm", given["segs"]), "\nhi ASSISTANT:"
+    )
+    body = {name: [base64.b64encode(pictures.file_of(each)).decode()] for name, each in given.items()}
+    body |= {"prompt": "USER: <depth>\n<seg>\n<image>\nhi ASSISTANT:", "stop": "</s>"}
+    with running.serve(folder) as server:
+        last = server.call(WORKER, body | {"temperature": 0, "max_new_tokens": 6}).frames[-1]
+    assert last["error_code"] == 0
+    assert last["text"].removeprefix(body["prompt"]).strip() == reference.pieces.decode(tokens).strip()

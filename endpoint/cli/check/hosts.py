@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from endpoint.model.adapters.saved import used_options
+from endpoint.model.llava import is_original_llava
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Host:
         self, config: Mapping[str, Any], adapters: Sequence[Mapping[str, Any]], trust_remote_code: bool
     ) -> str | None:
         """Why it cannot load a model with this config.json and these adapter_config.json files."""
-        model_types = [config.get("model_type")]
+        model_types = ["llama" if is_original_llava(config) else config.get("model_type")]
         text_type = (config.get("text_config") or {}).get("model_type") or ""
         # A text half with a type of its own is a model in its own right, which may be newer than the whole.
         if text_type in HF_SERVE.model_types and not text_type.endswith("_text"):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import psutil
 
-from endpoint.cli.check.files import is_inside, lfs_pointers
+from endpoint.cli.check.files import is_inside, lfs_pointers, stray_tower
 from endpoint.cli.check.machines import MemoryNeeds
 from endpoint.cli.check.placement import place
 from endpoint.cli.check.report import Report
@@ -64,11 +64,13 @@ def _describe(plan: LoadPlan, report: Report) -> None:
 
 def _warn_of_files(path: str, plan: LoadPlan, settings: Settings, report: Report) -> None:
     """They load here, and would not on a host."""
-    if plan.source.is_adapter and not plan.base.sha:
-        folder = Path(path or plan.source.location).expanduser()
-        # A setting's path can start at the uploaded folder, and a recorded one cannot.
-        if not (settings.base_model and is_inside(Path(plan.base.location), folder)):
-            report.warn("the base is a folder here, which a host will not have; set base_model to its Hub id")
+    folder = Path(path or plan.source.location).expanduser()
+    # A setting's path can start at the uploaded folder, and a recorded one cannot.
+    is_carried = settings.base_model and is_inside(Path(plan.base.location), folder)
+    if plan.source.is_adapter and not plan.base.sha and not is_carried:
+        report.warn("the base is a folder here, which a host will not have; set base_model to its Hub id")
+    if warning := stray_tower(plan.config, folder):
+        report.warn(warning)
     for source in (plan.base, *(adapter.source for adapter in plan.adapters.values())):
         for name in lfs_pointers(source):
             report.warn(f"{source.path(name)} is a Git LFS pointer; run `git lfs pull` to fetch it")

@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 from endpoint.cli.check.hosts import HF_SERVE, TOOLKIT, Host, has_own_code
 from endpoint.cli.check.machines import USUAL_MACHINE, MemoryNeeds
 from endpoint.model import compat
+from endpoint.model.llava import is_original_llava
 from endpoint.model.precision import named_device, named_dtype, quantization_method
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source
 from endpoint.settings import Settings
@@ -113,7 +114,7 @@ def _fault(config: Mapping[str, Any], stored: str | None, settings: Settings) ->
     if stored == "unknown":
         return "its quantization_config names no quant_method, as in MLX's files; use the original model"
     model_type = config.get("model_type")
-    if not model_type or model_type in _TYPES_KNOWN_HERE | HF_SERVE.model_types:
+    if not model_type or is_original_llava(config) or model_type in _TYPES_KNOWN_HERE | HF_SERVE.model_types:
         return None
     if has_own_code(config):
         return None if settings.trust_remote_code else "it runs code of its own; set trust_remote_code"

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from endpoint.cli.check.files import stray_tower
 from endpoint.cli.check.machines import MemoryNeeds
 from endpoint.cli.check.placement import Placement, place
 from endpoint.errors import SetupError
@@ -36,6 +37,8 @@ def survey(folder: Path, settings: Settings) -> tuple[Placement, list[str]]:
         if adapter := attempt(f"The adapter {name!r}", partial(_readable, location)):
             adapters.append(adapter)
     needs = attempt("Which GPUs it fits", partial(_memory_needs, base, own, settings)) if base else None
+    if needs and (warning := stray_tower(needs.config, folder)):
+        unknown.append(f"Warning: {warning}")
     placement = attempt("Which hosts load it", partial(place, base, adapters, settings, needs))
     return placement or place(None, [], settings, None), unknown
 
@@ -53,7 +56,7 @@ def _base_of(adapter: Source, settings: Settings) -> Source:
 
 
 def _memory_needs(base: Source, own: Source | None, settings: Settings) -> MemoryNeeds:
-    config = load_config(base, settings)
+    config = load_config(own or base, base, settings)
     weights = count_weights(auto_class_for(config, base, settings), config, settings.trust_remote_code)
     context = context_length(config, tokenizer=None)
     context = min(context, settings.max_total_tokens or context)

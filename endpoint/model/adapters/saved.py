@@ -15,6 +15,8 @@ from endpoint.errors import SetupError
 from endpoint.model.sources import ADAPTER_CONFIG, Source
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# The original LLaVA saves here what it trains beside a LoRA.
+_LLAVA_PROJECTORS = "non_lora_trainables.bin"
 # These say where the adapter came from or how it was trained, and change nothing that it computes.
 _INERT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode"),
@@ -59,32 +61,31 @@ class SavedAdapter:
 
     def read(self) -> "AdapterWeights":
         """Reads the file once and whole, since a trainer may overwrite it while the adapter is in use."""
-        data = self.source.path(self._weight_file).read_bytes()
-        try:
-            if self._weight_file.endswith(".safetensors"):
-                tensors = safetensors.torch.load(data)
-            else:
-                tensors = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise self.fault(
-                f"has an unreadable {self._weight_file} ({type(error).__name__}); if it is a Git LFS "
-                "pointer or was cut short, download it again"
-            ) from None
+        tensors: dict[str, torch.Tensor] = {}
+        digest = hashlib.sha256()
+        weight_file = next(name for name in _WEIGHT_FILES if name in self.source.files)
+        for name in (weight_file, *self.source.files & {_LLAVA_PROJECTORS}):
+            digest.update(data := self.source.path(name).read_bytes())
+            try:
+                if name.endswith(".safetensors"):
+                    tensors |= safetensors.torch.load(data)
+                else:
+                    tensors |= torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+            except Exception as error:
+                raise self.fault(
+                    f"has an unreadable {name} ({type(error).__name__}); if it is a Git LFS "
+                    "pointer or was cut short, download it again"
+                ) from None
         if not tensors:
             raise self.fault("holds no tensors; save it again")
         for key, tensor in tensors.items():
             if not tensor.numel() or not tensor.isfinite().all():
                 raise self.fault(f"has an empty or non-finite tensor, {key}; use another checkpoint")
-        digest = hashlib.sha256(data)
         digest.update(json.dumps(self.options, sort_keys=True).encode())
         return AdapterWeights(self, tensors, digest.hexdigest())
 
     def fault(self, reason: str) -> SetupError:
         return SetupError(f"the adapter {self.source.location!r} {reason}")
-
-    @property
-    def _weight_file(self) -> str:
-        return next(name for name in _WEIGHT_FILES if name in self.source.files)
 
 
 @dataclass(frozen=True)

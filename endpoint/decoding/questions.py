@@ -116,6 +116,13 @@ class Draw(Question[Outcome]):
     # From the sample's own generator: one picks a block of ids, and the other an id within it.
     uniforms: tuple[float, float] = (0.0, 0.0)
 
+    def goes_on(self) -> bool:
+        """Whether it is answered, and its sample is likely to ask what follows that token."""
+        task = self.task
+        if self.answer is None or self.speculator is None or self.answer.token in task.ending_tokens:
+            return False
+        return len(self.path) - len(task.start) + 1 < task.max_new_tokens
+
 
 class Steering(NamedTuple):
     """What to draw from: the tokens in `within`, with `bias` added to the log-probabilities of `tokens`."""

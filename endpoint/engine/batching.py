@@ -1,4 +1,8 @@
-"""Continuous batching. A step is schedule, run, sample, emit."""
+"""Continuous batching. A step is schedule, run, sample, emit.
+
+A device would stand idle while a large batch emits. So the tokens that were drawn go into the next pass at
+once, and their decoders take them while it runs.
+"""
 
 import logging
 import time
@@ -54,10 +58,20 @@ class Batching:
         self._computed_tokens = 0
 
     def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
-        rows = self._scheduler.plan(jobs)
+        rows = self._scheduler.plan(jobs, ahead := self._running_ahead(jobs))
         computed = self._run(rows)
+        self._emit(ahead)
+        for job in jobs:
+            job.prepare()
         self._sample(jobs, computed)
-        self._emit(jobs)
+        later = set(self._running_ahead(jobs))
+        self._emit([job for job in jobs if job not in later], alone=not later)
+
+    def _running_ahead(self, jobs: list[Job]) -> list[Job]:
+        if not (self.overlaps and self._scheduler.may_run_ahead(jobs)):
+            return []
+        now = time.monotonic()
+        return [job for job in jobs if job.rests_until <= now and job.goes_on()]
 
     def release(self, job: Job) -> None:
         self._scheduler.release(job)
@@ -100,9 +114,6 @@ class Batching:
         try:
             self._computed_tokens += sum(row.count for row in rows)
             result = self._runner.run([_segment(row) for row in rows])
-            if self.overlaps:
-                for job in dict.fromkeys(row.job for row in rows):
-                    job.prepare()
             logits = self._sampler.rows(result)
         except Exception as error:
             if len(rows) == 1:
@@ -126,9 +137,6 @@ class Batching:
         for row, logits in computed:
             if not row.job.done and (asked := self._hand_over(row, logits)):
                 extra[row.job] = asked
-        for job in jobs:
-            if not job.missing:
-                job.prepare()
         finite = self._answer(jobs, extra, [each for _, logits in computed for each in logits])
         end = 0
         for row, logits in computed:
@@ -145,6 +153,10 @@ class Batching:
     def _hand_over(self, row: Row, logits: Sequence[LogitRow]) -> list[Asked]:
         """Gives a row's logits to its job. Returns the questions that they raise besides the job's own."""
         job, question = row.job, row.question
+        if row.is_ahead:
+            if (path := self._scheduler.catch_up(row)) is not None:
+                job.receive(path, logits[0])
+            return []
         if row.is_last_chunk:
             own = logits[-1 - len(row.draft)]
             job.receive(question.path, self._sampler.copy(own) if question.is_start else own)
@@ -182,12 +194,15 @@ class Batching:
             job.work(partial(host.answer, still_open))
         return finite
 
-    def _emit(self, jobs: list[Job]) -> None:
-        """Resumes the decoders that have their answers. They send their events and ask again."""
+    def _emit(self, jobs: list[Job], alone: bool = False) -> None:
+        """Resumes the decoders that have their answers. They send their events and ask again.
+
+        A slow job sits out, unless these are `alone` in the batch and all of them would.
+        """
         answer_now = None if self._sampler.looks_ahead else self._sampler.answer
         now = time.monotonic()
         free = [job for job in jobs if not job.is_held]
-        for job in [job for job in free if job.rests_until <= now] or free:
+        for job in [job for job in free if job.rests_until <= now] or (free if alone else ()):
             if not (job.done or job.missing or job.is_held):
                 job.take_turn(answer_now)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from endpoint.decoding.protocol import Decoder, Questions, TimeUp, only_prepares
-from endpoint.decoding.questions import Question
+from endpoint.decoding.questions import Draw, Question
 from endpoint.decoding.tokens import TokenPath
 from endpoint.engine.mask_threads import MaskThreads
 from endpoint.engine.sampler import Asked, LogitRow
@@ -91,6 +91,14 @@ class Job:
         if self.missing or self.done or self.is_held:
             return []
         return [(each, self._logits[each.path]) for each in self.questions if each.answer is None]
+
+    def goes_on(self) -> bool:
+        """Whether each question is a draw that has its token, and will lead to one about the token after."""
+        if len(self.wanted) != len(self.questions) or self._drafted or self.done or self.is_held:
+            return False
+        return bool(self.questions) and all(
+            isinstance(each, Draw) and each.goes_on() for each in self.questions
+        )
 
     def prepare(self) -> None:
         """Computes the masks that are still missing."""

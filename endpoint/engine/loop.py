@@ -1,6 +1,7 @@
 """The model thread. Nothing else touches the model, the pool or a trie."""
 
 import atexit
+import gc
 import itertools
 import logging
 import threading
@@ -96,6 +97,11 @@ class Engine:
             except BaseException as error:
                 built.set_exception(error)
                 return
+            if backend.overlaps:
+                # A device makes tokens so fast that full collections come often, and one that walks all of
+                # torch and transformers stops every stream for a third of a second.
+                gc.collect()
+                gc.freeze()
             built.set_result(backend)
             try:
                 while self._wait():
@@ -109,6 +115,8 @@ class Engine:
                 job.fail(GenerationError(self._stopped))
             self._sweep(backend)
             self._mask_threads.close()
+            if backend.overlaps:
+                gc.unfreeze()
             for _, future in self._calls:
                 if future.set_running_or_notify_cancel():
                     future.set_exception(GenerationError(self._stopped))

@@ -39,6 +39,8 @@ class Row:
     draft: tuple[int, ...] = ()
     # How many of the paths just before the question's get their logits from this row too.
     chain: int = 0
+    # The question is answered, and this is its token, which the decoder has yet to take.
+    is_ahead: bool = False
 
     @property
     def end(self) -> int:
@@ -70,22 +72,54 @@ class Scheduler:
         for sequence in self._sequences.pop(job, {}).values():
             self._tree.release(sequence)
 
-    def plan(self, jobs: list[Job]) -> list[Row]:
-        """The rows of one step. Earlier jobs come first."""
-        chains = {job: _chains(job) for job in jobs}
-        for job in jobs:
-            self._follow(job, chains[job])
-        rows = self._choose_rows(chains)
+    def plan(self, jobs: list[Job], ahead: list[Job]) -> list[Row]:
+        """The rows of one step. Earlier jobs come first. Those in `ahead` run the tokens that they drew."""
+        rows = [row for job in ahead for row in self._rows_ahead(job)]
+        skipped = set(ahead)
+        chains = {job: _chains(job) for job in jobs if job not in skipped}
+        for job, paths in chains.items():
+            self._follow(job, paths)
+        rows = self._choose_rows(chains, rows)
         # Extra tokens are nearly free only while the whole pass is small.
         room = self._draft_tokens + 1 - sum(row.count for row in rows)
-        if not rows or room < len(rows):
+        if ahead or not rows or room < len(rows):
             return rows
         for row in rows:
             self._add_draft(row, room // len(rows))
         return [row for row in rows if not row.job.done]
 
-    def _choose_rows(self, chains: dict[Job, Chains]) -> list[Row]:
-        rows: list[Row] = []
+    def may_run_ahead(self, jobs: list[Job]) -> bool:
+        """Not if rows or slots are short, nor in a pass small enough for drafts: they need the decoder."""
+        rows = sum([len(job.wanted) for job in jobs])
+        has_room = rows <= self._max_rows and self._tree.available >= _ROOM_TO_GROW * rows
+        return has_room and 2 * rows > self._draft_tokens + 1
+
+    def catch_up(self, row: Row) -> TokenPath | None:
+        """The path of a row that ran ahead, if its job has now asked for it. If not, it was a wrong draft."""
+        job, before = row.job, row.question.path
+        token = row.sequence.tokens[-1]
+        sequences = self._sequences[job]
+        for path in job.missing:
+            if path.last == token and path.parent == before and path not in sequences:
+                sequences[path] = sequences.pop(before)
+                return path
+        self.drafted_tokens += 1
+        return None
+
+    def _rows_ahead(self, job: Job) -> Iterator[Row]:
+        sequences = self._sequences.get(job, {})
+        for question in job.questions:
+            sequence = sequences.get(question.path)
+            # It may have made way for others, or still hold a draft.
+            if sequence and sequence.cached == len(sequence.tokens) == len(job.prompt.ids) + len(
+                question.path
+            ):
+                assert question.answer is not None
+                sequence.tokens.append(question.answer.token)
+                self._tree.allocate(sequence)
+                yield Row(job, question, sequence, 1, is_ahead=True)
+
+    def _choose_rows(self, chains: dict[Job, Chains], rows: list[Row]) -> list[Row]:
         prefill_left = self._chunk
         scoring_left = _SCORED_PER_STEP
         admitting = True

@@ -10,6 +10,7 @@ from endpoint.decoding.tokens import EMPTY_PATH
 from endpoint.engine import batching
 from endpoint.engine.device import operations, trial
 from endpoint.engine.device.torch_sampler import TorchSampler
+from endpoint.engine.scheduler import Scheduler
 from endpoint.request import Sampling
 from tests.calls import settled, token_ids
 from tests.decoding.test_closing import TEXT, record
@@ -183,3 +184,23 @@ def test_draws_follow_the_weights_across_blocks():
 @pytest.mark.gpu
 def test_the_samplers_agree_on_a_gpu():
     assert trial.disagreement(torch.device("cuda"), 128_256) is None
+
+
+BATCHES = {
+    "free": {"temperature": 1, "stop": ["e"], "no_repeat_ngram_size": 2},
+    "schema": {"grammar": SCHEMA, "temperature": 1, "top_p": 0.9},
+    "forced runs": {"grammar": 'root ::= ([a-b] "~~~")+', "alignment": "mask", "n": 3},
+    "samples that meet": {"grammar": "root ::= [~^]+", "alignment": "mask", "n": 6, "temperature": 9},
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_large_batch_emits_while_its_next_pass_runs(on_host, on_device, monkeypatch, name):
+    inputs = ["a", "bb"] if name == "samples that meet" else list("abcdefgh")
+    payload = {"inputs": inputs, "max_new_tokens": 30, "seed": 2} | BATCHES[name]
+    expected = [[item["generated_text"] for item in reply] for reply in on_host(payload)]
+    catch_up, right = Scheduler.catch_up, []
+    monkeypatch.setattr(Scheduler, "catch_up", lambda *given: right.append(catch_up(*given)) or right[-1])
+    assert [[item["generated_text"] for item in reply] for reply in on_device(payload)] == expected
+    assert sum(path is not None for path in right) > 10
+    settled(on_device)

@@ -8,11 +8,12 @@ from typing import Any
 
 import transformers
 
-from endpoint.errors import RequestError, SetupError
+from endpoint.errors import SetupError
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter, read_adapter
+from endpoint.model.generation_config import stated_sampling
 from endpoint.model.llava import OriginalLlavaConfig, OriginalLlavaProcessor, is_original_llava
 from endpoint.model.precision import Precision, choose_precision
 from endpoint.model.sources import (
@@ -39,15 +40,6 @@ log = logging.getLogger(__name__)
 
 # The name by which requests know the adapter that the deployment points at.
 OWN_ADAPTER = "default"
-_SAMPLING = ("do_sample", "temperature", "top_p", "top_k", "min_p", "typical_p")
-# Options that `generate` would take from the checkpoint and requests do not, each with the value that is off.
-_IGNORED = {
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-}
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _UNSTATED_CONTEXT = 2048
 # How an adapter's keys start if it was trained on the text half of an image-text model.
@@ -164,7 +156,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
         precision=precision,
         end_tokens=end_tokens,
         context_length=context_length(config, tokenizer),
-        default_sampling=_stated_sampling(next(filter(None, generation), {})),
+        default_sampling=stated_sampling(next(filter(None, generation), {}), base.json("config.json")),
     )
 
 
@@ -279,19 +271,3 @@ def context_length(config: Any, tokenizer: Any) -> int:
     # A tokenizer that states no limit has a huge number here.
     limit = getattr(tokenizer, "model_max_length", _UNSTATED_CONTEXT)
     return int(limit) if limit < 10**8 else _UNSTATED_CONTEXT
-
-
-def _stated_sampling(generation: Mapping[str, Any]) -> Sampling:
-    for name, off in _IGNORED.items():
-        if generation.get(name) not in (None, off):
-            remedy = "; send it with each request to have it" if name == "repetition_penalty" else ""
-            log.warning(
-                "generation_config.json sets %s = %.80r, which is ignored%s", name, generation[name], remedy
-            )
-    sampling = Sampling()
-    for name in filter(generation.__contains__, _SAMPLING):
-        try:
-            sampling = replace(sampling, **{name: generation[name]})
-        except (RequestError, TypeError):
-            log.warning("generation_config.json has %s = %r, which is unused", name, generation[name])
-    return sampling

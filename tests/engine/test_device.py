@@ -190,7 +190,7 @@ BATCHES = {
     "free": {"temperature": 1, "stop": ["e"], "no_repeat_ngram_size": 2},
     "schema": {"grammar": SCHEMA, "temperature": 1, "top_p": 0.9},
     "forced runs": {"grammar": 'root ::= ([a-b] "~~~")+', "alignment": "mask", "n": 3},
-    "samples that meet": {"grammar": "root ::= [~^]+", "alignment": "mask", "n": 6, "temperature": 9},
+    "samples that meet": {"grammar": "root ::= [~^]+", "alignment": "mask", "n": 9, "min_new_tokens": 25},
 }
 
 

@@ -74,15 +74,6 @@ def test_only_stated_sampling_options_are_defaults(folder):
     assert load(folder).default_sampling == Sampling(do_sample=True, temperature=0.6, top_p=0.9)
 
 
-def test_a_checkpoints_repetition_penalty_is_said_to_be_ignored(folder, caplog):
-    lora.edit_json(folder, "generation_config.json", repetition_penalty=1.0, num_beams=1)
-    plan_load(folder, Settings())
-    assert not caplog.text
-    lora.edit_json(folder, "generation_config.json", repetition_penalty=1.1)
-    assert plan_load(folder, Settings()).default_sampling == Sampling()
-    assert "repetition_penalty = 1.1, which is ignored; send it" in caplog.text
-
-
 def test_a_trainers_folder_names_its_checkpoints(tiny_folder, tmp_path):
     for step in (1000, 900):
         shutil.copytree(tiny_folder, tmp_path / f"checkpoint-{step}")

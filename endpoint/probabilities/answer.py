@@ -38,9 +38,7 @@ def answer(request: Request, task: Task, trie: Trie | None, emit: Callable[[Even
     if request.constraint is None or task.token_grammar:
         return decode(task, trie, emit)
     if scores_choices(request):
-        # As for the aligned methods, a stop string after a choice is one of its endings.
-        aligned = replace(task, alignment="exact", distinct=False)
-        return score_choices(aligned, request.constraint.source, emit)
+        return score_choices(task, request.constraint.source, emit)
     look_for_conflict = ConflictReview(task)
 
     def review(sample: SampleState) -> Decoder[None]:

@@ -7,14 +7,15 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from benchmarks.truth import opening_odds
 from endpoint.decoding.protocol import TimeUp
 from endpoint.events import Started, collect
 from endpoint.probabilities.choices import score_choices
 from tests.toy import END, Toy
 
-PIECES = ["a", "b", "c", "ab", "bc", "abc", "ca", "aa"]
+PIECES = ["a", "b", "c", "ab", "bc", "abc", "ca", "aa", "-", "b-", "-a", "1", ".", ".1"]
 # Most have several tokenizations, and several are prefixes of others.
-LABELS = ["a", "ab", "abc", "abca", "b", "cab", "aaaa", ""]
+LABELS = ["a", "ab", "abc", "abca", "b", "cab", "aaaa", "a-b", "1", "1.1", "11", ""]
 
 
 def start(toy, labels, **options):
@@ -29,6 +30,10 @@ def score(toy, labels, **options):
     return collect(events)[0]
 
 
+def enumerated(toy, labels):
+    return opening_odds(lambda paths: map(toy.odds, paths), [None, *toy.pieces[1:]], labels)
+
+
 def normalised(truth):
     return {text: probability / truth.total() for text, probability in truth.items()}
 
@@ -38,7 +43,7 @@ def normalised(truth):
 def test_every_probability_is_the_enumerated_one(spread, labels):
     toy = Toy(PIECES, spread)
     reply = score(toy, labels, max_new_tokens=20)
-    finished, truth = reply.samples[0].finished, toy.truth(labels, 20)
+    finished, truth = reply.samples[0].finished, enumerated(toy, labels)
     assert finished.choices.probabilities == pytest.approx(normalised(truth), abs=0.005)
     assert finished.choices.valid_probability == pytest.approx(truth.total(), abs=0.005, rel=0.05)
     assert finished.choices.bounds is None
@@ -48,12 +53,12 @@ def test_every_probability_is_the_enumerated_one(spread, labels):
 
 
 def test_a_stop_string_ends_a_choice_too():
-    toy, labels = Toy(["a", "b", "ab", ".", "b.", ".a"]), ["a", "ab", "b"]
+    toy, labels = Toy(["a", "b", "ab", "X", "bX", "Xa"]), ["a", "ab", "b"]
     truth = Counter()
 
     def visit(path, text, probability):
-        if "." in text:
-            truth[text.partition(".")[0]] += probability
+        if "X" in text:
+            truth[text.partition("X")[0]] += probability
         elif any(label.startswith(text) for label in labels):
             truth[text] += probability * toy.odds(path)[END]
             for token, piece in list(enumerate(toy.pieces))[1:]:
@@ -61,17 +66,23 @@ def test_a_stop_string_ends_a_choice_too():
 
     visit((), "", 1.0)
     truth = Counter({label: truth[label] for label in labels})
-    odds = score(toy, labels, stop=(".",)).samples[0].finished.choices
+    odds = score(toy, labels, stop=("X",)).samples[0].finished.choices
     assert odds.probabilities == pytest.approx(normalised(truth), abs=0.005)
     assert odds.valid_probability == pytest.approx(truth.total(), abs=0.005)
-    assert truth.total() > 1.5 * toy.truth(labels, 8).total()
+    assert truth.total() > 1.5 * enumerated(toy, labels).total()
+
+
+def test_a_choice_with_a_stop_string_inside_leaves_its_odds_to_a_shorter_one():
+    toy = Toy(PIECES)
+    odds = score(toy, ["a", "a-b", "b"], stop=("-",)).samples[0].finished.choices.probabilities
+    assert odds == pytest.approx(normalised(enumerated(toy, ["a", "b"])) | {"a-b": 0}, abs=0.005)
 
 
 def test_a_thousand_labels():
     toy = Toy([*"0123456789", "00", "12", "77", "123"], spread=2)
     labels = ["".join(digits) for digits in itertools.product("0123456789", repeat=3)]
     found = score(toy, labels).samples[0].finished.choices.probabilities
-    truth = normalised(toy.truth(labels, 8))
+    truth = normalised(enumerated(toy, labels))
     assert found == pytest.approx(truth, abs=0.005)
     assert sum(abs(found[label] - truth[label]) for label in labels) / 2 < 0.05
 
@@ -100,9 +111,7 @@ def assert_bounded(reply, truth, reason, limit):
 def test_a_token_limit_gives_true_bounds(tokens):
     toy = Toy(PIECES, spread=0.3)
     reply = score(toy, LABELS[1:-1], max_new_tokens=tokens)
-    finished = assert_bounded(reply, toy.truth(LABELS[1:-1], 20), "length", "max_new_tokens")
-    # A label and its end token take two tokens at least.
-    assert finished.valid == (tokens > 1)
+    assert_bounded(reply, enumerated(toy, LABELS[1:-1]), "length", "max_new_tokens")
 
 
 @pytest.mark.parametrize("steps", [0, 1, 2])
@@ -112,7 +121,7 @@ def test_a_deadline_gives_true_bounds(steps):
     toy.drive(decoder, steps)
     with pytest.raises(StopIteration):
         decoder.throw(TimeUp())
-    assert_bounded(collect(events)[0], toy.truth(LABELS, 20), "time", "max_time")
+    assert_bounded(collect(events)[0], enumerated(toy, LABELS), "time", "max_time")
 
 
 def test_two_likely_spellings_of_a_choice_share_one_pass():

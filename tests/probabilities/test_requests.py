@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks import prompts
-from benchmarks.truth import true_odds
+from benchmarks.truth import true_choice_odds
 from endpoint import EndpointHandler, RequestError
 from tests import lora, tiny
 from tests.conftest import REAL_MODEL
@@ -43,7 +43,7 @@ def test_each_adapter_has_the_odds_of_its_plain_forward_passes(handler, tiny_fol
     ):
         payload = {"inputs": "hello", "probabilities": True, "adapter_id": name} | choice(COLOURS)
         [item] = handler(payload)
-        truth = true_odds(model, tiny.make_tokenizer(), "hello", COLOURS)
+        truth = true_choice_odds(model, tiny.make_tokenizer(), "hello", COLOURS)
         assert item["probabilities"] == pytest.approx(truth, abs=0.005)
         assert list(item) == [
             "generated_text",
@@ -61,7 +61,8 @@ def test_the_details_are_those_of_the_likeliest_choice(handler):
     payload = {"inputs": "hello", "details": True, "top_n_tokens": 2}
     [item] = handler(payload | choice(COLOURS) | {"probabilities": True})
     *written, end = item["details"]["tokens"]
-    assert "".join(token["text"] for token in written) == item["generated_text"] and end["special"]
+    assert "".join(token["text"] for token in written).removeprefix(" ") == item["generated_text"]
+    assert end["special"]
     [free] = handler(payload | {"max_new_tokens": 1})
     assert [token["id"] for token in item["details"]["top_tokens"][0]] == [
         token["id"] for token in free["details"]["top_tokens"][0]
@@ -154,20 +155,17 @@ def plain():
 def test_a_real_models_choices_match_plain_forward_passes(real, plain):
     prompt, labels = "Is 91 prime? Answer in one word.", ["No", "No.", "Not", "Yes", "Yes."]
     [item] = real({"inputs": prompt, "probabilities": True} | choice(labels))
-    truth = true_odds(*plain, prompt, labels)
+    truth = true_choice_odds(*plain, prompt, labels, least=1e-5)
     assert item["probabilities"] == pytest.approx(truth, abs=0.005)
     assert sorted(truth.values())[-2] > 0.02
 
 
 @pytest.mark.real_model
-def test_a_real_model_that_answers_in_a_sentence_warns_until_stop_strings_count_it(real):
-    payload = {"inputs": "Is the sun a star?", "probabilities": True} | choice(["Yes", "No"])
-    [bare] = real(payload)
-    [stopped] = real(payload | {"stop": [",", "."]})
-    assert stopped["probabilities"]["Yes"] > bare["probabilities"]["Yes"] + 0.2
-    [warning] = bare["warnings"]
-    assert warning.startswith("probabilities: the odds count only replies that end after the choice")
-    assert "warnings" not in stopped
+def test_a_real_model_that_answers_in_a_sentence_has_its_first_word_counted(real):
+    [free] = real({"inputs": "Is the sun a star?", "do_sample": False, "max_new_tokens": 3})
+    [item] = real({"inputs": "Is the sun a star?", "probabilities": True} | choice(["Yes", "No"]))
+    assert free["generated_text"].startswith(item["generated_text"] + ",")
+    assert item["valid_probability"] > 0.3 and "warnings" not in item
 
 
 @pytest.mark.real_model

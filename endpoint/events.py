@@ -133,6 +133,8 @@ class Finished:
     # With `probabilities`: the odds of a `choice` grammar, or those of a JSON value's fields by JSON Pointer.
     choices: ChoiceOdds | None = None
     fields: Mapping[str, FieldOdds] | None = None
+    # If the schema has quotes: where each starts and ends in the source, in code points, by JSON Pointer.
+    quotes: Mapping[str, tuple[int, int]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,9 @@ from functools import partial
 from endpoint.decoding.protocol import Decoder
 from endpoint.decoding.task import Task
 from endpoint.errors import RequestError
-from endpoint.events import Event
-from endpoint.grammar.grammar import GrammarCache
+from endpoint.events import Event, Finished
+from endpoint.grammar.grammar import Grammar, GrammarCache
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt, Prompter
@@ -19,6 +20,7 @@ from endpoint.reasoning.policy import Reasoning, ThoughtPlan
 from endpoint.reasoning.stages import Stage
 from endpoint.reasoning.thought import Emit
 from endpoint.request import Alignment, Request, Sampling
+from endpoint.request.quotes import quoted_text
 from endpoint.settings import Settings
 from endpoint.tools.translator import Translator
 from endpoint.tools.use import ToolPlan, ToolUse
@@ -56,11 +58,23 @@ class Prepared:
 
     def decode(self, task: Task, answer: AnswerDecoder, emit: Emit) -> Decoder[None]:
         """The whole reply: a thought if the model has one, and then `answer` with any calls read from it."""
+        if task.grammar and task.grammar.quoting:
+            emit = partial(self._emit_with_quotes, task.grammar, emit)
         if self.tools and self.tools.new_translator:
             answer = partial(_reading_calls, answer, self.tools.new_translator)
         if self.thought is None:
             return answer(task, emit)
         return think_then_answer(self.thought, task, answer, emit)
+
+    def _emit_with_quotes(self, grammar: Grammar, emit: Emit, event: Event) -> None:
+        if isinstance(event, Finished) and grammar.quoting:
+            quotes: Iterable[tuple[str, str]] = ()
+            if grammar.schema:
+                quotes = grammar.schema.quotes(event.generated_text)
+            elif self.tools and self.tools.schemas:
+                quotes = self.tools.schemas.quotes(event)
+            event = replace(event, quotes=grammar.quoting.source.locate(quotes))
+        emit(event)
 
     def for_saved_trie(self) -> "Prepared":
         """A saved trie holds for one text before the answer, so nothing may be drawn before it."""
@@ -136,7 +150,10 @@ class Preparer:
             request = without_thinking(request)
         prompt = self.prompt(request)
         task = self._task(request, prompt, sampling, alignment)
+        task, tools = self._quoting(request, task, tools)
         warnings = prompt.warnings + (task.grammar.warnings if task.grammar else ())
+        if request.quote_from is not None and not (task.grammar and task.grammar.quoting):
+            warnings += ('quote_from: has no effect, since no schema has a string with "format": "quote"',)
         if tools is not None:
             warnings += tools.warnings
             task = replace(task, closer=tools.closer)
@@ -153,6 +170,21 @@ class Preparer:
             budget = token_budget(request, self._settings, length, self._capacity.context_length)
             task = replace(task, max_new_tokens=budget)
         return Prepared(request, prompt, task, warnings, thought, tools)
+
+    def _quoting(self, request: Request, task: Task, tools: ToolPlan | None) -> tuple[Task, ToolPlan | None]:
+        """Holds quotes to the source. In the grammar that the task has so far, they may be any string."""
+        constraint, draft, limit = request.constraint, task.grammar, self._settings.max_quote_chars
+        if constraint is None or draft is None:
+            return task, tools
+        if tools and tools.quoting and tools.schemas:
+            source = Source(quoted_text(request, limit, tools.schemas.quoting))
+            tools = tools.quoting(source)
+            constraint = tools.constraint
+        elif draft.schema and draft.schema.has_quotes:
+            source = Source(quoted_text(request, limit))
+        else:
+            return task, tools
+        return replace(task, grammar=self._grammars.quoting(constraint, source, draft)), tools
 
     def _task(self, request: Request, prompt: Prompt, sampling: Sampling, alignment: Alignment) -> Task:
         constraint = request.constraint

@@ -14,6 +14,7 @@ from endpoint.decoding.logits import IMPOSSIBLE, Mask, only
 from endpoint.decoding.reference import LegalOdds, steered
 from endpoint.errors import RequestError
 from endpoint.grammar.grammar import GrammarCache
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import parse_constraint
@@ -40,20 +41,30 @@ class GrammarLogitsProcessor:
     """Masks the tokens that the grammar forbids. The ids of the first call are the prompt.
 
     `grammar` is any value that the handler takes. Give `eos_token_id` if the model ends on other tokens
-    than the tokenizer's own. A call that does not continue the last one starts a new generation.
+    than the tokenizer's own, and `quote_from` if the grammar is a schema with quotes. A call that does not
+    continue the last one starts a new generation.
     """
 
     def __init__(
-        self, grammar: object, tokenizer: Any, eos_token_id: int | Iterable[int] | None = None
+        self,
+        grammar: object,
+        tokenizer: Any,
+        eos_token_id: int | Iterable[int] | None = None,
+        *,
+        quote_from: str | None = None,
     ) -> None:
         ends = tokenizer.eos_token_id if eos_token_id is None else eos_token_id
         if ends is None:
             raise RequestError("eos_token_id", "the tokenizer has no end token; pass the model's")
         self._ends = frozenset([ends] if isinstance(ends, int) else ends)
-        constraint = parse_constraint(grammar)
-        self._grammar = (
-            _grammars(tokenizer, len(tokenizer), self._ends).get(constraint) if constraint else None
-        )
+        self._grammar = None
+        if constraint := parse_constraint(grammar):
+            grammars = _grammars(tokenizer, len(tokenizer), self._ends)
+            self._grammar = grammars.get(constraint)
+            if self._grammar.schema and self._grammar.schema.has_quotes:
+                if quote_from is None:
+                    raise RequestError("quote_from", "is needed for the schema's quotes; pass their source")
+                self._grammar = grammars.quoting(constraint, Source(quote_from), self._grammar)
         self._rows: list[_FollowedRow] = []
 
     def reset(self) -> None:
@@ -126,8 +137,10 @@ class AlignedLogitsProcessor(GrammarLogitsProcessor):
         tokenizer: Any,
         eos_token_id: int | Iterable[int] | None = None,
         max_bytes: int = 256 * 2**20,
+        *,
+        quote_from: str | None = None,
     ) -> None:
-        super().__init__(grammar, tokenizer, eos_token_id)
+        super().__init__(grammar, tokenizer, eos_token_id, quote_from=quote_from)
         self._room = max_bytes
         self._tries: dict[_Tokens, Trie] = {}
         # For each row of the last call, its place in the trie and its legal tokens' log-probabilities.

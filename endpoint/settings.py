@@ -90,6 +90,7 @@ class Settings:
     max_stop_strings: int = 64
     max_stop_chars: int = 1000
     max_grammar_bytes: int = 1_000_000
+    max_quote_chars: int = field(default=200_000, kw_only=True)
     max_grammar_rules: int = 10_000
     max_grammar_depth: int = 500
     max_schema_depth: int = 64

@@ -6,9 +6,10 @@ from endpoint.decoding.aligned.asap import sample_asap
 from endpoint.decoding.aligned.exact import ExactSampler
 from endpoint.decoding.aligned.smc import sample_smc
 from endpoint.decoding.aligned.trie import Trie
-from endpoint.decoding.mask import sample_masked
+from endpoint.decoding.mask import MaskedWalk, sample_masked
 from endpoint.decoding.outbox import Outbox, Review
 from endpoint.decoding.protocol import Decoder, TimeUp, together
+from endpoint.decoding.quotes.walk import QuotingWalk
 from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
 from endpoint.events import Ended, Event
@@ -45,7 +46,9 @@ def _sample(task: Task, outbox: Outbox, trie: Trie | None) -> Decoder[None]:
     if trie is not None and task.max_new_tokens:
         trie.runs += 1
         yield from _aligned(task, outbox, trie)
-    yield from sample_masked(task, outbox)
+    # `distinct` steers by the sample's own text, which a draft runs ahead of.
+    drafts_quotes = task.grammar and task.grammar.quoting and not task.distinct
+    yield from sample_masked(task, outbox, QuotingWalk if drafts_quotes else MaskedWalk)
     if outbox.missing:
         outbox.warnings.append(f"distinct: {outbox.missing} samples are missing; raise max_attempts")
 

@@ -26,9 +26,9 @@ _LONGEST_RUN = 32
 _UNIFORMS_AT_ONCE = 64
 
 
-def sample_masked(task: Task, outbox: Outbox) -> Decoder[None]:
+def sample_masked(task: Task, outbox: Outbox, new_walk: type["MaskedWalk"]) -> Decoder[None]:
     def walk(number: int) -> Decoder[None]:
-        masked = _MaskedWalk(task, outbox, task.rng(_STREAM, number))
+        masked = new_walk(task, outbox, task.rng(_STREAM, number))
         return stream_sample(masked.sample, masked.advance, outbox, "mask")
 
     if task.n == outbox.missing == 1 and task.alignment == "mask" and not task.distinct:
@@ -87,13 +87,15 @@ class _Uniforms:
         del self._numbers[: self._per_draw]
 
 
-class _MaskedWalk:
+class MaskedWalk:
     """Draws one sample. Asking for log-probabilities does not change which steps use a random number."""
 
-    def __init__(self, task: Task, outbox: Outbox, rng: np.random.Generator) -> None:
+    def __init__(
+        self, task: Task, outbox: Outbox, rng: np.random.Generator, sample: SampleState | None = None
+    ) -> None:
         self._task = task
         self._outbox = outbox
-        self.sample = SampleState(task)
+        self.sample = sample or SampleState(task)
         self._uniforms = _Uniforms(rng, uniforms_per_draw(task.vocabulary.size))
         self._drafter = Drafter(task)
         self._closer = _closer_for(task)
@@ -103,28 +105,8 @@ class _MaskedWalk:
 
     def advance(self) -> Decoder[bool]:
         task, sample = self._task, self.sample
-        question = self._next_question()
-        # The engine can then compute the mask during the pass. That wastes a pass only where a run of forced
-        # tokens begins.
-        if task.overlaps and not self._was_forced and question.answer is None:
-            yield (question,)
-        if question.find_mask is not None and task.grammar is not None:
-            yield (Prepare(path=question.path, find_mask=question.prepare),)
-        question.prepare()
-        options = self._only_options(question.mask)
-        if options == []:
+        if (outcome := (yield from self.draw())) is None:
             return False
-        self._was_forced = options is not None
-        draws = options is None or self._draws_when_forced(len(sample.steps))
-        if options and not (draws or task.scored):
-            outcome = Outcome(options[0])
-        else:
-            outcome = question.answer or (yield from ask(question))
-        if options and outcome.record:
-            # A forced step has a record only if its logits were asked for, and a reply must not show that.
-            outcome = outcome._replace(record=None)
-        if draws:
-            self._uniforms.use()
         closer, matcher = self._closer, sample.matcher
         if closer and matcher and closer.is_due(outcome.token):
             room = task.max_new_tokens - len(sample.steps)
@@ -136,6 +118,44 @@ class _MaskedWalk:
         if sample.reason == "length" and self._only_the_end_is_left():
             sample.reason = "eos_token"
         return True
+
+    def draw(self) -> Decoder[Outcome | None]:
+        """The next token, which the sample has not taken yet."""
+        task, sample = self._task, self.sample
+        question = self._next_question()
+        # The engine can then compute the mask during the pass. That wastes a pass only where a run of forced
+        # tokens begins.
+        if task.overlaps and not self._was_forced and question.answer is None:
+            yield (question,)
+        if question.find_mask is not None and task.grammar is not None:
+            yield (Prepare(path=question.path, find_mask=question.prepare),)
+        question.prepare()
+        options = self._only_options(question.mask)
+        if options == []:
+            return None
+        self._was_forced = options is not None
+        draws = options is None or self._draws_when_forced(len(sample.steps))
+        if options and not (draws or task.scored):
+            outcome = Outcome(options[0])
+        else:
+            outcome = question.answer or (yield from ask(question))
+        if options and outcome.record:
+            # A forced step has a record only if its logits were asked for, and a reply must not show that.
+            outcome = outcome._replace(record=None)
+        if draws:
+            self._uniforms.use()
+        return outcome
+
+    def with_logprob(self, outcome: Outcome) -> Decoder[Outcome]:
+        """Scores a token that was not drawn, if the task reports log-probabilities."""
+        task = self._task
+        if not task.scored or outcome.logprob is not None:
+            return outcome
+        score = Score(
+            path=self.sample.path, tokens=[outcome.token], mask=task.drawable, top=task.logprobs or 0
+        )
+        scores = yield from ask(score)
+        return Outcome(outcome.token, scores.logprobs[0], scores.top)
 
     def draft(self, question: Question[Any], limit: int) -> tuple[int, ...]:
         question.prepare()
@@ -213,16 +233,11 @@ class _MaskedWalk:
         return bool(options and options[0] in self._task.vocabulary.end_tokens)
 
     def _end_early(self, ending: tuple[int, ...]) -> Decoder[None]:
-        task, sample = self._task, self.sample
+        sample = self.sample
         for token in ending:
             if sample.reason is not None:
                 break
-            if task.scored:
-                score = Score(path=sample.path, tokens=[token], mask=task.drawable, top=task.logprobs or 0)
-                scores = yield from ask(score)
-                sample.push(token, scores.logprobs[0], scores.top)
-            else:
-                sample.push(token)
+            sample.push(*(yield from self.with_logprob(Outcome(token))))
         if sample.reason is None:
             sample.close("length")
 

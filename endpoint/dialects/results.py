@@ -56,6 +56,13 @@ def _fields(finished: Finished) -> Json | None:
     return entries
 
 
+def _quotes(finished: Finished) -> Json | None:
+    if finished.quotes is None:
+        return None
+    return {pointer: {"start": start, "end": end} for pointer, (start, end) in finished.quotes.items()}
+
+
+_SPAN = record("start", "end", start=INTEGER, end=INTEGER)
 _INTERVAL = array(NUMBER) | {"minItems": 2, "maxItems": 2}
 _ALIGNMENT = record(
     method=STRING, exact=BOOLEAN, attempts=INTEGER, exhausted=BOOLEAN, valid_probability=_INTERVAL
@@ -72,6 +79,7 @@ RESULTS = (
     Result("valid_probability", _valid_probability, NUMBER, "That the model writes a choice by itself"),
     Result("probability_bounds", _bounds, mapping(_INTERVAL), "For each choice, if scoring was cut short"),
     Result("fields", _fields, mapping(_FIELD), "The odds of each scalar of a JSON reply, by JSON Pointer"),
+    Result("quotes", _quotes, mapping(_SPAN), "Where each quote is in the source, by JSON Pointer"),
 )
 
 

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from endpoint.grammar.gbnf import parse_gbnf
 from endpoint.grammar.json_schema.compile import Schema
 from endpoint.grammar.json_schema.key_order import KeyOrders, without_comments
 from endpoint.grammar.json_schema.numbers import MAX_DIGITS
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.lark import choices_to_lark, rules_to_lark
 from endpoint.grammar.limits import NAMED_TOKEN, Budget, check_size
 from endpoint.grammar.matcher import Language, Matcher, SpacedStart
@@ -32,6 +34,12 @@ _EXCESS_DIGITS = re.compile(rb"([0-9]{%d})[0-9]+" % MAX_DIGITS)
 _NUMBERING = re.compile(rb"(?<=..)[0-9]+[^0-9]*\Z")
 
 
+class Quoting(NamedTuple):
+    source: Source
+    # The same grammar with any string in place of each quote.
+    draft: "Grammar"
+
+
 class Grammar:
     """A compiled constraint. Threads may share it."""
 
@@ -42,7 +50,10 @@ class Grammar:
         schema: Schema | None = None,
         named_tokens: frozenset[int] = frozenset(),
         revision: int = 1,
+        quoting: Quoting | None = None,
     ) -> None:
+        self.schema = schema
+        self.quoting = quoting
         self.warnings = warnings
         # What aligned sampling learns holds only for the masks that it was learned under, so a state file
         # records this. It rises for just those grammars whose masks a release changes.
@@ -50,7 +61,6 @@ class Grammar:
         self.text_tokens = language.text_tokens
         self._language = language
         self._table = language.table
-        self._schema = schema
         vocabulary = language.table.vocabulary
         pieces = vocabulary.pieces
         self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
@@ -64,7 +74,7 @@ class Grammar:
     @property
     def listed_values(self) -> tuple[Any, ...]:
         """Every scalar that an `enum` or a `const` of the schema names."""
-        return self._schema.listed_values if self._schema else ()
+        return self.schema.listed_values if self.schema else ()
 
     def matcher(self, drop_leading_space: bool = False) -> Matcher:
         """With `drop_leading_space`, a space that the first token starts with is not part of the text."""
@@ -77,11 +87,11 @@ class Grammar:
     def accepts(self, text: str) -> bool:
         """Whether the whole text is in the language and, for JSON, valid against the schema as given."""
         data = text.encode(errors="surrogatepass")
-        if self._schema is None:
+        if self.schema is None:
             return self._parses(data)
         # The bound on a number's digits holds a model back. It makes no text invalid.
         parses = self._parses(data) or self._parses(_EXCESS_DIGITS.sub(rb"\1", data))
-        return parses and self._schema.accepts(text)
+        return parses and self.schema.accepts(text)
 
     def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
         """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
@@ -128,16 +138,27 @@ class GrammarCache(SizedCache[Grammar]):
         # It indexes the vocabulary, which would hold up every running request if it were done later.
         self._guard = RepeatGuard(self._table)
         self._settings = settings
+        self._quoting = WeakValueDictionary[tuple[Constraint, str], Grammar]()
         super().__init__(settings.grammar_cache_mb, growth=Grammar.lexer_bytes)
 
     def get(self, constraint: Constraint) -> Grammar:
         return self.recall(constraint, lambda: self._compile(constraint))
 
-    def _compile(self, constraint: Constraint) -> tuple[Grammar, int]:
+    def quoting(self, constraint: Constraint, source: Source, draft: Grammar) -> Grammar:
+        """The grammar whose quotes are stretches of the source.
+
+        Few requests have the same source, so it is not cached. Those that run at the same time share it.
+        """
+        if (grammar := self._quoting.get((constraint, source.text))) is None:
+            grammar, _ = self._compile(constraint, Quoting(source, draft))
+            self._quoting[constraint, source.text] = grammar
+        return grammar
+
+    def _compile(self, constraint: Constraint, quoting: Quoting | None = None) -> tuple[Grammar, int]:
         """The grammar, and an estimate of the memory it holds."""
         settings = self._settings
         source = constraint.source
-        budget = Budget(settings)
+        budget = Budget(settings, quoting is not None)
         # Lark is built from parts that were each checked before they grew.
         if constraint.kind != "lark":
             check_size(source, settings)
@@ -153,7 +174,7 @@ class GrammarCache(SizedCache[Grammar]):
                 symbols = (item.symbol for rule in rules for items in rule for item in items)
                 mentions = (symbol for symbol in symbols if isinstance(symbol, str))
             case "json":
-                schema = Schema(source, settings, budget)
+                schema = Schema(source, settings, budget, source=quoting.source if quoting else None)
                 lark = schema.lark
                 warnings = schema.warnings
                 mentions = schema.mentions
@@ -185,7 +206,7 @@ class GrammarCache(SizedCache[Grammar]):
         guard = self._guard if Mark.ONCE in lark else None
         language = Language(program, self._table, settings.max_mask_time, text_tokens, KeyOrders(lark), guard)
         revision = 2 if text_tokens or _changed_in_revision_2(constraint, lark) else 1
-        return Grammar(language, warnings, schema, named, revision), size
+        return Grammar(language, warnings, schema, named, revision, quoting), size
 
 
 def _changed_in_revision_2(constraint: Constraint, lark: str) -> bool:

@@ -23,6 +23,8 @@ _OTHER_THAN_TEXT = re.compile("|".join([NAMED_TOKEN.pattern, *Mark]))
 _HEADER = '%llguidance {"no_forcing": true}\n'
 # One-character lexemes need far more parser items than the defaults allow. Our time limits still hold.
 _LIMITS = {"step_max_items": 2_000_000, "max_items_in_row": 100_000, "step_lexer_fuel": 2_000_000}
+# The automaton of a source, and the first mask in a quote, take work in proportion to the source's length.
+_QUOTING_LIMITS = _LIMITS | {"initial_lexer_fuel": 30_000_000, "step_lexer_fuel": 30_000_000}
 # llguidance cannot be interrupted, and some of its passes are quadratic. Its own limits keep a short
 # grammar quick; a longer one is tried first in a process that the kernel stops on time.
 _TRIAL_LENGTH = 12_000
@@ -42,7 +44,9 @@ LLMatcher(tokenizer, lark, log_level=0, limits=LLParserLimits(**{_LIMITS})).comp
 class Budget:
     """What is left of `max_compile_time`. CPU time, so that a busy machine refuses no more than an idle."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, quoting: bool = False) -> None:
+        # The grammar spells out a source, and has been compiled without it before.
+        self.quoting = quoting
         self._limit = settings.max_compile_time
         self._ends = time.thread_time() + self._limit
 
@@ -73,18 +77,18 @@ def byte_tokenizer() -> LLTokenizer:
 
 def compile_lark(lark: str, tokenizer: LLTokenizer, budget: Budget) -> LLMatcher:
     budget.check()
-    if len(lark) > _TRIAL_LENGTH and sys.executable and sys.platform != "win32":
+    if len(lark) > _TRIAL_LENGTH and not budget.quoting and sys.executable and sys.platform != "win32":
         _try_apart(_HEADER + lark, budget)
-    engine = new_engine(lark, tokenizer)
+    engine = new_engine(lark, tokenizer, budget.quoting)
     if engine.is_error():
         reason = f"cannot be compiled ({cause_of_error(engine)}); make it smaller or simpler"
         raise RequestError("grammar", reason)
     return engine
 
 
-def new_engine(lark: str, tokenizer: LLTokenizer) -> LLMatcher:
+def new_engine(lark: str, tokenizer: LLTokenizer, quoting: bool = False) -> LLMatcher:
     """Unguarded, so only for Lark that `compile_lark` has taken."""
-    limits = LLParserLimits(**_LIMITS)  # type: ignore[arg-type]
+    limits = LLParserLimits(**(_QUOTING_LIMITS if quoting else _LIMITS))  # type: ignore[arg-type]
     return LLMatcher(tokenizer, _HEADER + lark, log_level=0, limits=limits)
 
 

@@ -29,6 +29,7 @@ class Program:
     def __init__(self, lark: str, tokenizer: LLTokenizer, budget: Budget) -> None:
         self._lark = lark
         self._tokenizer = tokenizer
+        self._quoting = budget.quoting
         self._lock = threading.Lock()
         self._start = compile_lark(lark, tokenizer, budget)
         # Its next mask is not a remembered one, so computing it brings its figures up to date.
@@ -50,7 +51,7 @@ class Program:
             probe = self.start()
             probe.compute_bitmask()
             if probe.is_error():
-                self._start = new_engine(self._lark, self._tokenizer)
+                self._start = new_engine(self._lark, self._tokenizer, self._quoting)
                 self._unused = self._start.deep_copy()
             return self.start()
 

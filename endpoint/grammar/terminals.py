@@ -46,7 +46,7 @@ class Terminals:
         self._prefix = prefix
         self._name = re.compile(rf"\b{prefix}([0-9]{{1,9}})\b")
         self._budget = budget
-        self._in_json = in_json
+        self.in_json = in_json
         self._names: dict[str, str] = {}
         self._bodies: list[str] = []
         self._sets: dict[Characters, str] = {}
@@ -170,7 +170,7 @@ class Terminals:
     def _set(self, ranges: Characters) -> str:
         if ranges not in self._sets:
             plain, escapes = ranges, []
-            if self._in_json:
+            if self.in_json:
                 plain = characters([*characters(ranges, negated=True), *_ESCAPED_IN_JSON], negated=True)
                 points = (p for low, high in ranges if low <= 0x5C for p in range(low, min(high, 0x5C) + 1))
                 escapes = [json.dumps(chr(p))[1:-1] for p in points if p < 0x20 or chr(p) in '"\\']

@@ -125,6 +125,8 @@ class Request:
     prompt_logprobs: bool = False
     # Compute the odds of each choice, or of each field of a JSON value.
     probabilities: bool = False
+    # The text that quotes are stretches of. By default the last user message, or the prompt.
+    quote_from: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         _require("truncate", self.truncate, 1)

@@ -98,6 +98,7 @@ OPTIONS = (
     Option("json_schema", types.SCHEMA, "llama.cpp's name for a schema", _OPENAI),
     Option("ebnf", types.GRAMMAR, "SGLang's name for a grammar", _OPENAI),
     Option("regex", types.REGEX, "SGLang's name for a pattern", _OPENAI),
+    Option("quote_from", TEXT, "The source of a schema's quotes; by default the last user message", _ALL),
     Option("alignment", one_of(*get_args(Alignment)), "How samples are drawn under the grammar", _ALL),
     Option("max_attempts", whole(1), "The most draws that a request may spend", _ALL),
     Option("particles", whole(1), "How many particles smc keeps", _ALL),

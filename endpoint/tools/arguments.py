@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from endpoint.errors import RequestError
+from endpoint.events import Finished
 from endpoint.grammar.cache import SizedCache, estimated_bytes
 from endpoint.grammar.json_schema.compile import Schema, WriterFactory
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.limits import Budget, check_size
 from endpoint.request.constraint import Constraint
@@ -38,13 +40,15 @@ class Schemas:
         writer: WriterFactory,
         settings: Settings,
         kept: SizedCache[Schema],
+        source: Source | None = None,
     ) -> None:
         """`writer` gives the arguments their syntax. The answer is always JSON."""
         if answer is not None and answer.kind != "json":
             reason = 'only a JSON schema can go with tools; remove the grammar, or set tool_choice to "none"'
             raise RequestError("grammar", reason)
         # One budget for all, or the time to refuse a request would grow with its number of tools.
-        self._budget = Budget(settings)
+        self._budget = Budget(settings, source is not None)
+        self._source = source
         self._settings = settings
         self._kept = kept
         self.warnings: list[str] = []
@@ -66,23 +70,38 @@ class Schemas:
     def accepts(self, name: str, arguments: str) -> bool:
         return self.arguments[name].accepts(arguments)
 
+    @property
+    def quoting(self) -> int:
+        """How many of the schemas have quotes."""
+        return sum(schema.has_quotes for schema in (*self.arguments.values(), self.answer) if schema)
+
+    def quotes(self, finished: Finished) -> Iterator[tuple[str, str]]:
+        """The quotes of the answer, or those of each call, whose pointers start with its place."""
+        if self.answer and not finished.tool_calls:
+            yield from self.answer.quotes(finished.generated_text)
+        for place, call in enumerate(finished.tool_calls):
+            found = self.arguments[call.name].quotes(call.arguments)
+            yield from ((f"/{place}{pointer}", quote) for pointer, quote in found)
+
     def types_of(self, name: str) -> ArgumentTypes:
         writer = self.arguments[name].writer
         assert isinstance(writer, TaggedWriter)
         return writer
 
-    def _compile(self, source: str, field: str, writer: WriterFactory) -> Schema:
+    def _compile(self, text: str, field: str, writer: WriterFactory) -> Schema:
         try:
-            schema = self._kept.recall((source, writer is Writer), lambda: self._translate(source, writer))
+            schema = self._kept.recall((text, writer is Writer), lambda: self._translate(text, writer))
+            if schema.has_quotes and self._source:
+                schema = Schema(text, self._settings, self._budget, writer, self._source)
         except RequestError as error:
-            raise RequestError(field, error.reason) from None
+            raise RequestError(field if error.field == "grammar" else error.field, error.reason) from None
         self.warnings += [f"{field}: {warning}" for warning in schema.warnings]
         return schema
 
-    def _translate(self, source: str, writer: WriterFactory) -> tuple[Schema, int]:
-        check_size(source, self._settings)
-        schema = Schema(source, self._settings, self._budget, writer)
-        return schema, estimated_bytes(schema.pattern_count, len(source) + len(schema.lark))
+    def _translate(self, text: str, writer: WriterFactory) -> tuple[Schema, int]:
+        check_size(text, self._settings)
+        schema = Schema(text, self._settings, self._budget, writer)
+        return schema, estimated_bytes(schema.pattern_count, len(text) + len(schema.lark))
 
 
 def _required_keys(schema: Any) -> Iterator[str]:

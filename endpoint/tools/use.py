@@ -8,6 +8,7 @@ from endpoint.decoding.task import Closing, Task
 from endpoint.errors import RequestError
 from endpoint.grammar.cache import SizedCache
 from endpoint.grammar.json_schema.compile import Schema
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.request import Request
@@ -36,6 +37,10 @@ class ToolPlan:
     # The grammar begins with the header of the reply's message.
     writes_header: bool = False
     warnings: tuple[str, ...] = ()
+    # Those of the calls and of the answer. None if there can be no call.
+    schemas: Schemas | None = None
+    # Makes the plan again for a source, if there are quotes. In this one they may be any string.
+    quoting: Callable[[Source], "ToolPlan"] | None = None
 
 
 class ToolUse:
@@ -73,7 +78,7 @@ class ToolUse:
 
     def plan(self, request: Request, tools: Tools) -> ToolPlan:
         if tools.choice != "none":
-            return self._plan_calls(request, tools)
+            return self._plan_calls(request, tools, None)
         if request.constraint is not None:
             return ToolPlan(request.constraint)
         # The model is not shown the tools, but earlier calls may tempt it to write another.
@@ -81,18 +86,18 @@ class ToolUse:
         no_schemas = self._compile(replace(tools, offered=()), None)
         return ToolPlan(constraint, partial(Translator, lambda: CallParser(GENERIC, (), no_schemas), {}))
 
-    def _plan_calls(self, request: Request, tools: Tools) -> ToolPlan:
+    def _plan_calls(self, request: Request, tools: Tools, source: Source | None) -> ToolPlan:
         style = self.format
         if style.headers and self._prompter.continues(request):
             style = replace(style, headers=None)
-        schemas = self._compile(tools, request.constraint)
+        schemas = self._compile(tools, request.constraint, source)
         forms = forms_of([tool for tool in tools.offered if tools.permits(tool)], self.format)
         if schemas.answer and not style.headers:
             # A call that starts as bare JSON could not be told from the answer.
             forms = [form for form in forms if form.marked]
         prose = tools.choice == "auto" and not schemas.answer
         parallel = tools.parallel and tools.name is None and style.parallel
-        source = CallGrammar(style, forms, schemas, self._tokens).lark(parallel=parallel, prose=prose)
+        lark = CallGrammar(style, forms, schemas, self._tokens).lark(parallel=parallel, prose=prose)
 
         def accepts_text(text: str) -> bool:
             return schemas.answer is not None and schemas.answer.accepts(text)
@@ -104,12 +109,16 @@ class ToolUse:
             accepts_text=None if prose else accepts_text,
         )
         return ToolPlan(
-            constraint=Constraint("lark", source),
+            constraint=Constraint("lark", lark),
             new_translator=new_translator,
             closer=None if prose else partial(CallCloser, moves_of(style, schemas, self._tokens)),
             writes_header=style.headers is not None,
             warnings=tuple(schemas.warnings),
+            schemas=schemas,
+            quoting=partial(self._plan_calls, request, tools) if schemas.quoting else None,
         )
 
-    def _compile(self, tools: Tools, answer: Constraint | None) -> Schemas:
-        return Schemas(tools, answer, self.format is LLAMA, self._writer, self._settings, self._schemas)
+    def _compile(self, tools: Tools, answer: Constraint | None, source: Source | None = None) -> Schemas:
+        return Schemas(
+            tools, answer, self.format is LLAMA, self._writer, self._settings, self._schemas, source
+        )

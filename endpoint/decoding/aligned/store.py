@@ -26,6 +26,8 @@ def describe_setup(task: Task, **parts: object) -> Setup:
         parts["stop_token_ids"] = sorted(task.stop_token_ids)
     if task.start:
         parts["start"] = list(task.start)
+    if task.grammar and task.grammar.quoting:
+        parts["quote_from"] = task.grammar.quoting.source.text
     setup = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for name, part in parts.items()}
     if task.strip_leading_space or task.token_grammar or (task.grammar and task.grammar.revision > 1):
         setup[MASKS] = "2"

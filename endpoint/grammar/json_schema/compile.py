@@ -6,13 +6,15 @@ and most of `oneOf`, rounds large integers, and lets a key such as "\\u0061" esc
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.arrays import array_rule
 from endpoint.grammar.json_schema.key_order import order_comment
 from endpoint.grammar.json_schema.objects import object_rule
 from endpoint.grammar.json_schema.reading import Reader
-from endpoint.grammar.json_schema.shapes import Condition, Shape, Unenforceable, term_of
+from endpoint.grammar.json_schema.shapes import Condition, Quote, Shape, Unenforceable, term_of
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.json_schema.validation import Validator, read_json
 from endpoint.grammar.json_schema.writing import Writer
 from endpoint.grammar.lark import quantifier
@@ -29,15 +31,22 @@ class Schema:
     """A schema's grammar, and a check of finished text that does not rest on that grammar."""
 
     def __init__(
-        self, source: str, settings: Settings, budget: Budget, writer: WriterFactory = Writer
+        self,
+        text: str,
+        settings: Settings,
+        budget: Budget,
+        writer: WriterFactory = Writer,
+        source: Source | None = None,
     ) -> None:
-        self._validator = Validator()
+        """Without a `source`, a quote may be any string."""
+        self._validator = Validator(source)
         self.writer = writer(self._validator, budget, settings.json_whitespace)
         try:
-            reader = Reader(parse_json("grammar", source), settings, budget)
+            reader = Reader(parse_json("grammar", text), settings, budget)
             patterns = self._prepare_patterns(reader, budget)
             self._root = reader.root
-            self.writer.has_sets = reader.has_sets()
+            self.writer.has_sets = reader.uses("uniqueItems")
+            self.has_quotes = reader.uses("quote")
             self.lark = _write(self.writer, Condition(reader.root), settings)
         except RecursionError:
             raise RequestError("grammar", "the schema is nested too deeply to compile; flatten it") from None
@@ -68,6 +77,13 @@ class Schema:
             # Python cannot follow a value this deep. The grammar can, so its word stands.
             return True
 
+    def quotes(self, text: str) -> list[tuple[str, str]]:
+        """The JSON Pointer and the value of each quote. A text that is not valid has none."""
+        if self.has_quotes and self.accepts(text):
+            with suppress(RecursionError):
+                return list(self._validator.quotes(self._root, read_json(text)))
+        return []
+
 
 def shape_rule(writer: Writer, shape: Shape) -> Rule:
     for fact in shape.all(Unenforceable):
@@ -79,6 +95,9 @@ def shape_rule(writer: Writer, shape: Shape) -> Rule:
             return object_rule(writer, shape)
         case "array":
             return array_rule(writer, shape)
+        case "string" if any(shape.all(Quote)) and writer.validator.source is None:
+            # Quotes are drafted under this grammar, and their limits must not cut a draft short.
+            return writer.string(Shape("string"))
         case "string":
             return writer.string(shape)
     return writer.number(shape)
@@ -91,6 +110,8 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
         for shape in writer.solver.solve(term):
             writer.rules[number] += shape_rule(author, shape)
     rules = prune(writer.rules)
+    if not rules[start] and writer.validator.source is not None:
+        raise RequestError("quote_from", "has no stretch that the schema's quotes allow; let them be null")
     if not rules[start]:
         raise RequestError(
             "grammar", "no value meets this schema; look for keywords that contradict each other"

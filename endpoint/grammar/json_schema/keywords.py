@@ -15,6 +15,7 @@ from endpoint.grammar.json_schema.shapes import (
     Others,
     Pattern,
     Properties,
+    Quote,
     Required,
     Size,
     Stray,
@@ -27,7 +28,7 @@ NEGATED = "cannot be enforced under not, if or overlapping oneOf branches; rewri
 
 _KEYWORDS = {
     "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
-    "string": "minLength maxLength pattern format",
+    "string": "minLength maxLength pattern format quote",
     "array": "minItems maxItems items prefixItems contains uniqueItems",
     "object": "minProperties maxProperties required properties patternProperties additionalProperties "
     "propertyNames",
@@ -66,6 +67,8 @@ def ways(node: Node, keyword: str, wanted: bool) -> Ways:
             return [[Size(most=value) if wanted else Size(least=value + 1)]]
         case "pattern":
             return every([[Pattern(source, wanted)] for source in value])
+        case "quote":
+            return [[Quote() if wanted else Unenforceable(node, "format", NEGATED)]]
         case "format":
             reason = (
                 f"names {shown(value)}, which is not a known format; remove it, or define it with a pattern"

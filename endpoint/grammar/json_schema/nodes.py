@@ -18,8 +18,8 @@ class Node(dict[str, Any]):
     """The keywords that constrain, spelled as in draft 2020-12.
 
     Subschemas are nodes, and so is the value of `$ref`. `enum` maps `identity(value)` to each value,
-    `pattern` is a list, and `format` is left only where it is unknown. Nodes form cycles, so they compare
-    by identity.
+    `pattern` is a list, the format `quote` is a keyword, and `format` is left only where it is unknown.
+    Nodes form cycles, so they compare by identity.
     """
 
     def __init__(self, path: str) -> None:
@@ -48,11 +48,15 @@ def pointers(document: Any) -> dict[int, str]:
     for parent in pending:
         for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
             if isinstance(child, dict | list):
-                step = str(key).replace("~", "~0").replace("/", "~1")
-                pointer = found[id(parent)] + "/" + _BREAKS_POINTER.sub(lambda match: quote(match[0]), step)
+                step = _BREAKS_POINTER.sub(lambda match: quote(match[0]), pointer_step(key))
+                pointer = found[id(parent)] + step
                 found[id(child)] = pointer if len(pointer) <= _MAX_POINTER else found[id(parent)]
                 pending.append(child)
     return found
+
+
+def pointer_step(key: object) -> str:
+    return "/" + str(key).replace("~", "~0").replace("/", "~1")
 
 
 def kind_of(value: object) -> str:

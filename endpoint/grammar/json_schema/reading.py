@@ -99,8 +99,8 @@ class Reader:
                 for pattern in node.get(keyword, ()):
                     yield node, keyword, pattern
 
-    def has_sets(self) -> bool:
-        return any(node.get("uniqueItems") for node in self._nodes.values())
+    def uses(self, keyword: str) -> bool:
+        return any(node.get(keyword) for node in self._nodes.values())
 
     def listed_values(self) -> list[Any]:
         """Every value that an `enum` or a `const` names, once."""
@@ -276,6 +276,8 @@ def _apply_format(node: Node, schema: dict[str, Any]) -> None:
         low, high = formats.RANGES[name]
         node["minimum"] = max(low, node.get("minimum", low))
         node["maximum"] = min(high, node.get("maximum", high))
+    elif name == "quote":
+        node["quote"] = True
     elif name in formats.PATTERNS:
         node["pattern"] = [*node.get("pattern", ()), formats.PATTERNS[name]]
     # Patterns define an unknown format, as in zod's schemas, which put several of them in allOf.

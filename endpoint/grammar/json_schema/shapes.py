@@ -66,6 +66,11 @@ class Pattern:
 
 
 @dataclass(frozen=True)
+class Quote:
+    """The string is a stretch of the source."""
+
+
+@dataclass(frozen=True)
 class Except:
     values: tuple[Any, ...]
 

@@ -15,7 +15,8 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from endpoint.grammar.json_schema import formats
-from endpoint.grammar.json_schema.nodes import Node, exact, identity, kind_of
+from endpoint.grammar.json_schema.nodes import Node, exact, identity, kind_of, pointer_step
+from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.program import Program, feed
 from endpoint.grammar.terminals import Terminals
@@ -25,7 +26,9 @@ from endpoint.settings import Settings
 class Validator:
     """Threads may share one once every pattern is prepared."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: Source | None) -> None:
+        """Without a source, any string counts as a quote."""
+        self.source = source
         self._patterns: dict[str, Program | None] = {}
 
     @property
@@ -49,6 +52,47 @@ class Validator:
             return _Validator(node).is_valid(value)
         finally:
             _RUN.reset(running)
+
+    def quotes(self, root: Node, document: Any) -> Iterator[tuple[str, str]]:
+        """The JSON Pointer and the text of each quote in a valid document, in the order written."""
+        pending = [("", document, [root])]
+        while pending:
+            pointer, value, nodes = pending.pop()
+            for node in nodes:
+                nodes += [child for child in self._in_place(node, value) if child not in nodes]
+            if isinstance(value, str) and any("quote" in node for node in nodes):
+                yield pointer, value
+            elif isinstance(value, dict | list) and nodes:
+                for key in reversed(value if isinstance(value, dict) else range(len(value))):
+                    children = [child for node in nodes for child in self._inside(node, key, value[key])]
+                    pending.append((pointer + pointer_step(key), value[key], children))
+
+    def _in_place(self, node: Node, value: Any) -> Iterator[Node]:
+        """The subschemas that hold for a value because `node` does."""
+        yield from node.get("allOf", ())
+        branches = (*node.get("anyOf", ()), *node.get("oneOf", ()))
+        yield from (branch for branch in branches if self.accepts(branch, value))
+        keywords = ["$ref"]
+        if "if" in node:
+            keywords.append("then" if self.accepts(node["if"], value) else "else")
+        yield from (node[keyword] for keyword in keywords if keyword in node)
+        if isinstance(value, dict):
+            yield from (child for name, child in node.get("dependentSchemas", {}).items() if name in value)
+
+    def _inside(self, node: Node, key: str | int, value: Any) -> list[Node]:
+        """Those that hold for one of its members or items."""
+        if isinstance(key, str):
+            patterns = node.get("patternProperties", {})
+            found = [child for pattern, child in patterns.items() if self.matches(pattern, key)]
+            found += [node["properties"][key]] if key in node.get("properties", ()) else []
+        else:
+            found = node.get("prefixItems", [])[key : key + 1]
+        rest = "additionalProperties" if isinstance(key, str) else "items"
+        if not found and rest in node:
+            found.append(node[rest])
+        if isinstance(key, int) and "contains" in node and self.accepts(node["contains"], value):
+            found.append(node["contains"])
+        return found
 
 
 class _Integer(int):
@@ -89,6 +133,11 @@ def _matches(pattern: str, text: str) -> bool:
     return _RUN.get()[0].matches(pattern, text)
 
 
+def _is_quote(text: str) -> bool:
+    source = _RUN.get()[0].source
+    return source is None or any(source.occurrences(text))
+
+
 def _pattern_properties(library: Any, children: dict[str, Node], value: Any, node: Node) -> bool:
     pairs = ((pattern, name) for pattern in children for name in value if _matches(pattern, name))
     return all(_holds(library, children[pattern], value[name]) for pattern, name in pairs)
@@ -122,6 +171,7 @@ _Validator = validators.extend(
         "pattern": _keyword(
             "string", lambda _, patterns, text, node: all(_matches(p, text) for p in patterns)
         ),
+        "quote": _keyword("string", lambda _, wanted, text, node: _is_quote(text)),
         "patternProperties": _keyword("object", _pattern_properties),
         "additionalProperties": _keyword("object", _additional_properties),
         "multipleOf": _keyword("number", _multiple_of),

@@ -9,6 +9,7 @@ from endpoint.grammar.json_schema.shapes import (
     Names,
     Others,
     Pattern,
+    Quote,
     Shape,
     Stray,
     Term,
@@ -27,7 +28,7 @@ def is_endless(writer: Writer, term: Term) -> bool:
 
 
 def _is_free_text(shape: Shape) -> bool:
-    if shape.kind != "string" or shape.values is not None or any(shape.all(Pattern)):
+    if shape.kind != "string" or shape.values is not None or any(shape.all(Pattern)) or any(shape.all(Quote)):
         return False
     most = shape.size().most
     return most is None or most >= LONG_STRING

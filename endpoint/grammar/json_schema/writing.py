@@ -6,8 +6,9 @@ from typing import Any
 
 from endpoint.grammar.json_schema import formats
 from endpoint.grammar.json_schema.numbers import number_lark
-from endpoint.grammar.json_schema.shapes import Except, Pattern, Shape, Size, Term
+from endpoint.grammar.json_schema.shapes import Except, Pattern, Quote, Shape, Size, Term
 from endpoint.grammar.json_schema.solving import Solver
+from endpoint.grammar.json_schema.source import TRIMMED
 from endpoint.grammar.json_schema.unordered import Unordered
 from endpoint.grammar.json_schema.validation import Validator
 from endpoint.grammar.lark import literal, quantifier
@@ -138,7 +139,7 @@ class Writer:
         return [[Item(atom)]] if atom else []
 
     def string(self, shape: Shape) -> Rule:
-        if any(shape.all(Pattern)) or any(shape.all(Except)):
+        if any(shape.all(Pattern)) or any(shape.all(Except)) or any(shape.all(Quote)):
             content = self.content(shape)
         else:
             content = self._run(self.terminals.define(_SPELLED_CHARACTER), shape.size())
@@ -151,6 +152,9 @@ class Writer:
         """What may stand between the quotes, each character in one spelling. None if nothing may."""
         if shape.values is not None:
             return self.texts([self.solver.values[key] for key in shape.values])
+        is_quote, source = any(shape.all(Quote)), self.validator.source
+        if is_quote and source is None:
+            return self.terminals.anything
         wanted: list[str] = []
         unwanted = [self.texts([*fact.values]) for fact in shape.all(Except)]
         for fact in shape.all(Pattern):
@@ -158,14 +162,20 @@ class Writer:
                 (wanted if fact.wanted else unwanted).append(name)
             elif fact.wanted:
                 return None
-        if not wanted or shape.size() != Size():
-            wanted.append(self._run(self.terminals.character, shape.size()))
-        name = self.terminals.define(" & ".join([*wanted, *(f"~{name}" for name in unwanted)]))
-        # Asking means compiling, and a format on its own always has strings.
-        lone_format = (
-            len(wanted) == 1 and not unwanted and any(formats.parsed(p.source) for p in shape.all(Pattern))
+        size = shape.size()
+        # Asking whether any string is left means compiling, which a lone format or quote can do without.
+        is_plain = not unwanted and (
+            not wanted if is_quote else len(wanted) == 1 and size == Size() and _has_format(shape)
         )
-        return name if lone_format or self.terminals.is_inhabited(name) else None
+        if is_quote and source is not None:
+            if not source.has_quote(size.least, size.most):
+                return None
+            wanted.append(self.terminals.define(source.terminal(self.terminals.in_json)))
+            wanted += filter(None, [self.terminals.regex(TRIMMED, search=False)])
+        if not wanted or size != Size():
+            wanted.append(self._run(self.terminals.character, size))
+        name = self.terminals.define(" & ".join([*wanted, *(f"~{name}" for name in unwanted)]))
+        return name if is_plain or self.terminals.is_inhabited(name) else None
 
     def texts(self, texts: Sequence[str]) -> str:
         return self.terminals.define(
@@ -183,6 +193,10 @@ class Writer:
 
     def _punctuation(self, regex: str) -> Item:
         return Item(self.terminals.define(f"/{regex}/"))
+
+
+def _has_format(shape: Shape) -> bool:
+    return any(formats.parsed(fact.source) for fact in shape.all(Pattern))
 
 
 def _spellings(value: object) -> str:

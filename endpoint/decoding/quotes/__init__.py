@@ -1,0 +1,1 @@
+"""Writing the stretch of the source that a model meant to quote."""

@@ -1,0 +1,277 @@
+"""Letting a model draft its quotes freely, and writing the stretches of the source that it meant.
+
+A mask alone derails a model. If it starts "the" where the source has "The", the mask leads it on from some
+other "the", or from whichever word is next likeliest. So each quote is drafted whole, under a grammar that
+takes any string for it. A draft that is in the source is kept, at no cost in passes. Any other is replaced.
+The sample itself takes only what its own grammar allows.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from endpoint.decoding.mask import MaskedWalk
+from endpoint.decoding.outbox import Outbox
+from endpoint.decoding.protocol import Decoder
+from endpoint.decoding.questions import Outcome, Pause
+from endpoint.decoding.quotes.nearest import Nearest, nearest
+from endpoint.decoding.sample import SampleState
+from endpoint.decoding.task import Task
+from endpoint.grammar.matcher import Matcher
+from endpoint.grammar.spelling import fewest_tokens, takes
+from endpoint.values import shown
+
+# Any string may go on like this, but no quote starts so, and it cannot stand between strings. Asking the
+# two grammars about it tells where a quote starts and ends in every notation.
+_PROBE = b" ~\xef\xbf\xbf"
+# In every notation, what opens or closes a string ends with one of these.
+_DELIMITER = re.compile(rb"""["'>]""")
+_OPENER = re.compile(rb"""(["']|(<[^<>]*)?>)\Z""")
+_CLOSER = re.compile(rb"""(["']|\n?<[^<>]*>)\Z""")
+_COMMA = re.compile(rb"(,\s*)?\Z")
+_BETWEEN_ITEMS = re.compile(rb"\s*(,\s*(<[^<>]*)?)?")
+# A draft is given up once it is unlike the source, which is looked at after each run of this many tokens.
+_PATIENCE = 48
+_MOST_INVENTED_ITEMS = 3
+_MOST_ENDS_TRIED = 32
+
+
+class QuotingWalk(MaskedWalk):
+    """Offsets count bytes from the end of the sample's text."""
+
+    def __init__(self, task: Task, outbox: Outbox, rng: np.random.Generator) -> None:
+        # A walk reads ahead in its generator as far as the engine speculates, so no two may share one.
+        self._seeds = rng
+        super().__init__(task, outbox, self._new_rng())
+        assert task.grammar is not None and task.grammar.quoting is not None
+        self._source, draft_grammar = task.grammar.quoting
+        self._draft_task = replace(task, grammar=draft_grammar, stop=())
+        # The sample's tokens under the draft's grammar. The draft starts again from here after a change.
+        self._settled = SampleState(self._draft_task)
+        self._redraft([])
+
+    def draw(self) -> Decoder[Outcome | None]:
+        draft = self._draft.sample
+        while draft.reason is None and not self._has_final_token():
+            if (outcome := (yield from self._draft.draw())) is None:
+                break
+            if quote := self._extend(outcome):
+                yield from self._mend(*quote)
+            elif self._opened is not None:
+                yield from self._check_progress(self._opened)
+            elif self._invented:
+                self._end_list()
+            draft = self._draft.sample
+        if self._drafted and self._takes([self._drafted[0][0]]):
+            outcome, piece = self._drafted.pop(0)
+            self._text = self._text[len(piece) :]
+            self._opened = None if self._opened is None else self._opened - len(piece)
+            self._invented = [(start - len(piece), end - len(piece)) for start, end in self._invented]
+            self._settled.push(outcome.token)
+            return (yield from self.with_logprob(outcome))
+        # Only the mask can say how the reply goes on.
+        if masked := (yield from super().draw()):
+            self._settled.push(masked.token)
+            self._redraft([])
+        return masked
+
+    def _new_rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seeds.integers(2**63))
+
+    def _redraft(self, outcomes: list[Outcome], follow: bool = True) -> None:
+        """Makes these the tokens after the sample's. With `follow`, a quote that they open is drafted on."""
+        self._draft = MaskedWalk(self._draft_task, self._outbox, self._new_rng(), self._settled.fork())
+        # The tokens that the sample has not taken yet, each with its text, and all of that text.
+        self._drafted: list[tuple[Outcome, bytes]] = []
+        self._text = b""
+        # Where the content of the quote that is being drafted starts.
+        self._opened: int | None = None
+        # The latest items of a list, if the source has nothing like them. Taken out at once, they would be
+        # drafted again, so they stay until the model has written what follows.
+        self._invented: list[tuple[int, int]] = []
+        for outcome in outcomes:
+            if self._draft.sample.reason is None:
+                self._extend(outcome)
+        if not follow:
+            self._opened = None
+
+    def _has_final_token(self) -> bool:
+        """A quote may yet change, and an item may be left out together with its comma."""
+        if self._opened is None and not self._invented:
+            final = _before(_COMMA, self._text)
+        else:
+            start = self._invented[0][0] if self._invented else _before(_OPENER, self._text[: self._opened])
+            final = _before(_COMMA, self._text[: max(start, 0)])
+        return bool(self._drafted) and len(self._drafted[0][1]) <= final
+
+    def _extend(self, outcome: Outcome) -> tuple[int, int] | None:
+        """Adds a token. If it closes a quote: where the content starts, and where the closer ends."""
+        draft, token = self._draft.sample, outcome.token
+        assert draft.matcher is not None
+        vocabulary = self._task.vocabulary
+        is_marker = token in vocabulary.special and token not in self._task.ending_tokens
+        piece = vocabulary.pieces[token] if is_marker else draft.matcher.text_of(token)
+        cuts = [len(piece)] if is_marker else [found.end() for found in _DELIMITER.finditer(piece)]
+        before = draft.matcher.copy() if cuts else draft.matcher
+        draft.push(token)
+        offset = len(self._text)
+        self._drafted.append((outcome, piece))
+        self._text += piece
+        closed = None
+        for cut in cuts:
+            if is_marker:
+                was_free, is_free = before.allows_text(_PROBE), draft.matcher.allows_text(_PROBE)
+            else:
+                was_free, is_free = (before.allows_text(piece[:end] + _PROBE) for end in (cut - 1, cut))
+            text = self._text[: offset + cut]
+            if self._opened is not None:
+                if not is_free:
+                    closed, self._opened = (self._opened, len(text)), None
+            elif is_free and not was_free and not (self.sample.data[-1:] + text).endswith(b'\\"'):
+                matcher = self._after(self._spelled(text))
+                self._opened = None if matcher and matcher.allows_text(_PROBE) else len(text)
+        return closed
+
+    def _check_progress(self, start: int) -> Decoder[None]:
+        """Ends a draft that the budget has cut, or that rambles."""
+        is_cut = self._draft.sample.reason is not None
+        if is_cut or len(self._drafted) % _PATIENCE == 0:
+            found = yield from self._nearest(self._content(start, len(self._text)))
+            if is_cut or not found.is_meant:
+                yield from self._mend(start, None)
+
+    def _mend(self, start: int, end: int | None) -> Decoder[None]:
+        """Settles the quote whose content begins at `start`. `end` is past its closer, if it has one."""
+        text = self._text
+        opener = _before(_OPENER, text[:start])
+        stop = len(text) if end is None else start + _before(_CLOSER, text[start:end])
+        tail = b"" if end is None else text[end:]
+        content = self._content(start, stop)
+        lead = text[: self._invented[0][0] if self._invented else opener]
+        # Between tags, null is written as a string would be.
+        nulls = [lead + b"null", text[:start] + b"null" + text[stop:end]][: 2 if text[start - 1] == 62 else 1]
+        if content == "null" and self._replace(nulls, tail):
+            return
+        if end is not None and not self._invented and self._takes(self._spelled(text[:end])):
+            return
+        found = yield from self._nearest(content)
+        if found.is_meant:
+            is_raw = text[start - 1 : start] == b">"
+            opening = text[opener:start] + b"\n" * text.startswith(b"\n", start) if is_raw else b'"'
+            closing = b"" if end is None else text[stop:end] if is_raw else b'"'
+            spellings = [
+                opening
+                + (quote if is_raw else json.dumps(quote, ensure_ascii=False)[1:-1]).encode()
+                + closing
+                for quote in self._quotes_like(found)
+            ]
+            # In a set, a part of an earlier item is not what the model meant by repeating it.
+            is_repeat = end is not None and spellings[0] in self.sample.data
+            wanted = spellings[:1] if is_repeat else spellings
+            if self._replace([lead + spelling for spelling in wanted], tail, follow=end is not None):
+                return
+        elif self._replace(nulls, tail):
+            return
+        if not self._takes(self._spelled(_closed(lead))):
+            self._warn(content)
+            self._redraft(self._spelled(lead + text[opener:start]), follow=False)
+        elif end is None:
+            self._redraft(self._spelled(_closed(lead)))
+        else:
+            self._invented.append((opener, end))
+            self._end_list()
+
+    def _end_list(self) -> None:
+        """Takes the invented items out, if no further quote is going to follow them."""
+        lead, tail = self._text[: self._invented[0][0]], self._text[self._invented[-1][1] :]
+        if tail.lstrip().startswith(b"]"):
+            text = lead[: _before(_COMMA, lead)] + tail
+        elif len(self._invented) >= _MOST_INVENTED_ITEMS or self._draft.sample.reason is not None:
+            text = _closed(lead)
+        elif self._opened is not None or _BETWEEN_ITEMS.fullmatch(tail):
+            return
+        else:
+            text = lead + tail.lstrip(b", \t\r\n")
+        self._redraft(self._spelled(text))
+
+    def _replace(self, texts: list[bytes], tail: bytes, follow: bool = True) -> bool:
+        """Goes on from the first of the texts that the sample's grammar takes, if there is one."""
+        for text in texts:
+            if self._takes(self._spelled(text)):
+                self._redraft(self._spelled(text + tail), follow)
+                return True
+        return False
+
+    def _quotes_like(self, found: Nearest) -> Iterator[str]:
+        """The quote, and then those that end a little earlier or later, for the sake of a length."""
+        ends = self._source.ends[self._source.ends > found.start]
+        place = int(np.searchsorted(ends, found.end))
+        for end in (*ends[place::-1], *ends[place + 1 : place + _MOST_ENDS_TRIED]):
+            yield self._source.text[found.start : end]
+
+    def _content(self, start: int, stop: int) -> str:
+        content = self._text[start:stop].decode(errors="ignore")
+        if self._text[start - 1 : start] != b">":
+            # It may be cut inside an escape, or be Python's. The search overlooks a few backslashes.
+            with suppress(ValueError):
+                content = json.loads('"' + content.replace("\\'", "'") + '"', strict=False)
+        return content.strip()
+
+    def _nearest(self, content: str) -> Decoder[Nearest]:
+        search = nearest(self._source, content)
+        try:
+            while True:
+                next(search)
+                yield (Pause(path=self._draft.sample.path),)
+        except StopIteration as result:
+            found: Nearest = result.value
+            return found
+
+    def _spelled(self, text: bytes) -> list[Outcome]:
+        """Tokens for `text`: the draft's own, as far as it agrees."""
+        vocabulary = self._task.vocabulary
+        outcomes = []
+        for outcome, piece in self._drafted:
+            if not text or not text.startswith(piece):
+                break
+            outcomes.append(outcome)
+            text = text[len(piece) :]
+        markers = {piece: each.token for each, piece in self._drafted if each.token in vocabulary.special}
+        names = b"|".join(map(re.escape, filter(None, markers)))
+        for part in filter(None, re.split(b"(%s)" % names, text) if names else [text]):
+            tokens = [markers[part]] if part in markers else fewest_tokens(vocabulary, part)
+            # No grammar takes -1, which stands for text that the model has no tokens for.
+            outcomes += map(Outcome, tokens or [-1])
+        return outcomes
+
+    def _after(self, outcomes: list[Outcome]) -> Matcher | None:
+        assert self.sample.matcher is not None
+        matcher = self.sample.matcher.copy()
+        ends = self._task.ending_tokens
+        fits = (matcher.complete if token in ends else takes(matcher, token) for token, *_ in outcomes)
+        return matcher if all(fits) else None
+
+    def _takes(self, outcomes: list[Outcome]) -> bool:
+        return self._after(outcomes) is not None
+
+    def _warn(self, content: str) -> None:
+        if not any(warning.startswith("quotes:") for warning in self._outbox.warnings):
+            self._outbox.warnings.append(
+                f"quotes: the model wrote {shown(content)}, and the source has nothing like it that the "
+                "schema allows, so it had to quote something else; let the field be null"
+            )
+
+
+def _before(ending: re.Pattern[bytes], text: bytes) -> int:
+    """The length of `text` without the ending, if it has it."""
+    found = ending.search(text)
+    return found.start() if found else len(text)
+
+
+def _closed(lead: bytes) -> bytes:
+    """A list, ended before the item that follows `lead`."""
+    return lead[: _before(_COMMA, lead)] + b"]"

@@ -14,7 +14,7 @@ import torch
 
 from endpoint.decoding.questions import ScorePrompt
 from endpoint.engine import scoring
-from endpoint.engine.device.trial import choose_sampler
+from endpoint.engine.device.choice import choose_sampler
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
 from endpoint.engine.sampler import Asked, HostSampler, LogitRow

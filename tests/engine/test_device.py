@@ -8,7 +8,7 @@ from endpoint import EndpointHandler, GenerationError
 from endpoint.decoding.questions import Draw
 from endpoint.decoding.tokens import EMPTY_PATH
 from endpoint.engine import batching
-from endpoint.engine.device import operations, trial
+from endpoint.engine.device import choice, operations
 from endpoint.engine.device.torch_sampler import TorchSampler
 from endpoint.engine.scheduler import Scheduler
 from endpoint.request import Sampling
@@ -16,6 +16,7 @@ from tests.calls import settled, token_ids
 from tests.decoding.test_closing import TEXT, record
 from tests.decoding.test_logits import WARPINGS, assert_warped_as_in_transformers
 from tests.device import HostReads
+from tests.engine import agreement
 from tests.passes import on_forward
 from tests.toy import Toy, fit
 
@@ -45,7 +46,7 @@ def on_host(tiny_folder):
 def on_device(tiny_folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            batching, "choose_sampler", lambda device, size, _: trial.choose_sampler(device, size, "on")
+            batching, "choose_sampler", lambda device, size, _: choice.choose_sampler(device, size, "on")
         )
         handler = EndpointHandler(tiny_folder, device="cpu")
     with handler:
@@ -143,23 +144,20 @@ def test_a_step_that_the_device_cannot_sample_is_sampled_on_the_host(on_host, on
 
 @pytest.mark.parametrize("size", [7, 1001, 20_000])
 def test_the_samplers_agree(size):
-    assert trial.disagreement(CPU, size, seed=size) is None
+    assert agreement.disagreement(CPU, size, seed=size) is None
 
 
 @pytest.mark.parametrize(
-    ("name", "broken", "reason"),
+    ("name", "broken"),
     [
-        ("_apply_penalties", lambda *_: None, "differs from NumPy's"),
-        ("_atypical", lambda scores, _: scores > 1, "differs from NumPy's"),
-        ("_first_reaching", lambda _, target: target.long() * 0, "differs from NumPy's"),
-        ("drawn", None, "raised TypeError"),
+        ("_apply_penalties", lambda *_: None),
+        ("_atypical", lambda scores, _: scores > 1),
+        ("_first_reaching", lambda _, target: target.long() * 0),
     ],
 )
-def test_a_sampler_that_fails_its_trial_does_not_serve(monkeypatch, name, broken, reason):
+def test_the_comparison_finds_a_broken_operation(monkeypatch, name, broken):
     monkeypatch.setattr(operations, name, broken)
-    sampler, said = trial.choose_sampler(CPU, 1000, "on")
-    assert not sampler.looks_ahead
-    assert said.startswith(f"host: the device's {reason}")
+    assert agreement.disagreement(CPU, 1000).startswith("differs from NumPy's")
 
 
 def test_a_batch_of_different_options_is_warped_as_in_transformers():
@@ -183,7 +181,7 @@ def test_draws_follow_the_weights_across_blocks():
 
 @pytest.mark.gpu
 def test_the_samplers_agree_on_a_gpu():
-    assert trial.disagreement(torch.device("cuda"), 128_256) is None
+    assert agreement.disagreement(torch.device("cuda"), 128_256) is None
 
 
 BATCHES = {

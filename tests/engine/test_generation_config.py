@@ -12,7 +12,7 @@ from endpoint import EndpointHandler, RequestError
 from endpoint.dialects.exchange import Deployment
 from endpoint.dialects.openai import completions
 from endpoint.engine import batching
-from endpoint.engine.device import trial
+from endpoint.engine.device import choice
 from endpoint.events import Token
 from endpoint.model.generation_config import stated_sampling
 from endpoint.model.plan import plan_load
@@ -51,7 +51,7 @@ def handler(request, tiny_folder):
     settings = {"engine": "generate"} if request.param == "generate" else {}
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "device":
-            patch.setattr(batching, "choose_sampler", lambda *given: trial.choose_sampler(*given[:2], "on"))
+            patch.setattr(batching, "choose_sampler", lambda *given: choice.choose_sampler(*given[:2], "on"))
         handler = EndpointHandler(tiny_folder, device="cpu", **settings)
     with handler:
         yield handler

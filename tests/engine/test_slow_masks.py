@@ -10,7 +10,7 @@ import pytest
 from endpoint import EndpointHandler, RequestError
 from endpoint.dialects.handler import parse
 from endpoint.engine import batching
-from endpoint.engine.device import trial
+from endpoint.engine.device import choice
 from endpoint.events import Ended, Failed, Finished, Token, collect
 from endpoint.grammar.matcher import Matcher
 from endpoint.settings import Settings
@@ -31,7 +31,7 @@ STREAM = {"inputs": "b", "min_new_tokens": 40, "max_new_tokens": 40}
 def handler(request, tiny_folder):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "device":
-            patch.setattr(batching, "choose_sampler", lambda *given: trial.choose_sampler(*given[:2], "on"))
+            patch.setattr(batching, "choose_sampler", lambda *given: choice.choose_sampler(*given[:2], "on"))
         handler = EndpointHandler(tiny_folder, device="cpu")
     with handler:
         yield handler

@@ -18,7 +18,6 @@ from endpoint.decoding.questions import (
     StepRecord,
     Survey,
 )
-from endpoint.decoding.reference import LEAST_LOGIT
 from endpoint.decoding.tokens import TokenPath
 from endpoint.engine.device import operations
 from endpoint.engine.device.operations import flat_ids, forbidden, upload, without
@@ -28,39 +27,19 @@ Arrays = Mapping[str, NDArray[np.float64]]
 
 
 class DrawBatch:
-    def __init__(self, questions: Sequence[Draw], logits: Tensor) -> None:
+    def __init__(self, questions: Sequence[Draw], logits: Tensor, choose: operations.Choose) -> None:
         self._questions = questions
-        tasks = [question.task for question in questions]
-        ruled_out = forbidden([question.mask for question in questions], logits)
-        scores = operations.penalized(logits, questions)
-        if ruled_out is not None:
-            # The grammar outranks a model that rules out every legal token, and `min_new_tokens`.
-            legal = logits.clamp(min=LEAST_LOGIT).masked_fill_(ruled_out, IMPOSSIBLE)
-            if scores is not logits:
-                scores = without(scores, ruled_out)
-                legal = torch.where(scores.amax(1, keepdim=True) == IMPOSSIBLE, legal, scores)
-            scores = legal
-        tokens = self._choose(scores)
+        tokens = choose(questions, logits)
         self.results = {"token": tokens}
-        records = ruled_out is not None and any(task.records for task in tasks)
-        if records or any(task.scored for task in tasks):
+        records = any(each.task.records and each.mask is not None for each in questions)
+        if records or any(each.task.scored for each in questions):
             own = logits.log_softmax(1)
-            self.results["logprob"] = own.gather(1, tokens[:, None])[:, 0]
+            self.results["logprob"] = own.gather(1, tokens.long()[:, None])[:, 0]
             self.results |= _alternatives(own, questions)
             if records:
+                ruled_out = forbidden([each.mask for each in questions], logits)
                 self.results["favourite_logprob"], self.results["favourite"] = own.max(1)
                 self.results["legal_mass"] = without(own, ruled_out).logsumexp(1)
-
-    def _choose(self, scores: Tensor) -> Tensor:
-        options = [question.task.sampling for question in self._questions]
-        samples = np.array([bool(each.do_sample) for each in options])
-        if not samples.any():
-            return scores.argmax(1)
-        uniforms = np.array([question.uniforms for question in self._questions])
-        tokens = operations.drawn(operations.warped(scores, options), uniforms)
-        if samples.all():
-            return tokens
-        return torch.where(upload(samples, scores.device), tokens, scores.argmax(1))
 
     def finish(self, arrays: Arrays) -> None:
         tokens = arrays["token"].astype(np.intp).tolist()

@@ -1,6 +1,6 @@
 """The steps of decoding/logits.py for scores of [row, vocabulary]. Nothing here waits on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,8 +11,12 @@ from torch import Tensor
 
 from endpoint.decoding.logits import BLOCK, IMPOSSIBLE, Ids
 from endpoint.decoding.questions import Draw, Survey
+from endpoint.decoding.reference import LEAST_LOGIT
 from endpoint.decoding.tokens import TokenMask
 from endpoint.request import Sampling
+
+# The token of each question, from its row of logits.
+Choose = Callable[[Sequence[Draw], Tensor], Tensor]
 
 _NO_IDS: Ids = np.zeros(0, np.intp)
 
@@ -30,15 +34,20 @@ def flat_ids(ids_by_row: Sequence[Ids], like: Tensor) -> Tensor:
     return upload(places.astype(np.int64, copy=False), like.device)
 
 
+def packed(masks: Sequence[TokenMask | None], like: Tensor) -> Tensor:
+    """The masks' bits as [row, byte]."""
+    width = -(-like.shape[1] // 8)
+    everything = np.full(width, 255, np.uint8)
+    bits = np.concatenate([everything if mask is None else mask.bits for mask in masks])
+    return upload(bits.reshape(-1, width), like.device)
+
+
 def forbidden(masks: Sequence[TokenMask | None], like: Tensor) -> Tensor | None:
     """True for each token outside its row's mask. None if no row has a mask."""
     if not any(masks):
         return None
-    size = like.shape[1]
-    everything = np.full(-(-size // 8), 255, np.uint8)
-    packed = np.concatenate([everything if mask is None else mask.bits for mask in masks])
-    bits = upload(packed.reshape(len(masks), -1, 1), like.device) & _bit_values(like.device)
-    return bits.flatten(1)[:, :size] == 0
+    bits = packed(masks, like).unsqueeze(2) & _bit_values(like.device)
+    return bits.flatten(1)[:, : like.shape[1]] == 0
 
 
 @cache
@@ -57,6 +66,24 @@ def less_peak(scores: Tensor) -> Tensor:
 
 def normalized(scores: Tensor) -> Tensor:
     return scores - scores.logsumexp(1, keepdim=True).nan_to_num(neginf=0.0)
+
+
+def chosen(questions: Sequence[Draw], logits: Tensor) -> Tensor:
+    ruled_out = forbidden([question.mask for question in questions], logits)
+    scores = penalized(logits, questions)
+    if ruled_out is not None:
+        # The grammar outranks a model that rules out every legal token, and `min_new_tokens`.
+        legal = logits.clamp(min=LEAST_LOGIT).masked_fill_(ruled_out, IMPOSSIBLE)
+        if scores is not logits:
+            scores = without(scores, ruled_out)
+            legal = torch.where(scores.amax(1, keepdim=True) == IMPOSSIBLE, legal, scores)
+        scores = legal
+    options = [question.task.sampling for question in questions]
+    samples = np.array([bool(each.do_sample) for each in options])
+    if not samples.any():
+        return scores.argmax(1)
+    tokens = drawn(warped(scores, options), np.array([question.uniforms for question in questions]))
+    return tokens if samples.all() else torch.where(upload(samples, scores.device), tokens, scores.argmax(1))
 
 
 def penalized(logits: Tensor, questions: Sequence[Draw | Survey]) -> Tensor:
@@ -98,7 +125,7 @@ def _apply_penalties(scores: Tensor, questions: Sequence[Draw | Survey]) -> None
 def warped(scores: Tensor, options: Sequence[Sampling]) -> Tensor:
     """Temperature, then top-k, top-p, min-p and typical-p. A greedy row keeps its order. Not normalised."""
     size = scores.shape[1]
-    table = np.array([_warpers(each, size) for each in options], np.float64)
+    table = np.array([warpers(each, size) for each in options], np.float64)
     _, counts, masses, floors, typical_masses = table.T
     temperature, top_k, top_p, floor, typical_p = upload(table.T[:, :, None].copy(), scores.device).unbind()
     scores = less_peak(scores).div_(temperature.float())
@@ -122,7 +149,7 @@ def warped(scores: Tensor, options: Sequence[Sampling]) -> Tensor:
     return scores
 
 
-def _warpers(options: Sampling, size: int) -> tuple[float, float, float, float, float]:
+def warpers(options: Sampling, size: int) -> tuple[float, float, float, float, float]:
     """Temperature, top-k, top-p, the log of min-p, and typical-p, each at its neutral value if it is off."""
     if not options.do_sample:
         return 1, size, 1, IMPOSSIBLE, 1

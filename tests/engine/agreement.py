@@ -1,6 +1,5 @@
-"""Holding the torch sampler to NumPy's while loading, on this device and at this vocabulary's size."""
+"""Holding the device's sampler to NumPy's."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +10,10 @@ from endpoint.decoding.logits import IMPOSSIBLE, Floats, take_uniforms
 from endpoint.decoding.questions import Draw, Question, Score, Steering, Survey
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask
+from endpoint.engine.device.choice import BareVocabulary
 from endpoint.engine.device.torch_sampler import TorchSampler
-from endpoint.engine.sampler import HostSampler, Sampler
-from endpoint.grammar.vocabulary import Vocabulary
+from endpoint.engine.sampler import HostSampler
 from endpoint.request import Sampling
-
-log = logging.getLogger(__name__)
 
 _OPTIONS: list[dict[str, Any]] = [
     {"do_sample": False},
@@ -29,29 +26,6 @@ _OPTIONS: list[dict[str, Any]] = [
 ]
 _DRAWS_EACH = 3
 _TOLERANCE = 1e-3
-
-
-class _BareVocabulary(Vocabulary):
-    """As much of one as a sampler reads."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.end_tokens = frozenset({1})
-        self.drawable = np.arange(size) < size - 1
-
-
-def choose_sampler(device: torch.device, size: int, triton: str) -> tuple[Sampler, str]:
-    """The sampler to serve with, and what `info()` says of it."""
-    if device.type != "cuda" and triton != "on":
-        return HostSampler(), "host: the device's is for CUDA"
-    try:
-        reason = disagreement(device, size)
-    except Exception as error:
-        reason = f"raised {type(error).__name__}: {error}"
-    if reason is None:
-        return TorchSampler(), "device"
-    log.warning("Logits are copied to the host and sampled there, because the device's sampler %s", reason)
-    return HostSampler(), f"host: the device's {reason}"
 
 
 def disagreement(device: torch.device, size: int, seed: int = 0) -> str | None:
@@ -76,7 +50,7 @@ def disagreement(device: torch.device, size: int, seed: int = 0) -> str | None:
 def _questions(logits: Floats, seed: int) -> list[Question[Any]]:
     """Every kind of question under every option. The same seed gives the same ones."""
     size, rng = len(logits), np.random.default_rng(seed)
-    vocabulary = _BareVocabulary(size)
+    vocabulary = BareVocabulary(size)
     likely = np.argsort(-logits)[:6]
     flags = rng.random(size) < 0.5
     flags[likely] = np.arange(len(likely)) % 3 > 0

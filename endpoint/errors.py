@@ -29,3 +29,9 @@ class GenerationError(RuntimeError):
 
 class UnavailableError(Exception):
     """A faster path cannot run here, or cannot run this model. The message says why."""
+
+
+def first_line(error: BaseException) -> str:
+    """Its kind, and the start of what it says."""
+    said = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {said}"

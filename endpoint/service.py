@@ -33,7 +33,6 @@ from endpoint.prepare import Capacity, Prepared, Preparer, check_totals
 from endpoint.probabilities.answer import answer, check_probabilities, scores_choices
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
-from endpoint.runners.cpu.linear import pack_model
 from endpoint.settings import VALIDATION_WORKERS, Settings
 
 log = logging.getLogger(__name__)
@@ -41,18 +40,17 @@ Result = TypeVar("Result")
 Emit = Callable[[Event], None]
 
 
-def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
-    """The model, and how many of its layers were packed.
+def _load(path: str, settings: Settings) -> LoadedModel:
+    """Loads on a thread that then ends.
 
-    Loaded on a thread that then ends. OpenMP keeps workers for each thread that has used it, and idle ones
+    OpenMP keeps workers for each thread that has used it, and idle ones
     beyond the number of cores slow every step of the model thread.
     """
-    result: Future[tuple[LoadedModel, int]] = Future()
+    result: Future[LoadedModel] = Future()
 
     def load() -> None:
         try:
-            loaded = load_model(path, settings)
-            result.set_result((loaded, pack_model(loaded, settings)))
+            result.set_result(load_model(path, settings))
         except BaseException as error:
             result.set_exception(error)
 
@@ -63,7 +61,7 @@ def _load(path: str, settings: Settings) -> tuple[LoadedModel, int]:
 class Service:
     def __init__(self, path: str, settings: Settings) -> None:
         self.settings = settings
-        self.loaded, self._packed_layers = _load(path, settings)
+        self.loaded = _load(path, settings)
         loaded = self.loaded
         self.prompter = Prompter(
             loaded.tokenizer, loaded.processor, loaded.model.config, settings, loaded.facts.get("images_need")
@@ -197,7 +195,6 @@ class Service:
             "takes_images": self.loaded.processor is not None,
             **self.preparer.info(),
             **self._engine.backend.info(),
-            "packed_layers": self._packed_layers,
             "max_input_tokens": self.context_length - 1,
             "max_total_tokens": self.context_length,
             # The rest of TGI's /info, which its clients read.

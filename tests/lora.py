@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from endpoint.model import compat
+from endpoint.model.bitsandbytes_fixes import keep_stored_layout
 
 
 def load_base(base, quantization="none", device="cpu", dtype=torch.float32, auto_class=AutoModelForCausalLM):
@@ -21,7 +22,10 @@ def load_base(base, quantization="none", device="cpu", dtype=torch.float32, auto
         )
     elif quantization == "8bit":
         options["quantization_config"] = BitsAndBytesConfig(load_in_8bit=True)
-    return auto_class.from_pretrained(base, **options).eval()
+    model = auto_class.from_pretrained(base, **options).eval()
+    # Otherwise bitsandbytes rounds the activations to bfloat16 on some processors.
+    keep_stored_layout(model)
+    return model
 
 
 def dequantized(base, quantization):
@@ -56,7 +60,9 @@ def save(folder, base, seed=0, **options):
 
 
 def reference(base, adapter, **options):
-    """The adapter as plain peft runs it."""
+    """The adapter as plain peft runs it. On a CPU, bitsandbytes' own 8-bit layers round the activations."""
+    if options == {"quantization": "8bit"}:
+        return peft.PeftModel.from_pretrained(dequantized(base, "8bit"), adapter).eval()
     return peft.PeftModel.from_pretrained(load_base(base, **options), adapter).eval()
 
 

@@ -6,7 +6,7 @@ once, and their decoders take them while it runs.
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,10 @@ from endpoint.engine.job import Job, not_finite
 from endpoint.engine.prefixes import PrefixTree
 from endpoint.engine.sampler import Asked, HostSampler, LogitRow
 from endpoint.engine.scheduler import Row, Scheduler
+from endpoint.layers.batch import Segment
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.interface import Runner, Segment
+from endpoint.runners.memory import MemoryPlan, prefill_chunk
+from endpoint.runners.runner import Runner
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,29 +32,18 @@ Computed = tuple[Row, Sequence[LogitRow]]
 
 
 class Batching:
-    def __init__(
-        self,
-        loaded: LoadedModel,
-        runner: Runner,
-        settings: Settings,
-        *,
-        context_length: int,
-        width: int,
-        paths_off: Mapping[str, str],
-    ) -> None:
-        """`paths_off` is what `info()` says of the faster paths that `runner` is not."""
+    def __init__(self, loaded: LoadedModel, runner: Runner, plan: MemoryPlan, settings: Settings) -> None:
         self._runner = runner
-        self._paths_off = paths_off
-        self.context_length = context_length
-        self.width = width
+        self.context_length = plan.context_length
+        self.width = plan.width
         self._sampler, self._sampler_info = choose_sampler(loaded.device, loaded.vocab_size, settings.triton)
         # Masks are computed while a pass runs, except on a CPU, where the pass keeps every core busy.
         self.overlaps = loaded.device.type != "cpu" or self._sampler.looks_ahead
-        self._tree = PrefixTree(runner.capacity)
+        self._tree = PrefixTree(plan.capacity)
         self._scheduler = Scheduler(
             self._tree,
-            max_rows=width,
-            chunk=settings.prefill_chunk or runner.prefill_chunk,
+            max_rows=plan.width,
+            chunk=prefill_chunk(settings, on_gpu=loaded.device.type != "cpu"),
             draft_tokens=runner.draft_tokens if settings.draft_tokens is None else settings.draft_tokens,
         )
         self._computed_tokens = 0
@@ -84,10 +75,9 @@ class Batching:
         self._runner.adapters_changed()
 
     def info(self) -> dict[str, Any]:
-        paths = {**self._paths_off, **self._runner.info()}
         return {
             "engine": "batching",
-            **paths,
+            **self._runner.info(),
             "sampler": self._sampler_info,
             "cache_tokens": self._tree.capacity,
         }
@@ -101,9 +91,6 @@ class Batching:
             "reused_tokens": self._scheduler.reused_tokens,
             "drafted_tokens": self._scheduler.drafted_tokens,
             "accepted_draft_tokens": self._scheduler.accepted_draft_tokens,
-            "compiled_graphs": 0,
-            "cuda_graphs": 0,
-            "compiled_steps": 0,
             **self._runner.stats(),
         }
 

@@ -13,8 +13,9 @@ from endpoint.engine import scoring
 from endpoint.engine.job import Job, not_finite
 from endpoint.engine.sampler import HostSampler
 from endpoint.model.loaded import LoadedModel
-from endpoint.runners.probe import plain_logits
-from endpoint.runners.stock.runner import on_device, unwrapped
+from endpoint.runners.check import plain_logits
+from endpoint.runners.forward import on_device, unwrapped
+from endpoint.runners.runner import layer_info
 
 # A static cache is allocated for this many tokens. A longer sample goes on in a new call.
 _TOKENS_PER_CALL = 1024
@@ -69,7 +70,8 @@ class Fallback:
 
     def info(self) -> dict[str, Any]:
         why = "the model runs through generate"
-        paths = {"compile": "off", "triton": f"off: {why}", "sampler": f"host: {why}"}
+        paths: dict[str, Any] = {"compile": "off", "triton": f"off: {why}", "sampler": f"host: {why}"}
+        paths |= layer_info(self._loaded, on_triton=False)
         return {"engine": "generate", "engine_reason": self._reason, **paths}
 
     def stats(self) -> dict[str, int]:

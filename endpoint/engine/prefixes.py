@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from endpoint.runners.slots import RESERVED_SLOTS
+from endpoint.layers.batch import RESERVED_SLOTS
 
 
 @dataclass(eq=False)

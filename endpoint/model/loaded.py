@@ -28,6 +28,8 @@ class LoadedModel:
     # Where inputs go.
     device: torch.device
     dtype: torch.dtype
+    # Why the C kernels do not run the model, or None if they do.
+    native_off: str | None
     # For `info()`: base_model, tokenizer, quantization, dtype, device, model_sha and so on. No secrets.
     facts: Mapping[str, Any]
 

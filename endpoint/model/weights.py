@@ -13,7 +13,10 @@ from typing import Any
 import torch
 from transformers.utils import logging as library_logging
 
-from endpoint.errors import SetupError
+from endpoint.errors import SetupError, UnavailableError
+from endpoint.kernels.cpu.library import kernels
+from endpoint.kernels.cpu.matrix import sound
+from endpoint.layers.linear import pack_linears
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.named import read_named_adapter
@@ -21,7 +24,6 @@ from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.model.adapters.saved import AdapterWeights
 from endpoint.model.bitsandbytes_fixes import (
-    keep_layout_of_odd_shapes,
     keep_stored_layout,
     steady_8bit_layers,
 )
@@ -65,9 +67,8 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
     model = _load_base(plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None)
     device = _input_device(model)
-    if "on" in (settings.native, settings.triton):
-        keep_stored_layout(model)
-    keep_layout_of_odd_shapes(model)
+    keep_stored_layout(model)
+    native_off = _why_not_native(device, plan.precision.dtype, settings)
     if plan.precision.quantization == "8bit":
         steady_8bit_layers(model)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
@@ -75,6 +76,8 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
     adapters = _attach_adapters(model, adapter_weights, plan, settings)
     model = adapters.model
+    if native_off is None:
+        pack_linears(model)
     vocab_size = _logits_width(model, plan)
     return LoadedModel(
         model=model,
@@ -88,8 +91,28 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         default_sampling=plan.default_sampling,
         device=device,
         dtype=plan.precision.dtype,
+        native_off=native_off,
         facts=facts | {"device": str(device), "devices": spread if len(spread) > 1 else [str(device)]},
     )
+
+
+def _why_not_native(device: torch.device, dtype: torch.dtype, settings: Settings) -> str | None:
+    """None if the C kernels are to run the model. Raises `SetupError` if `native` is on and cannot be."""
+    if settings.native == "on" and settings.triton == "on":
+        raise SetupError("native and triton are both on, and only one can run the model; set one to auto")
+    try:
+        if settings.native == "off" or settings.triton == "on" or not settings.packed_weights:
+            raise UnavailableError("a setting turns it off")
+        if device.type != "cpu" or dtype != torch.float32:
+            raise UnavailableError("it is for float32 on a CPU")
+        kernels()
+        if not sound():
+            raise UnavailableError("the kernels multiply wrongly as they were built here")
+    except UnavailableError as error:
+        if settings.native == "on":
+            raise SetupError(f"native is on, but {error}; set native to auto") from None
+        return str(error)
+    return None
 
 
 def _logits_width(model: Any, plan: LoadPlan) -> int:

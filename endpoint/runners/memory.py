@@ -1,24 +1,32 @@
-"""Sizing the pool, the recurrent states and the batch from the memory that the model leaves free."""
+"""The memory plan: how what the weights leave free is shared among passes, the pool and recurrent states."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor, nn
 
 from endpoint.errors import SetupError, UnavailableError
+from endpoint.layers.linear import linear_sizes
 from endpoint.runners.hybrid.runner import STATES_PER_ROW
 from endpoint.settings import Default, Settings
 
 log = logging.getLogger(__name__)
 
-# Of the free memory. The rest is for activations, and on a CPU for everything else on the machine.
-_GPU_SHARE = 0.7
+# Of what passes leave free. The rest is for images and for adapters that are loaded later, and on a CPU for
+# everything else on the machine.
+_GPU_SHARE = 0.85
 _CPU_SHARE = 0.25
+# The CUDA graphs themselves, the kernels' code and cuBLAS's workspaces.
+_GPU_OVERHEAD = 2**29
+# The prompt tokens in one step. A larger pass than the last is no faster for each token, and could overflow
+# the Triton kernels' offsets of 32 bits.
+_CPU_CHUNK, _GPU_CHUNK, _LARGEST_CHUNK = 256, 2048, 8192
 # What one layer's copy of a batch's history may take.
 _HISTORY_SHARE = 0.1
 # Attention may repeat that copy for each query head that shares a key head, usually up to eight.
@@ -39,31 +47,60 @@ _CGROUPS = (
 
 @dataclass(frozen=True)
 class Footprint:
-    """The bytes that one slot and one recurrent state take on each device."""
+    """What a model needs beside its weights, in bytes."""
 
+    # For one slot and for one recurrent state, on each device.
     slot: Counter[torch.device]
     attention_layers: int
     state: Counter[torch.device] = field(default_factory=Counter)
+    # As `pass_bytes` gives it.
+    passes: int = 0
 
 
 @dataclass(frozen=True)
-class PoolSizes:
+class MemoryPlan:
+    # The slots of the pool.
     capacity: int
     context_length: int
     # The most rows in a step.
     width: int
     states: int
-    # The most tokens of padded history in one pass, for a runner that copies it.
+    # The most tokens of padded history in one copy, for attention that does not read the pool in place.
     max_history: int | None
 
 
-def size_pool(footprint: Footprint, settings: Settings, context_length: int) -> PoolSizes:
-    """Raises `SetupError` if the pool does not fit, and `UnavailableError` if the states do not."""
+def prefill_chunk(settings: Settings, on_gpu: bool) -> int:
+    if on_gpu:
+        return min(settings.prefill_chunk or _GPU_CHUNK, _LARGEST_CHUNK)
+    return settings.prefill_chunk or _CPU_CHUNK
+
+
+def pass_bytes(model: nn.Module, vocabulary: int, itemsize: int, settings: Settings) -> int:
+    """What passes take on a GPU. The model may be one with no weights, on the meta device."""
+    sizes = [each for module in model.modules() if (each := linear_sizes(module)) and each[1] != vocabulary]
+    tokens = prefill_chunk(settings, on_gpu=True) + _WIDEST_DEFAULT
+    # A gated MLP that is not fused keeps eight of its wide tensors alive at once.
+    activations = 8 * tokens * max(map(sum, sizes), default=0)
+    # A large pass decodes one 4-bit layer at a time.
+    decoded = max((inputs * outputs for inputs, outputs in sizes), default=0)
+    # Float32 logits, and the sampler's few copies of them.
+    return (activations + decoded) * itemsize + 6 * _WIDEST_DEFAULT * vocabulary * 4 + _GPU_OVERHEAD
+
+
+def plan_memory(
+    footprint: Footprint, settings: Settings, context_length: int, room: int | None = None
+) -> MemoryPlan:
+    """`room` is what the weights leave of each device, where that is not to be measured.
+
+    Raises `SetupError` if the pool does not fit, and `UnavailableError` if the states do not.
+    """
     slot_bytes = footprint.slot or Counter({torch.device("cpu"): _SLOT_RECORD_BYTES})
-    free = {device: free_bytes(device) for device in {*slot_bytes, *footprint.state}}
-    share = {device: int(size * _share_of(device)) for device, size in free.items()}
+    free = {
+        device: free_bytes(device) if room is None else room for device in {*slot_bytes, *footprint.state}
+    }
+    share = {device: _share(device, size, footprint.passes) for device, size in free.items()}
     on_gpu = all(device.type == "cuda" for device in free)
-    width = batch_width(settings, settings.cache_tokens or _fitting(slot_bytes, share), on_gpu)
+    width = _batch_width(settings, settings.cache_tokens or _fitting(slot_bytes, share), on_gpu)
     states = 0
     if footprint.state:
         states = min(_STATES_WANTED_PER_ROW * width, _fitting(footprint.state, share) // 2)
@@ -73,20 +110,16 @@ def size_pool(footprint: Footprint, settings: Settings, context_length: int) -> 
             share[device] -= states * size
     most = _fitting(slot_bytes, free)
     capacity = settings.cache_tokens or min(
-        _fitting(slot_bytes, share), wanted_slots(settings, width, context_length)
+        _fitting(slot_bytes, share), _wanted_slots(settings, width, context_length)
     )
     if not 2 <= capacity <= most:
         raise SetupError(
             f"cache_tokens: the free memory holds keys and values for {most} tokens, not "
             f"{max(capacity, 2)}; lower it, set quantization to 4bit, or use a larger device"
         )
-    if capacity < context_length:
-        log.warning(
-            "The key/value pool limits the context to %d of the model's %d tokens", capacity, context_length
-        )
     layers_per_device = footprint.attention_layers / len(slot_bytes)
     max_history = int(most * _HISTORY_SHARE * layers_per_device / _HISTORY_COPIES)
-    return PoolSizes(
+    return MemoryPlan(
         capacity=capacity,
         context_length=min(capacity, context_length),
         width=width,
@@ -95,7 +128,7 @@ def size_pool(footprint: Footprint, settings: Settings, context_length: int) -> 
     )
 
 
-def batch_width(settings: Settings, slots: int, on_gpu: bool) -> int:
+def _batch_width(settings: Settings, slots: int, on_gpu: bool) -> int:
     """`max_batch_size`, whose default grows with a GPU's pool. A CPU gains nothing from more rows."""
     width = int(settings.max_batch_size)
     if on_gpu and isinstance(settings.max_batch_size, Default):
@@ -104,7 +137,7 @@ def batch_width(settings: Settings, slots: int, on_gpu: bool) -> int:
     return width
 
 
-def wanted_slots(settings: Settings, width: int, context_length: int) -> int:
+def _wanted_slots(settings: Settings, width: int, context_length: int) -> int:
     """The default pool where memory is plentiful. A batch that grew with the GPU is not all full contexts."""
     full_rows = min(width, settings.max_batch_size)
     return max(full_rows * context_length, width * min(context_length, _TOKENS_PER_ROW))
@@ -125,8 +158,18 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def _share_of(device: torch.device) -> float:
-    return _GPU_SHARE if device.type == "cuda" else _CPU_SHARE
+def bytes_per_row(tensors: Iterable[Tensor]) -> Counter[torch.device]:
+    sizes: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        sizes[tensor.device] += tensor[0].nbytes
+    return sizes
+
+
+def _share(device: torch.device, free: int, passes: int) -> int:
+    if device.type != "cuda":
+        return int(free * _CPU_SHARE)
+    # Where memory is that tight, the engine halves the passes that do not fit.
+    return int(max(free - passes, free // 4) * _GPU_SHARE)
 
 
 def _fitting(sizes: Mapping[torch.device, int], room: Mapping[torch.device, int]) -> int:

@@ -172,7 +172,13 @@ def test_a_fault_fails_only_its_own_request(handler, fault):
 
     def sabotage(ids, logits):
         if fault == "nan":
-            logits[(ids == poison).any(1)] = torch.nan
+            batch = handler.service.loaded.adapters.router.batch
+            rows = (
+                [poison in each.tokens for each in batch.segments for _ in range(each.logit_rows)]
+                if batch
+                else []
+            )
+            logits[0, rows if batch else (ids == poison).any()] = torch.nan
         elif (ids == poison).any():
             raise (RuntimeError if fault == "exception" else torch.OutOfMemoryError)("injected")
 

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
 
 from endpoint import EndpointHandler, RequestError
 from endpoint.decoding.drafting import Drafter
@@ -19,36 +18,21 @@ from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request import Sampling
 from endpoint.request.constraint import parse_constraint
-from endpoint.runners.cpu import fbgemm
-from endpoint.runners.cpu import linear as packed
 from endpoint.settings import Settings
 from tests import tiny
 from tests.calls import settled, token_ids
 from tests.decoding.test_closing import TEXT, record
 from tests.toy import fit
 
-needs_fbgemm = pytest.mark.skipif(not fbgemm.supported(), reason="this processor has no FBGEMM")
 
-
-@pytest.mark.parametrize("native", ["auto", pytest.param("off", marks=needs_fbgemm)])
-def test_a_16_bit_checkpoint_is_packed_and_gives_the_same_logprobs(half_precision, native):
+def test_a_16_bit_checkpoint_is_packed_and_gives_the_same_logprobs(half_precision):
     payload, found = {"inputs": "hello world", "details": True, "max_new_tokens": 16}, {}
     for packing in (True, False):
-        with EndpointHandler(
-            half_precision[0], device="cpu", packed_weights=packing, native=native
-        ) as handler:
+        with EndpointHandler(half_precision[0], device="cpu", packed_weights=packing) as handler:
             assert handler.info()["packed_layers"] == (15 if packing else 0)
+            assert handler.info()["layers"] == {"c" if packing else "torch": 15}
             found[packing] = [token["logprob"] for token in handler(payload)[0]["details"]["tokens"]]
     assert found[True] == pytest.approx(found[False], abs=1e-4)
-
-
-@needs_fbgemm
-@pytest.mark.parametrize(("weight", "packs"), [(0.5, 1), (0.1, 0), (2.0**17, 0), (2.0**-30, 0)])
-def test_fbgemm_gets_only_weights_that_16_bits_hold(weight, packs):
-    model = nn.Sequential(nn.Linear(8, 8))
-    nn.init.constant_(model[0].weight, weight)
-    assert packed.pack_linear_layers(model, native="off") == packs
-    assert torch.equal(model[0].weight, torch.full((8, 8), weight))
 
 
 def overlap(monkeypatch):

@@ -5,7 +5,6 @@ import torch
 
 from endpoint.errors import SetupError
 from endpoint.model import compat, precision
-from endpoint.model.bitsandbytes_fixes import keep_layout_of_odd_shapes
 from endpoint.model.memory import cached_numbers, count_weights
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
@@ -103,7 +102,6 @@ def test_a_model_that_calls_that_layer_is_quantized_as_it_was_in_training(tmp_pa
     mamba = {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_d_state": 4, "use_mamba_kernels": False}
     tiny.save(tmp_path, tiny.make_model("jamba", num_experts=1, **mamba))
     as_trained = lora.load_base(tmp_path, "4bit")
-    keep_layout_of_odd_shapes(as_trained)
     assert_close(logits(load(tmp_path, quantization="4bit").model), logits(as_trained))
 
 

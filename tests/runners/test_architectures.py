@@ -6,11 +6,11 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForSeq2SeqLM, Auto
 
 from endpoint import EndpointHandler, SetupError
 from endpoint.engine.prefixes import PrefixTree, Sequence
+from endpoint.layers.batch import Segment
 from endpoint.model.compat import OLD_STACK
-from endpoint.runners.interface import Segment
-from endpoint.runners.stock.runner import StockRunner
 from tests import tiny
 from tests.calls import greedy_ids, plain_greedy
+from tests.runners.built import runner_of
 from tests.runners.shapes import HYBRIDS
 
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -40,8 +40,9 @@ POOLED = {
     "falcon": SMALL,
     "deepseek_v3": tiny.SHAPE | LATENT | {"num_key_value_heads": 4},
 }
-# Under transformers 4 these keep tuples, or need a cache of their own.
-POOLED_ON_NEW_STACK = {"gpt2": SMALL, "gpt_bigcode": SMALL, "gemma2": WINDOWED, "gemma3_text": WINDOWED}
+POOLED |= {"gpt2": SMALL, "gemma2": WINDOWED, "gemma3_text": WINDOWED}
+# Under transformers 4 it keeps tuples.
+POOLED_ON_NEW_STACK = {"gpt_bigcode": SMALL}
 UNPOOLED = {"rwkv": {"hidden_size": 32, "num_hidden_layers": 2}}
 if OLD_STACK:
     UNPOOLED["mamba"] = HYBRIDS["mamba"]
@@ -59,6 +60,7 @@ if "gemma4_text" in CONFIG_MAPPING:
         "hidden_size_per_layer_input": 8,
     }
 
+OWN_ATTENTION = {"bloom", "deepseek_v3", *(["opt", "codegen", "falcon"] if OLD_STACK else [])}
 PROMPTS = ["hello", "the quick brown fox jumps over the lazy dog 0 1 0 1", "red green blue"]
 
 
@@ -66,18 +68,27 @@ PROMPTS = ["hello", "the quick brown fox jumps over the lazy dog 0 1 0 1", "red 
     ("model_type", "native"),
     [
         *((name, "auto") for name in POOLED),
-        # Otherwise the native kernels would take these from the stock runner.
-        *((name, "off") for name in ("llama", "mistral", "qwen2", "qwen3")),
+        # Attention in torch, with a window, a soft cap, sinks and shared keys.
+        *(
+            (name, "off")
+            for name in ("llama", "mistral", "gemma2", "gpt_oss", "gemma4_text")
+            if name in POOLED
+        ),
     ],
 )
 def test_pooled_logits_equal_an_uncached_forward(model_type, native, tmp_path):
     model = tiny.make_model(model_type, shape=POOLED[model_type])
+    if model_type == "gemma2":
+        # torch's fused attention leaves the soft cap out.
+        model.config._attn_implementation = "eager"
     with (
         EndpointHandler(tiny.save(tmp_path, model), device="cpu", prefill_chunk=8, native=native) as handler,
-        torch.no_grad(),
+        torch.inference_mode(),
     ):
         assert handler.info()["engine"] == "batching", handler.info()
-        runner, tree = StockRunner(handler.service.loaded, 200), PrefixTree(200)
+        kernel = "the model's own" if model_type in OWN_ATTENTION else "c" if native == "auto" else "torch"
+        assert handler.info()["attention"].startswith(kernel)
+        runner, tree = runner_of(handler), PrefixTree(200)
         rows = [Sequence("", list(range(10, 13))), Sequence("", list(range(40, 57)))]
         for step, counts in enumerate([(0, 0), (1, 4), (3, 1), (1, 1, 1), (2, 1, 4), (1, 1, 1)]):
             if step == 3:

@@ -4,13 +4,16 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from endpoint import EndpointHandler, SetupError
+from endpoint.cli.bench.shapes import SHAPES
+from endpoint.layers.attention import Attention
 from endpoint.model.weights import load_model
-from endpoint.runners import memory, probe
-from endpoint.runners.stock.runner import StockRunner
+from endpoint.runners import check, memory, survey
 from endpoint.settings import Settings
 from tests import pictures, tiny
+from tests.runners.built import runner_for
 
 GIGABYTE = 2**30
 # One token's keys and values in an 8B Llama.
@@ -31,9 +34,9 @@ SLOT_BYTES = 2**17
 def test_only_a_gpus_default_batch_follows_its_memory(device, free, settings, width, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda device: free * GIGABYTE)
     footprint = memory.Footprint(Counter({torch.device(device): SLOT_BYTES}), attention_layers=32)
-    sizes = memory.size_pool(footprint, Settings(**settings), context_length=8192)
+    sizes = memory.plan_memory(footprint, Settings(**settings), context_length=8192)
     assert sizes.width == width
-    assert 8192 <= sizes.capacity <= 0.7 * free * GIGABYTE / SLOT_BYTES
+    assert 8192 <= sizes.capacity <= 0.85 * free * GIGABYTE / SLOT_BYTES
 
 
 @pytest.mark.parametrize(
@@ -56,24 +59,29 @@ def test_the_load_check_never_takes_an_image_token_for_text(tmp_path):
     with EndpointHandler(pictures.save_llava(tmp_path), device="cpu") as handler:
         assert handler.info()["engine"] == "batching"
         loaded = handler.service.loaded
-        assert loaded.model.config.image_token_index not in probe.ordinary_tokens(loaded)
+        assert loaded.model.config.image_token_index not in check.ordinary_tokens(loaded)
 
 
-@torch.inference_mode()
 def test_the_load_check_reaches_past_a_sliding_window(tmp_path, monkeypatch):
     folder = tiny.save(tmp_path, tiny.make_model("mistral", sliding_window=100))
-    loaded = load_model(folder, Settings(device="cpu"))
-    forward = StockRunner._forward
+    assert runner_for(load_model(folder, Settings(device="cpu"))).info()["attention"] == "c"
+    monkeypatch.setattr(
+        survey, "Attention", lambda *args, **kwargs: Attention(*args, **kwargs | {"window": 999})
+    )
+    assert "differ" in runner_for(load_model(folder, Settings(device="cpu"))).info()["attention"]
 
-    def without_window(*args):
-        with monkeypatch.context() as patch:
-            patch.setattr(loaded.model.config, "sliding_window", None)
-            return forward(*args)
 
-    def obstacle(length):
-        return probe.obstacle(loaded, StockRunner(loaded, probe.trial_slots(length)), length)
-
-    assert obstacle(probe.trial_length(loaded)) is None
-    monkeypatch.setattr(StockRunner, "_forward", without_window)
-    assert obstacle(probe.SHORT_TRIAL) is None
-    assert "differ" in obstacle(probe.trial_length(loaded))
+def test_an_8b_adapter_leaves_a_16_gb_card_a_pool_for_several_whole_contexts():
+    """Llama 3's sizes on a T4, which shows 15,360 MiB, of which CUDA's context takes up to 600."""
+    with torch.device("meta"):
+        model = LlamaForCausalLM(LlamaConfig(**SHAPES["8b"]._asdict()))
+    projections = [layer.weight.shape for name, layer in model.named_modules() if name.endswith("_proj")]
+    weights = sum(shape.numel() for shape in projections)
+    # Nested scales are held as stored, a byte each, and decoded.
+    held = weights // 2 + weights // 64 * 5 + 2 * 128_256 * 4096 * 2 + 64 * 4 * sum(map(sum, projections))
+    free = (15_360 - 600) * 2**20 - held
+    passes = memory.pass_bytes(model, 128_256, 2, Settings())
+    footprint = memory.Footprint(Counter({torch.device("cuda"): SLOT_BYTES}), 32, passes=passes)
+    plan = memory.plan_memory(footprint, Settings(), 8192, room=free)
+    assert plan.capacity >= 4 * 8192
+    assert plan.capacity * SLOT_BYTES + passes < free

@@ -6,15 +6,16 @@ import pytest
 import torch
 import transformers
 
+from endpoint.errors import UnavailableError
+from endpoint.layers.batch import Segment, consecutive_slots
 from endpoint.model.weights import load_model
 from endpoint.prompt.prompt import Prompt
-from endpoint.runners import probe
-from endpoint.runners.hybrid.runner import HybridRunner
-from endpoint.runners.interface import Segment, consecutive_slots
-from endpoint.runners.stock.positions import GridPositions
-from endpoint.runners.stock.runner import StockRunner
+from endpoint.runners import memory
+from endpoint.runners.check import plain_logits
+from endpoint.runners.positions import GridPositions
 from endpoint.settings import Settings
 from tests import tiny
+from tests.runners.built import runner_for
 from tests.runners.shapes import LINEAR_ATTENTION
 
 pytestmark = pytest.mark.skipif(not hasattr(transformers, "Qwen3_5Config"), reason="needs transformers 5")
@@ -54,15 +55,11 @@ def loaded(request, tiny_folder):
     return dataclasses.replace(load_model(tiny_folder, Settings(device="cpu")), model=request.param().eval())
 
 
-def runner_for(loaded):
-    is_hybrid = loaded.model.config.model_type == "qwen3_5"
-    return HybridRunner(loaded, 200, states=2) if is_hybrid else StockRunner(loaded, 200)
-
-
 @torch.inference_mode()
-def test_rows_with_different_images_and_with_none_share_a_batch(loaded):
+def test_rows_with_different_images_and_with_none_share_a_batch(loaded, monkeypatch):
     """The hybrid keeps so few states that it has to read the images again."""
-    runner = runner_for(loaded)
+    monkeypatch.setattr(memory, "_STATES_WANTED_PER_ROW", 2)
+    runner = runner_for(loaded, max_batch_size=1)
     prompts = [with_image(4, 4), with_image(4, 10), ([20, 21, 22], None)]
     slots = [consecutive_slots(50, first=2 + 50 * row) for row in range(3)]
     for step in range(4):
@@ -73,7 +70,7 @@ def test_rows_with_different_images_and_with_none_share_a_batch(loaded):
             segments.append(
                 Segment(tokens, own_slots, len(tokens) - count, count, 1, "base", len(ids), media)
             )
-        expected = [probe.plain_logits(loaded, s.tokens, "base", s.media or {})[-1] for s in segments]
+        expected = [plain_logits(loaded, s.tokens, "base", s.media or {})[-1] for s in segments]
         torch.testing.assert_close(runner.run(segments), torch.stack(expected), atol=2e-4, rtol=1e-4)
 
 
@@ -81,6 +78,7 @@ def test_rows_with_different_images_and_with_none_share_a_batch(loaded):
 def test_the_load_check_notices_text_that_is_misplaced_after_an_image(loaded, monkeypatch):
     ids, media = with_image(4, 4)
     prompt = Prompt(ids=tuple(ids), text="", is_chat=False, media=media)
-    assert probe.obstacle(loaded, runner_for(loaded), 12, prompt) is None
+    assert runner_for(loaded, prompt).info()["attention"] == "c"
     monkeypatch.setattr(GridPositions, "shift", lambda self, segment: 0)
-    assert "differ" in probe.obstacle(loaded, runner_for(loaded), 12, prompt)
+    with pytest.raises(UnavailableError, match="differ"):
+        runner_for(loaded, prompt)

@@ -10,13 +10,16 @@ import pytest
 import torch
 from transformers import cache_utils
 
-from endpoint import EndpointHandler, SetupError
+from endpoint import EndpointHandler
+from endpoint.layers.batch import Segment
+from endpoint.layers.pool import Pool
 from endpoint.runners import memory
+from endpoint.runners.forward import ModelForward
 from endpoint.runners.hybrid.cache import HybridCache
 from endpoint.runners.hybrid.runner import HybridRunner
-from endpoint.runners.interface import Segment
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy, settled
+from tests.runners.built import runner_of
 from tests.runners.shapes import HYBRIDS
 from tests.toy import fit
 
@@ -127,7 +130,8 @@ def test_any_fork_gets_its_own_logits_however_few_states_are_kept(served, states
     """Rows grow, are cut back and fork at random, and freed slots are used again at once."""
     rng = random.Random(states)
     with torch.inference_mode():
-        runner = HybridRunner(served.handler.service.loaded, 400, states)
+        own = runner_of(served.handler).own
+        runner = HybridRunner(ModelForward(own.loaded, Pool(400), own.make_attention), states, chunk=256)
         rows = [([], array("q"), adapter) for adapter in ("base", "base", "tuned")]
         for _ in range(6):
             source = rng.choice(rows[:2])
@@ -202,5 +206,3 @@ def test_the_batch_narrows_to_the_states_that_fit(tmp_path, monkeypatch, caplog)
         assert "recurrent states of 3 rows" in caplog.text
         model = lora.load_base(folder)
         assert greedy_ids(handler, list("abcde"), 4) == [plain_greedy(model, text, 4) for text in "abcde"]
-    with pytest.raises(SetupError, match="triton is on, but the model has recurrent layers"):
-        EndpointHandler(folder, device="cpu", triton="on")

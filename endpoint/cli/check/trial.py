@@ -14,7 +14,7 @@ from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompt
 from endpoint.request import Request
-from endpoint.runners.probe import plain_logits
+from endpoint.runners.check import plain_logits
 from endpoint.service import Service
 from endpoint.settings import Settings
 

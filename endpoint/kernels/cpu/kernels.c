@@ -1,21 +1,13 @@
-// The entry points: one product, all the decoder blocks of a Llama-style model in one call, and the delta rule.
-// The structures are mirrored in matrix.py and structures.py. Sizes are checked before they get here.
+// The entry points: a product, attention, all the decoder blocks of a model in one call, and the delta rule.
+// The structures are mirrored in structures.py. Sizes are checked before they get here.
+// Those that return a number give 0, or 1 if memory ran out before anything was done.
 #include <omp.h>
 #include <stdlib.h>
 
 #include "attention.h"
 #include "matmul.h"
 
-struct lora {
-    const struct matrix *down, *up;
-    int64_t layout;
-};
-
-struct projection {
-    const struct matrix *base;
-    const struct lora *loras;
-    int64_t lora_count;
-};
+enum { QUERY, KEY, VALUE, OUTPUT, GATE, UP, DOWN, PROJECTIONS };
 
 struct norm {
     const float *weights;
@@ -23,44 +15,36 @@ struct norm {
 };
 
 struct block {
-    struct projection query, key, value, output, gate, up, down;
-    struct norm attention_norm, feed_norm, query_norm, key_norm;
-    // [slot, head, dimension]
-    float *keys, *values;
-    int64_t window;
-    double scale;
-};
-
-struct model {
-    const struct block *blocks;
-    int64_t block_count, width, heads, key_heads, head_size, feed_width, most_rank;
-};
-
-// A row's tokens are neighbours, and nothing is padded.
-struct token {
-    int64_t row, position, left_in_row;
-    const int64_t *slots;
+    // Where KEY and VALUE are null, QUERY gives all three. Where UP is, GATE gives both.
+    const struct matrix *projections[PROJECTIONS];
+    struct norm attention_norm, mlp_norm, query_norm, key_norm;
+    struct attention_layer attention;
+    int64_t rotates;
+    double residual_scale;
 };
 
 struct pass {
+    const struct block *blocks;
     const struct token *tokens;
-    int64_t count;
     float *hidden;
     const float *cos, *sin;
-    // For each layout of adapters: [row, rank], 1 where the row's adapter owns the column. Null if none does.
-    const float **masks;
-    int64_t mask_rows;
+    int64_t block_count, count, rotary_size;
+    struct adapters adapters;
 };
 
 struct scratch {
-    float *normed, *queries, *keys, *values, *attended, *gate, *up, *low_rank, *scores;
+    // `wide` holds the queries, keys and values, and then the gate's and the up projection's results.
+    float *narrow, *wide, *scores;
 };
+
+static float *floats_for(int64_t count) { return aligned_alloc(64, (count / 16 + 1) * 64); }
 
 static void normalize(const struct norm *norm, const float *x, float *out, int64_t size) {
     floats squares = all(0);
-    for (int64_t at = 0; at < size; at += LANES) squares += AT(x + at) * AT(x + at);
+    for (int64_t at = 0; at < size; at += LANES) squares += load_some(x + at, size - at) * load_some(x + at, size - at);
     float factor = 1 / sqrtf(total(squares) / size + (float)norm->epsilon);
-    for (int64_t at = 0; at < size; at += LANES) AT(out + at) = AT(x + at) * factor * AT(norm->weights + at);
+    for (int64_t at = 0; at < size; at += LANES)
+        store_some(out + at, size - at, load_some(x + at, size - at) * factor * load_some(norm->weights + at, size - at));
 }
 
 static void normalize_tokens(const struct norm *norm, const struct pass *pass, float *out, int64_t width) {
@@ -69,118 +53,101 @@ static void normalize_tokens(const struct norm *norm, const struct pass *pass, f
         normalize(norm, pass->hidden + token * width, out + token * width, width);
 }
 
-// Normalises each head, where the model does, and turns it by the token's angles.
-static void place(const struct norm *norm, float *x, int64_t heads, int64_t size, const float *cos, const float *sin) {
-    for (float *head = x; head < x + heads * size; head += size) {
-        if (norm->weights) normalize(norm, head, head, size);
-        for (int64_t at = 0, twin = size / 2; twin < size; at++, twin++) {
-            float first = head[at], second = head[twin];
-            head[at] = first * cos[at] - second * sin[at];
-            head[twin] = second * cos[twin] + first * sin[twin];
-        }
+static void rotate(float *head, int64_t size, const float *cos, const float *sin) {
+    for (int64_t at = 0, half = size / 2; at < half; at += LANES) {
+        const int64_t left = half - at, twin = half + at;
+        floats first = load_some(head + at, left), second = load_some(head + twin, left);
+        store_some(head + at, left, first * load_some(cos + at, left) - second * load_some(sin + at, left));
+        store_some(head + twin, left, second * load_some(cos + twin, left) + first * load_some(sin + twin, left));
     }
 }
 
-static void project(
-    const struct projection *projection, const struct pass *pass, const float *x, float *out, int adds, float *low_rank
-) {
-    multiply(projection->base, x, out, pass->count, adds);
-    for (const struct lora *lora = projection->loras; lora < projection->loras + projection->lora_count; lora++) {
-        const float *masks = pass->masks[lora->layout];
-        const int64_t rank = lora->down->outputs;
-        if (!masks) continue;
-        multiply(lora->down, x, low_rank, pass->count, 0);
+// The block's projections from `first` to `last`, side by side.
+static void project_all(const struct pass *pass, const struct block *b, int first, int last, const float *x, struct target to) {
+    for (int place = first; place <= last && b->projections[place]; to.out += b->projections[place++]->outputs)
+        project(b->projections[place], x, pass->count, to, &pass->adapters, (b - pass->blocks) * PROJECTIONS + place);
 #pragma omp barrier
+}
+
+static void run_block(const struct pass *pass, const struct block *b, struct scratch s) {
+    const struct attention_layer *a = &b->attention;
+    const int64_t width = b->projections[QUERY]->inputs, inner = b->projections[DOWN]->inputs;
+    const int64_t stride = (a->heads + 2 * a->key_heads) * a->size, turned = pass->rotary_size;
+    const struct target residual = {pass->hidden, width, b->residual_scale};
+
+    normalize_tokens(&b->attention_norm, pass, s.narrow, width);
+    project_all(pass, b, QUERY, VALUE, s.narrow, (struct target){s.wide, stride});
 #pragma omp for schedule(static)
-        for (int64_t token = 0; token < pass->count; token++) {
-            const float *mask = masks + (pass->mask_rows == 1 ? 0 : pass->tokens[token].row * rank);
-            for (int64_t column = 0; column < rank; column++)
-                if (!mask[column]) low_rank[token * rank + column] = 0;
+    for (int64_t token = 0; token < pass->count; token++) {
+        float *head = s.wide + token * stride;
+        for (int64_t number = 0; number < a->heads + a->key_heads; number++, head += a->size) {
+            const struct norm *norm = number < a->heads ? &b->query_norm : &b->key_norm;
+            if (norm->weights) normalize(norm, head, head, a->size);
+            if (b->rotates) rotate(head, turned, pass->cos + token * turned, pass->sin + token * turned);
         }
-        multiply(lora->up, low_rank, out, pass->count, 1);
-#pragma omp barrier
+        remember(a, pass->tokens + token, head - a->key_heads * a->size, head);
     }
-}
+    attend_all(a, pass->tokens, pass->count, s.wide, stride, s.narrow, s.scores);
+    project_all(pass, b, OUTPUT, OUTPUT, s.narrow, residual);
 
-static void run_attention(const struct model *m, const struct block *b, const struct pass *pass, struct scratch s) {
-    const int64_t size = m->head_size, query_width = m->heads * size, key_width = m->key_heads * size;
-    const int64_t group = m->heads / m->key_heads;
-    normalize_tokens(&b->attention_norm, pass, s.normed, m->width);
-    project(&b->query, pass, s.normed, s.queries, 0, s.low_rank);
-    project(&b->key, pass, s.normed, s.keys, 0, s.low_rank);
-    project(&b->value, pass, s.normed, s.values, 0, s.low_rank);
-#pragma omp barrier
+    normalize_tokens(&b->mlp_norm, pass, s.narrow, width);
+    project_all(pass, b, GATE, UP, s.narrow, (struct target){s.wide, 2 * inner});
 #pragma omp for schedule(static)
-    for (int64_t index = 0; index < pass->count; index++) {
-        const struct token *token = pass->tokens + index;
-        const float *cos = pass->cos + index * size, *sin = pass->sin + index * size;
-        int64_t slot = token->slots[token->position];
-        place(&b->query_norm, s.queries + index * query_width, m->heads, size, cos, sin);
-        place(&b->key_norm, s.keys + index * key_width, m->key_heads, size, cos, sin);
-        memcpy(b->keys + slot * key_width, s.keys + index * key_width, key_width * sizeof(float));
-        memcpy(b->values + slot * key_width, s.values + index * key_width, key_width * sizeof(float));
-    }
-#pragma omp for schedule(dynamic) collapse(2)
-    for (int64_t head = 0; head < m->key_heads; head++)
-        for (int64_t index = 0; index < pass->count; index++) {
-            const struct token *token = pass->tokens + index;
-            int starts_row = !index || token[-1].row != token->row;
-            if (!starts_row && token->left_in_row % TOKENS_TOGETHER) continue;
-            int64_t offset = index * query_width + head * group * size;
-            struct attention attention = {
-                .tokens = (token->left_in_row - 1) % TOKENS_TOGETHER + 1,
-                .group = group, .size = size, .window = b->window, .scale = b->scale,
-                .position = token->position, .slots = token->slots,
-                .queries = s.queries + offset, .out = s.attended + offset, .token_stride = query_width,
-                .keys = b->keys + head * size, .values = b->values + head * size, .slot_stride = key_width,
-            };
-            attend(&attention, s.scores);
+    for (int64_t token = 0; token < pass->count; token++)
+        for (int64_t at = 0; at < inner; at += LANES) {
+            const float *own = s.wide + token * 2 * inner + at;
+            floats gate = load_some(own, inner - at), up = load_some(own + inner, inner - at);
+            store_some(s.narrow + token * inner + at, inner - at, gate / (1.0f + exponential(-gate)) * up);
         }
-    project(&b->output, pass, s.attended, pass->hidden, 1, s.low_rank);
-#pragma omp barrier
+    project_all(pass, b, DOWN, DOWN, s.narrow, residual);
 }
 
-static void run_feed_forward(const struct model *m, const struct block *b, const struct pass *pass, struct scratch s) {
-    normalize_tokens(&b->feed_norm, pass, s.normed, m->width);
-    project(&b->gate, pass, s.normed, s.gate, 0, s.low_rank);
-    project(&b->up, pass, s.normed, s.up, 0, s.low_rank);
-#pragma omp barrier
-#pragma omp for schedule(static)
-    for (int64_t at = 0; at < pass->count * m->feed_width; at += LANES)
-        AT(s.gate + at) = AT(s.gate + at) / (1.0f + exponential(-AT(s.gate + at))) * AT(s.up + at);
-    project(&b->down, pass, s.gate, pass->hidden, 1, s.low_rank);
-#pragma omp barrier
-}
-
-// Updates pass->hidden and the pool. Returns 0, or 1 if memory ran out before anything was done.
-int run_blocks(const struct model *m, const struct pass *pass, int threads) {
-    int64_t longest = 0, size = 0;
-    for (int64_t token = 0; token < pass->count; token++) longest = most(longest, pass->tokens[token].position + 1);
-    const int64_t queries = m->heads * m->head_size, keys = m->key_heads * m->head_size;
-    const int64_t scores = TOKENS_TOGETHER * m->heads / m->key_heads * score_room(longest);
-    const int64_t widths[] = {m->width, queries, keys, keys, queries, m->feed_width, m->feed_width, m->most_rank};
-    int64_t starts[9] = {0};
-    for (int part = 0; part < 8; part++) starts[part + 1] = size += parts_of(pass->count * widths[part], 16) * 16;
-    float *memory = aligned_alloc(64, parts_of(size + threads * scores, 16) * 64);
+// Updates pass->hidden and the pool.
+int run_blocks(struct pass *pass, int threads) {
+    int64_t narrow = 0, wide = 0, scores = 0;
+    for (const struct block *b = pass->blocks; b < pass->blocks + pass->block_count; b++) {
+        const struct attention_layer *a = &b->attention;
+        const int64_t inner = b->projections[DOWN]->inputs;
+        narrow = most(most(narrow, inner), most(b->projections[QUERY]->inputs, a->heads * a->size));
+        wide = most(wide, most(2 * inner, (a->heads + 2 * a->key_heads) * a->size));
+        scores = most(scores, attention_room(a, pass->tokens, pass->count));
+    }
+    float *memory = floats_for(threads * scores + pass->count * (narrow + wide + pass->adapters.most_rank));
     if (!memory) return 1;
+    float *shared = memory + threads * scores;
+    pass->adapters.low_rank = shared + pass->count * (narrow + wide);
 #pragma omp parallel num_threads(threads)
-    {
-        struct scratch s = {
-            memory, memory + starts[1], memory + starts[2], memory + starts[3], memory + starts[4],
-            memory + starts[5], memory + starts[6], memory + starts[7], memory + size + omp_get_thread_num() * scores,
-        };
-        for (const struct block *block = m->blocks; block < m->blocks + m->block_count; block++) {
-            run_attention(m, block, pass, s);
-            run_feed_forward(m, block, pass, s);
-        }
-    }
+    for (const struct block *b = pass->blocks; b < pass->blocks + pass->block_count; b++)
+        run_block(pass, b, (struct scratch){shared, shared + pass->count * narrow, memory + omp_get_thread_num() * scores});
     free(memory);
     return 0;
 }
 
-void run_product(const struct matrix *matrix, const float *x, float *out, int64_t rows, int threads) {
+int run_product(const struct matrix *m, const float *x, float *out, int64_t rows, struct adapters *adapters, int threads) {
+    if (!(adapters->low_rank = floats_for(rows * adapters->most_rank))) return 1;
 #pragma omp parallel num_threads(threads)
-    multiply(matrix, x, out, rows, 0);
+    project(m, x, rows, (struct target){out, m->outputs}, adapters, 0);
+    free(adapters->low_rank);
+    return 0;
+}
+
+// `keys` and `values` are null if the pool has them already.
+int run_attention(
+    const struct attention_layer *a, const struct token *tokens, int64_t count, const float *queries, const float *keys,
+    const float *values, float *out, int threads
+) {
+    const int64_t room = attention_room(a, tokens, count), width = a->key_heads * a->size;
+    float *scores = floats_for(threads * room);
+    if (!scores) return 1;
+#pragma omp parallel num_threads(threads)
+    {
+#pragma omp for schedule(static)
+        for (int64_t token = 0; token < (keys ? count : 0); token++)
+            remember(a, tokens + token, keys + token * width, values + token * width);
+        attend_all(a, tokens, count, queries, a->heads * a->size, out, scores + omp_get_thread_num() * room);
+    }
+    free(scores);
+    return 0;
 }
 
 // One token of the gated delta rule. Each state is [key_size, value_size], small enough to stay in the cache

@@ -9,6 +9,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import torch
+
 from endpoint.errors import UnavailableError
 
 _SOURCES = Path(__file__).parent
@@ -20,6 +22,23 @@ def kernels() -> ctypes.CDLL:
     if isinstance(found, str):
         raise UnavailableError(found)
     return found
+
+
+def call(name: str, *arguments: object) -> None:
+    """Runs an entry point of kernels.c on torch's threads."""
+    if getattr(kernels(), name)(*arguments, torch.get_num_threads()):
+        raise MemoryError(f"no memory for {name}")
+
+
+def require_floats(tensor: torch.Tensor, *shape: int) -> None:
+    """The kernels get bare addresses, so they would read past the end of anything else."""
+    if (
+        tensor.dtype != torch.float32
+        or not tensor.is_cpu
+        or tensor.shape != shape
+        or not tensor.is_contiguous()
+    ):
+        raise ValueError(f"expected contiguous float32 {shape} on the CPU, not {tensor.dtype} {tensor.shape}")
 
 
 @cache
@@ -56,9 +75,9 @@ def _built(command: list[str], file: Path) -> ctypes.CDLL:
     address = ctypes.c_void_p
     size = ctypes.c_int64
     number = ctypes.c_int
-    library.run_product.argtypes = (address, address, address, size, number)
-    library.run_product.restype = None
-    library.run_blocks.argtypes = (address, address, number)
+    library.run_product.argtypes = (address, address, address, size, address, number)
+    library.run_attention.argtypes = (address, address, size, *[address] * 4, number)
+    library.run_blocks.argtypes = (address, number)
     library.run_delta_rule.argtypes = (*[address] * 7, size, size, size, number)
     library.run_delta_rule.restype = None
     return library

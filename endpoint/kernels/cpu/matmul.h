@@ -37,12 +37,18 @@ INLINE floats weights_at(int format, const ints *words, int entry, const float *
     }
 }
 
+// Where a product goes: in rows that are `stride` apart. With a `share`, so much of it is added to what is there.
+struct target {
+    float *out;
+    int64_t stride;
+    float share;
+};
+
 struct tile {
     const struct matrix *matrix;
     const float *x;
-    float *out;
+    struct target to;
     int64_t panel;
-    int adds;
     // Weights to ask memory for meanwhile, and how many bytes of them for each step.
     const char *ahead;
     int64_t pace;
@@ -78,13 +84,12 @@ INLINE void multiply_tile(int format, int rows, const struct tile *tile) {
     for (int row = 0; row < rows; row++)
         for (int half = 0; half < 2; half++) {
             int64_t vector = 2 * panel + half, left = m->outputs - vector * LANES;
-            float *out = tile->out + row * m->outputs + vector * LANES;
+            float *out = tile->to.out + row * tile->to.stride + vector * LANES;
             floats result = results[row][half];
             if (format == FLOAT16 || format == INT8) result *= m->scales[vector];
             if (m->bias) result += m->bias[vector];
-            if (left >= LANES && tile->adds) AT(out) += result;
-            else if (left >= LANES) AT(out) = result;
-            else for (int lane = 0; lane < left; lane++) out[lane] = result[lane] + (tile->adds ? out[lane] : 0);
+            if (tile->to.share) result = load_some(out, left) + tile->to.share * result;
+            store_some(out, left, result);
         }
 }
 
@@ -99,7 +104,7 @@ static void multiply_any_tile(int64_t rows, const struct tile *tile) {
 }
 
 // Every thread of the team calls it. None waits for the others at the end.
-static void multiply(const struct matrix *m, const float *x, float *out, int64_t rows, int adds) {
+static void multiply(const struct matrix *m, const float *x, int64_t rows, struct target to) {
     const int64_t panels = parts_of(m->outputs, PANEL), bands = parts_of(rows, BAND_ROWS);
     const int bits = bits_of(m->format);
     const int64_t panel_bytes = m->inputs * PANEL * bits / 8, step_bytes = sizeof(ints) * (bits == 32 ? 2 : 1);
@@ -113,10 +118,42 @@ static void multiply(const struct matrix *m, const float *x, float *out, int64_t
                 // Each tile fetches its share of the next panel, so that memory never waits for arithmetic.
                 int64_t distance = tiles == 1 ? AHEAD : panel_bytes + panel_bytes * number / tiles;
                 const char *ahead = (const char *)m->words + panel * panel_bytes + distance;
-                struct tile tile = {
-                    m, x + start * m->inputs, out + start * m->outputs, panel, adds, ahead, parts_of(step_bytes, tiles)
-                };
+                struct tile tile = {m, x + start * m->inputs, to, panel, ahead, parts_of(step_bytes, tiles)};
+                tile.to.out += start * to.stride;
                 multiply_any_tile(end - start, &tile);
             }
+    }
+}
+
+struct lora {
+    const struct matrix *down, *up;
+};
+
+// The rows that one adapter serves, and its LoRA for each projection. `down` is null where it has none.
+struct span {
+    const struct lora *loras;
+    int64_t start, stop;
+};
+
+struct adapters {
+    const struct span *spans;
+    int64_t count, most_rank;
+    // Room for `most_rank` numbers for each row.
+    float *low_rank;
+};
+
+// A product with the LoRAs at `place` in each adapter's table. Threads wait for each other only if there are any.
+static void project(
+    const struct matrix *m, const float *x, int64_t rows, struct target to, const struct adapters *a, int64_t place
+) {
+    multiply(m, x, rows, to);
+    for (const struct span *span = a->spans; span < a->spans + a->count; span++) {
+        const struct lora *lora = span->loras + place;
+        if (!lora->down) continue;
+        const int64_t count = span->stop - span->start;
+        multiply(lora->down, x + span->start * m->inputs, count, (struct target){a->low_rank, lora->down->outputs});
+#pragma omp barrier
+        multiply(lora->up, a->low_rank, count, (struct target){to.out + span->start * to.stride, to.stride, to.share ?: 1});
+#pragma omp barrier
     }
 }

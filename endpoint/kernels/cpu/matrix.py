@@ -6,16 +6,17 @@ Arithmetic is float32 in every format, on exactly the weights that were given.
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from endpoint.errors import UnavailableError
-from endpoint.kernels.cpu.library import kernels
-from endpoint.kernels.cpu.structures import WeightsStruct
+from endpoint.kernels.cpu.library import call, kernels
+from endpoint.kernels.cpu.structures import AdaptersStruct, LoraStruct, SpanStruct, WeightsStruct
 
 # Inputs that share a scale in the 4-bit format.
 CODE_BLOCK = 64
@@ -42,10 +43,9 @@ class Matrix:
         scales: Tensor | None = None,
         codes: Tensor | None = None,
     ) -> None:
-        self._library = kernels()
         self.format = format
         self.outputs, self.inputs = entries.shape
-        lanes = self._library.lanes()
+        lanes = kernels().lanes()
         first = _words(format, entries[:1], lanes)
         panels = first.new_empty((-(-self.outputs // (2 * lanes)), *first.shape[1:]))
         for rows, own in zip(
@@ -65,21 +65,31 @@ class Matrix:
 
     @classmethod
     def lossless(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
-        """Float32 weights, in 16 bits if that holds every one of them."""
-        if all(torch.equal(rows.bfloat16().float(), rows) for rows in weight.split(_ROWS_AT_ONCE)):
+        """Weights of any floating type, in 16 bits if that holds every one of them."""
+        weight = weight.detach()
+        if all(torch.equal(rows.bfloat16().to(rows.dtype), rows) for rows in weight.split(_ROWS_AT_ONCE)):
             return cls(Format.BFLOAT16, weight, bias)
         if all(torch.equal(halves.float() * scales, rows) for rows, halves, scales in _as_halves(weight)):
             _, halves, scales = zip(*_as_halves(weight), strict=True)
             return cls(Format.FLOAT16, torch.cat(halves), bias, torch.cat(scales))
         return cls(Format.FLOAT32, weight, bias)
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, loras: Sequence[tuple["Lora", int, int]] = ()) -> Tensor:
+        """Each LoRA is added for the rows of the flattened `x` from its start to its stop."""
         if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != self.inputs:
             raise ValueError(f"expected float32 rows of {self.inputs} on the CPU, not {x.dtype} {x.shape}")
         x, out = x.contiguous(), x.new_empty((*x.shape[:-1], self.outputs))
-        rows, threads = x.numel() // self.inputs, torch.get_num_threads()
-        self._library.run_product(self.address, x.data_ptr(), out.data_ptr(), rows, threads)
+        rows = x.numel() // self.inputs
+        for lora, _, _ in loras:
+            self.require_fit(lora)
+        call(
+            "run_product", self.address, x.data_ptr(), out.data_ptr(), rows, ctypes.byref(spans(loras, rows))
+        )
         return out
+
+    def require_fit(self, lora: "Lora") -> None:
+        if (lora.down.inputs, lora.up.outputs) != (self.inputs, self.outputs):
+            raise ValueError(f"the LoRA is not for {self.inputs} inputs and {self.outputs} outputs")
 
     def unpacked(self) -> Tensor:
         panels, scales, _, codes = self._parts
@@ -92,6 +102,35 @@ class Matrix:
         if scales is not None:
             weights *= scales.repeat_interleave(self.inputs // scales.shape[1], dim=1)
         return weights.transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()
+
+
+class Lora:
+    """`down` is [rank, input], and `up` is [rank, output] with the scale in it."""
+
+    def __init__(self, down: Tensor, up: Tensor) -> None:
+        if len(down) != len(up):
+            raise ValueError(f"the factors have ranks {len(down)} and {len(up)}")
+        self.rank = len(down)
+        self.down = Matrix(Format.FLOAT32, down.float())
+        self.up = Matrix(Format.FLOAT32, up.T.float())
+        self.structure = LoraStruct(self.down.address, self.up.address)
+        self.address = ctypes.addressof(self.structure)
+
+
+class LoraTable(Protocol):
+    """One or more LoRAs, side by side at `address`. `rank` is the highest."""
+
+    address: int
+    rank: int
+
+
+def spans(loras: Sequence[tuple[LoraTable, int, int]], rows: int) -> AdaptersStruct:
+    if not loras:
+        return AdaptersStruct()
+    if not all(0 <= start <= stop <= rows for _, start, stop in loras):
+        raise ValueError(f"a LoRA's rows are not among the {rows} that there are")
+    each = (SpanStruct * len(loras))(*((table.address, start, stop) for table, start, stop in loras))
+    return AdaptersStruct(each, len(loras), max(table.rank for table, _, _ in loras))
 
 
 def _words(format: Format, entries: Tensor, lanes: int) -> Tensor:
@@ -110,7 +149,7 @@ def _in_panels(table: Tensor, lanes: int) -> Tensor:
 
 def _as_halves(weight: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Rows are scaled to the top of float16's range: subnormal numbers are slow on some processors."""
-    for rows in weight.split(_ROWS_AT_ONCE):
+    for rows in map(Tensor.float, weight.split(_ROWS_AT_ONCE)):
         scales = 2.0 ** (rows.abs().amax(1, keepdim=True).frexp().exponent - 15).clamp(-100, 100)
         yield rows, (rows / scales).half(), scales
 

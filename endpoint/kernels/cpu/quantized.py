@@ -10,30 +10,19 @@ import torch
 
 from endpoint.kernels.cpu.matrix import CODE_BLOCK, Format, Matrix
 
-# Relative errors: float32's own rounding, and what rounded activations stay well below.
-_SAME, _CLOSE = 1e-5, 0.1
 
-
-def native_matrix(layer: Any, *, may_differ: bool) -> Matrix | None:
-    """None unless it is seen to give the layer's own output, or with `may_differ` nearly that."""
+def native_matrix(layer: Any) -> Matrix | None:
+    """None for any other layer, and for one whose sizes or layout the kernels cannot read."""
     read = {"Linear4bit": _four_bit, "Linear8bitLt": _eight_bit}.get(type(layer).__name__)
-    if read is None or (read is _eight_bit and not may_differ) or (matrix := read(layer)) is None:
-        return None
-    x = torch.randn(2, layer.in_features, dtype=torch.float32, generator=torch.Generator().manual_seed(0))
-    with torch.no_grad():
-        own = layer(x).float()
-    return (
-        matrix
-        if (matrix.multiply(x) - own).norm() <= (_CLOSE if may_differ else _SAME) * own.norm()
-        else None
-    )
+    return read(layer) if read else None
 
 
 def _four_bit(layer: Any) -> Matrix | None:
     from bitsandbytes.functional import dequantize_blockwise
 
     state, shape = layer.weight.quant_state, (layer.out_features, layer.in_features)
-    rearranged = getattr(layer, "support_avx512bf16_for_cpu", False)
+    # bitsandbytes rearranges the weights in a layer's first pass, on processors with AVX-512 BF16.
+    rearranged = getattr(state, "packing_format_for_cpu", False)
     if rearranged or state is None or state.blocksize % CODE_BLOCK or layer.in_features % CODE_BLOCK:
         return None
     pairs = layer.weight.data.view(torch.uint8).flatten()

@@ -13,11 +13,29 @@ class WeightsStruct(Structure):
 
 
 class LoraStruct(Structure):
-    _fields_ = (("down", c_void_p), ("up", c_void_p), ("layout", c_int64))
+    _fields_ = (("down", c_void_p), ("up", c_void_p))
 
 
-class ProjectionStruct(Structure):
-    _fields_ = (("base", c_void_p), ("loras", POINTER(LoraStruct)), ("lora_count", c_int64))
+class SpanStruct(Structure):
+    _fields_ = (("loras", c_void_p), ("start", c_int64), ("stop", c_int64))
+
+
+class AdaptersStruct(Structure):
+    _fields_ = (
+        ("spans", POINTER(SpanStruct)),
+        *((name, c_int64) for name in ("count", "most_rank")),
+        ("low_rank", c_void_p),
+    )
+
+
+class AttentionStruct(Structure):
+    """The `attention_layer` of attention.h."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("keys", "values", "sinks")),
+        *((name, c_int64) for name in ("heads", "key_heads", "size", "window")),
+        *((name, c_double) for name in ("scale", "cap")),
+    )
 
 
 class NormStruct(Structure):
@@ -26,28 +44,18 @@ class NormStruct(Structure):
 
 class BlockStruct(Structure):
     _fields_ = (
-        *((name, ProjectionStruct) for name in ("query", "key", "value", "output", "gate", "up", "down")),
-        *((name, NormStruct) for name in ("attention_norm", "feed_norm", "query_norm", "key_norm")),
-        ("keys", c_void_p),
-        ("values", c_void_p),
-        ("window", c_int64),
-        ("scale", c_double),
-    )
-
-
-class ModelStruct(Structure):
-    _fields_ = (
-        ("blocks", POINTER(BlockStruct)),
-        *((name, c_int64) for name in ("block_count", "width", "heads", "key_heads", "head_size")),
-        *((name, c_int64) for name in ("feed_width", "most_rank")),
+        ("projections", c_void_p * 7),
+        *((name, NormStruct) for name in ("attention_norm", "mlp_norm", "query_norm", "key_norm")),
+        ("attention", AttentionStruct),
+        ("rotates", c_int64),
+        ("residual_scale", c_double),
     )
 
 
 class PassStruct(Structure):
     _fields_ = (
-        ("tokens", c_void_p),
-        ("count", c_int64),
-        *((name, c_void_p) for name in ("hidden", "cos", "sin")),
-        ("masks", POINTER(c_void_p)),
-        ("mask_rows", c_int64),
+        ("blocks", POINTER(BlockStruct)),
+        *((name, c_void_p) for name in ("tokens", "hidden", "cos", "sin")),
+        *((name, c_int64) for name in ("block_count", "count", "rotary_size")),
+        ("adapters", AdaptersStruct),
     )

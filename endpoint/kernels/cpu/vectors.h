@@ -26,6 +26,19 @@ INLINE int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) /
 INLINE floats all(float value) { return value - (floats){0}; }
 INLINE floats choose(ints where, floats a, floats b) { return (floats)((where & (ints)a) | (~where & (ints)b)); }
 
+// The first `count` lanes, or all, for the end of a row that is no whole number of vectors. The others are zero.
+INLINE floats load_some(const float *from, int64_t count) {
+    if (count >= LANES) return AT(from);
+    floats some = all(0);
+    for (int lane = 0; lane < count; lane++) some[lane] = from[lane];
+    return some;
+}
+
+INLINE void store_some(float *to, int64_t count, floats some) {
+    if (count >= LANES) AT(to) = some;
+    else for (int lane = 0; lane < count; lane++) to[lane] = some[lane];
+}
+
 INLINE ints lane_numbers(void) {
     ints numbers = {0};
     UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;

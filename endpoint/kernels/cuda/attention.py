@@ -1,12 +1,102 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, misc"
 """Causal attention that reads the pool in place, for decoding, drafts and prefill alike."""
 
+from typing import NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from endpoint.kernels.cuda.card import Card
+
+# A pass of up to this many tokens has only narrow tiles, and splits each history among several programs.
+FEW_TOKENS = 64
+_NO_WINDOW = 2**30
+
+
+class Tiles(NamedTuple):
+    """A batch's histories, as `_attend` describes them. Narrow tiles are for decoding and drafts."""
+
+    narrow: Tensor
+    wide: Tensor
+    histories: Tensor
+
+
+class Tiling(NamedTuple):
+    # Query rows in a program. A token has one for each head that shares a key head.
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+# Best first. Each later one needs less shared memory.
+_NARROW = (Tiling(16, 64, 4, 3), Tiling(16, 32, 4, 2), Tiling(16, 16, 4, 1))
+_WIDE = (Tiling(128, 64, 8, 3), Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2), Tiling(32, 16, 4, 1), _NARROW[-1])
+
+
+class PagedAttention:
+    """Launches the kernels for layers whose heads have these numbers and this size."""
+
+    def __init__(self, heads: int, key_heads: int, size: int, card: Card) -> None:
+        self._card = card
+        self._head_block = max(16, triton.next_power_of_2(size))
+        group = heads // key_heads
+        self._narrow, self._wide = (self._fitting(tilings, group) for tilings in (_NARROW, _WIDE))
+        # The most tokens in a narrow tile, and in a wide one.
+        self.tile_tokens = (self._narrow.rows // group, self._wide.rows // group)
+
+    def __call__(
+        self,
+        queries: Tensor,
+        stores: tuple[Tensor, Tensor],
+        tiles: Tiles,
+        scale: float,
+        window: int | None = None,
+        cap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """`queries` and the result are contiguous [token, head, size]. The stores hold these tokens too."""
+        tokens, heads, size = queries.shape
+        key_heads = stores[0].shape[1]
+        out = torch.empty_like(queries)
+        scoring = (float(scale), float(cap or 0), min(window or _NO_WINDOW, _NO_WINDOW))
+
+        def attend(own: Tensor, tiling: Tiling, target: Tensor, log_totals: Tensor | None = None) -> None:
+            splits = 1 if log_totals is None else log_totals.shape[-1]
+            tensors = (queries, *stores, sinks, tiles.histories, own, target, log_totals)
+            sizes = (heads, key_heads, size, self._head_block, tiling.rows, tiling.keys, bool(cap))
+            _attend[(len(own) // 4, key_heads, splits)](
+                *tensors, *scoring, *sizes, num_warps=tiling.warps, num_stages=tiling.stages
+            )
+
+        if tokens > FEW_TOKENS:
+            attend(tiles.wide, self._wide, out)
+            attend(tiles.narrow, self._narrow, out)
+            return out
+        # Few tiles would leave most of the GPU idle while each reads a long history.
+        splits = min(16 if tokens <= 16 else 4, triton.next_power_of_2(self._card.processors))
+        partial = queries.new_empty((tokens, heads, splits, size), dtype=torch.float32)
+        log_totals = queries.new_empty((tokens, heads, splits), dtype=torch.float32)
+        attend(tiles.narrow, self._narrow, partial, log_totals)
+        rows = tokens * heads
+        _merge[(triton.cdiv(rows, 2),)](partial, log_totals, out, rows, size, self._head_block, 2, splits)
+        return out
+
+    def _fitting(self, tilings: tuple[Tiling, ...], group: int) -> Tiling:
+        def fits(tiling: Tiling) -> bool:
+            # The queries, the keys and values of each stage, and the scores.
+            numbers = (tiling.rows + 2 * tiling.stages * tiling.keys) * self._head_block
+            return 2 * (numbers + tiling.rows * tiling.keys) <= self._card.shared_bytes
+
+        widened = [each._replace(rows=max(each.rows, triton.next_power_of_2(group))) for each in tilings]
+        # Without tensor cores, a large tile takes minutes to compile and spills its registers.
+        return next(filter(fits, widened if self._card.tensor_cores else ()), widened[-1])
 
 
 @triton.jit(do_not_specialize=["window"])
-def attend(
+def _attend(
     queries,
     keys,
     values,
@@ -33,7 +123,7 @@ def attend(
     Lengths are thus data, and one CUDA graph serves every history.
 
     With `log_totals`, each split takes a share of the history, `out` is [token, head, split, HEAD], and
-    `merge` must follow.
+    `_merge` must follow.
     """
     GROUP: tl.constexpr = HEADS // KEY_HEADS
     LOG2_E: tl.constexpr = 1.4426950408889634
@@ -101,7 +191,7 @@ def attend(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def merge(
+def _merge(
     partial,
     log_totals,
     out,
@@ -111,7 +201,7 @@ def merge(
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ):
-    """Weighs the splits of `attend` by their totals. A row is one head of one token. Grid: (rows / ROWS,)."""
+    """Weighs the splits of `_attend`. A row is one head of one token. Grid: (rows / ROWS,)."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     part = row[:, None] * SPLITS + tl.arange(0, SPLITS)[None, :]

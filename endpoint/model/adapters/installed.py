@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.lora_install import LoraSwitch
 from endpoint.model.adapters.lora_keys import match_lora
@@ -25,6 +23,9 @@ class InstalledAdapters:
         self._switch = _switch_for(model, adapters, default)
         # The model to call from now on.
         self.model = self._switch.model
+        self.router = self._switch.router
+        # Whether our layers hold the adapters. Otherwise peft runs them, one at a time.
+        self.routed = isinstance(self._switch, LoraSwitch)
         # Prompt-learning adapters add tokens of their own, which only `generate` accounts for.
         self.adds_tokens = self._switch.adds_tokens
         # The key of the version that answers a request which names no adapter.
@@ -35,11 +36,6 @@ class InstalledAdapters:
         # Whether one forward pass can serve rows with different adapters.
         self.mixable = True
         self._settle()
-
-    @property
-    def numbers(self) -> Mapping[str, int]:
-        """The keys that one compiled graph serves, with the number of each."""
-        return self._switch.numbers
 
     @contextmanager
     def applied(self, rows: Sequence[str]) -> Iterator[None]:
@@ -57,13 +53,6 @@ class InstalledAdapters:
         finally:
             if not stays:
                 self._switch.select([self.default])
-
-    @contextmanager
-    def applied_by_number(self, rows: Tensor) -> Iterator[None]:
-        """`applied` for a tensor of `numbers` on the device. The same operators run whatever it holds."""
-        with self.applied([next(iter(self.numbers))]):
-            self._switch.select_by_number(rows if self.mixable else rows[:1])
-            yield
 
     def _match(self, weights: AdapterWeights) -> Any:
         """What `_add` needs beside the weights. Any thread may ask."""
@@ -83,7 +72,6 @@ class InstalledAdapters:
 
     def _settle(self) -> None:
         self.mixable = self._switch.mixable
-        self._switch.assign_numbers(self.default)
         self._switch.select([self.default])
 
 

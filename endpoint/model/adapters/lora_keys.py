@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor
 
-from endpoint.model.adapters.routing import Factors
+from endpoint.layers.linear import Factors
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
 from endpoint.model.adapters.sites import Site, embed_scale, own_tensors
 

@@ -10,11 +10,11 @@ import torch
 from packaging.version import Version
 from torch import Tensor, nn
 
+from endpoint.layers.linear import install_linears
+from endpoint.layers.router import Router, Wrapper
 from endpoint.model.adapters import BASE
-from endpoint.model.adapters.routing import Wrapper
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
 from endpoint.model.adapters.sites import embed_scale
-from endpoint.model.bitsandbytes_fixes import keep_stored_layout
 
 _PREFIX = "base_model.model."
 _PEFT_SCALES_EMBEDDINGS = Version(peft.__version__).release >= (0, 18)
@@ -28,8 +28,6 @@ class PeftSwitch:
     choice_lingers = True
 
     def __init__(self, model: Any, adapters: Mapping[str, AdapterWeights], default: str) -> None:
-        # DoRA dequantizes its base layers, and would misread rearranged weights.
-        keep_stored_layout(model)
         self._base = model
         self._embed_scales = {name: embed_scale(module) for name, module in model.named_modules()}
         # By key, the name under which peft knows the adapter.
@@ -58,13 +56,8 @@ class PeftSwitch:
             self.adds_tokens |= bool(adapter.options.get("alora_invocation_tokens"))
             self._put(key, weights)
         self.model: Any = self.wrapped if self.adds_tokens else model
-        # A graph reads the tensors of this slot, whichever version they belong to.
-        self._compiled_slot = self._slots.get(default, BASE)
-
-    @property
-    def numbers(self) -> dict[str, int]:
-        slots = self._slots | {BASE: BASE}
-        return {key: 0 for key, slot in slots.items() if slot == self._compiled_slot}
+        self.router = Router()
+        install_linears(model, self.router)
 
     def match(self, weights: AdapterWeights) -> AdapterWeights:
         """Layers that peft left alone at the start may be packed by now, and it cannot wrap or copy them."""
@@ -94,12 +87,6 @@ class PeftSwitch:
     def remove(self, key: str) -> None:
         self._slots.pop(key, None)
         self._current = None
-
-    def select_by_number(self, rows: Tensor) -> None:
-        """Only one key has a number, and it is selected already."""
-
-    def assign_numbers(self, default: str) -> None:
-        """A version stays in the slot that it was given."""
 
     def select(self, rows: Sequence[str]) -> None:
         if len(set(rows)) > 1:
@@ -194,7 +181,7 @@ def _form(adapter: SavedAdapter) -> str:
 
 @contextmanager
 def _wrappers_lifted(model: nn.Module) -> Iterator[None]:
-    """peft finds layers by their names, which a runner's wrappers lengthen."""
+    """peft finds layers by their names, which our wrappers lengthen."""
     lifted = []
     for parent in list(model.modules()):
         for name, child in list(parent.named_children()):

@@ -1,4 +1,4 @@
-"""Runs a short text through the model, to prove that adapters took effect and to see where the rows are."""
+"""Runs a short text through the model, to prove that adapters took effect and to see whether they mix."""
 
 import logging
 import re
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from endpoint.layers.copies import Copies
+from endpoint.layers.router import bare_name, routed_layers
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.lora_install import LoraSwitch
 from endpoint.model.adapters.peft_install import PeftSwitch
-from endpoint.model.adapters.routing import RoutedCopies, RoutedLayer
 from endpoint.model.adapters.saved import AdapterWeights
 
 log = logging.getLogger(__name__)
@@ -28,9 +29,8 @@ def prove_effects(
     switch.select([BASE])
     with _output_shapes(switch.model) as shapes:
         plain = probe_logits(switch.model)
-    _find_rows(switch.model, shapes, takes_images)
-    # Wrappers have lengthened the names that the adapters know.
-    ran = {name.replace(".base_layer", "") for name in shapes}
+    _find_mixing(switch.model, shapes, takes_images)
+    ran = set(map(bare_name, shapes))
     for key, weights in adapters.items():
         switch.select([key])
         logits = probe_logits(switch.model)
@@ -75,26 +75,21 @@ def _output_shapes(model: nn.Module) -> Iterator[dict[str, tuple[int, ...]]]:
             hook.remove()
 
 
-def _find_rows(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], takes_images: bool) -> None:
-    """Tells each routed layer where the rows are, or that it cannot know."""
-    for name, layer in model.named_modules():
-        if not isinstance(layer, RoutedLayer):
-            continue
-        shape = shapes.get(name, ())
-        # An expert sees some of the tokens, in an order of its own.
+def _find_mixing(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], takes_images: bool) -> None:
+    """Tells each routed layer whether it takes the batch's tokens in order."""
+    for name, layer in routed_layers(model).items():
         if re.search(r"\bexperts\.", name):
+            # An expert sees some of the tokens, in an order of its own.
             layer.mixes = False
-        elif len(shape) > 2 and shape[0] == _PROBE_ROWS:
-            layer.rows_are = "first"
-        elif len(shape) == 2 and shape[0] == _PROBE_ROWS * _PROBE_TOKENS:
-            layer.rows_are = "merged"
-        elif name in shapes or not takes_images or _is_read_by_parent(name, layer, shapes):
-            layer.mixes = False
-
-
-def _is_read_by_parent(name: str, layer: RoutedLayer, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    """A copy that is idle while its parent runs may be used through its weight, as Qwen3.5's conv1d is."""
-    return isinstance(layer, RoutedCopies) and name.rpartition(".")[0] in shapes
+        elif name in shapes:
+            leading = shapes[name][:-1]
+            layer.mixes = leading[:2] in ((_PROBE_ROWS, _PROBE_TOKENS), (_PROBE_ROWS * _PROBE_TOKENS,))
+        else:
+            # A prompt with images runs alone. But a copy that is idle while its parent runs may be used
+            # through its weight, as Qwen3.5's conv1d is.
+            layer.mixes = takes_images and not (
+                isinstance(layer, Copies) and name.rpartition(".")[0] in shapes
+            )
 
 
 def _moved_layers(tensors: Mapping[str, Tensor]) -> list[str]:

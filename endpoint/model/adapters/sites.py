@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from endpoint.model.adapters.routing import Wrapper
+from endpoint.layers.linear import Linear, linear_sizes
+from endpoint.layers.router import Wrapper
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,17 @@ class Site:
         return getattr(self.parent, self.attribute)
 
     @property
-    def innermost(self) -> Any:
+    def original(self) -> Any:
+        """The base's own, without what adapters have put around it."""
         module = self.module
-        while isinstance(module, Wrapper):
+        while isinstance(module, Wrapper) and not isinstance(module, Linear):
             module = module.base_layer
         return module
+
+    @property
+    def innermost(self) -> Any:
+        module = self.original
+        return module.base_layer if isinstance(module, Linear) else module
 
     def put(self, module: nn.Module) -> None:
         setattr(self.parent, self.attribute, module.eval())
@@ -88,25 +94,19 @@ def embed_scale(module: nn.Module) -> float | None:
 
 
 def _kind(module: nn.Module) -> Literal["linear", "embedding"] | None:
-    # Other subclasses, such as the routers of mixtures of experts, may return anything.
-    own_class = type(module)
-    if own_class is nn.Embedding or embed_scale(module) is not None:
+    # Other subclasses may return anything.
+    if type(module) is nn.Embedding or embed_scale(module) is not None:
         return "embedding"
-    if own_class in (nn.Linear, Conv1D):
-        return "linear"
-    is_known = own_class.__module__.startswith("bitsandbytes") or own_class.__name__ == "FalconLinear"
-    return "linear" if is_known and isinstance(module, nn.Linear) else None
+    return "linear" if linear_sizes(module) else None
 
 
 def _widths(module: Any) -> tuple[int, int]:
     """Quantized weights do not have these as their shape."""
     if isinstance(module, nn.Embedding):
         return module.num_embeddings, module.embedding_dim
-    if isinstance(module, Conv1D):
-        return module.weight.shape[0], module.nf
     if isinstance(module, nn.Linear):
         return module.in_features, module.out_features
-    return 0, 0
+    return linear_sizes(module) or (0, 0)
 
 
 def _role(module: nn.Module, embedding: Any, head: Any) -> Literal["embedding", "head"] | None:

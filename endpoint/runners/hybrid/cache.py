@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import DynamicCache, cache_utils
 
-from endpoint.runners.stock.pool import Pool, PooledCache
+from endpoint.layers.batch import ForwardBatch
+from endpoint.layers.pool import Pool
+from endpoint.runners.forward import PoolCache
 
 # The attributes of a state layer that have a row for each sequence.
 _STATE_NAMES = ("conv_states", "recurrent_states")
@@ -63,12 +65,18 @@ def _keeps_state(layer: Any) -> bool:
     return hasattr(layer, "conv_states")
 
 
-class HybridCache(PooledCache):
-    def __init__(self, pool: Pool, reads: Tensor, writes: Tensor, layers: list[Any], stepwise: bool) -> None:
-        super().__init__(pool, reads, writes)
+class HybridCache(PoolCache):
+    def __init__(
+        self, pool: Pool, batch: ForwardBatch, copies: bool, layers: list[Any], stepwise: bool
+    ) -> None:
+        super().__init__(pool, batch, copies)
         self.layers = layers
-        self._stepwise = stepwise
+        self._stepwise = stepwise and batch.segments[0].start > 0
+
+    def mask(self) -> Tensor | None:
+        """A model with no attention layer has no history to mask, and would lay it over the new tokens."""
+        return super().mask() if self._pool.layers else None
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
         """A layer that is asked for the state after each new token takes the tokens one at a time."""
-        return self.writes.shape[1] if self._stepwise else 0
+        return self.new_tokens if self._stepwise else 0

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
 from endpoint.kernels.cpu.library import kernels
-from endpoint.runners.cpu.linear import is_packed_natively
+from endpoint.layers.linear import Linear
 
 _NORM_EPSILON = 1e-6
 
@@ -29,7 +29,7 @@ class CpuDecoding:
         self._forwards: dict[nn.Module, MethodType] = {}
         # By the name of the function that each replaces. They hand any other case on to that function.
         stand_ins: dict[str, Callable[..., Any]] = {"causal_conv1d_forward": _convolve}
-        if is_packed_natively(model):
+        if any(isinstance(layer, Linear) and layer.matrix for layer in model.modules()):
             stand_ins["torch_recurrent_gated_delta_rule"] = _delta_rule
         for layer in model.modules():
             forward = inspect.unwrap(type(layer).forward)

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from endpoint.errors import UnavailableError
-from endpoint.model.loaded import LoadedModel
+from endpoint.layers.batch import ForwardBatch, Segment, consecutive_slots
+from endpoint.runners.forward import ModelForward
 from endpoint.runners.hybrid.cache import HybridCache, all_states_filled, empty_layers, states_of, with_states
 from endpoint.runners.hybrid.cpu_decoding import CpuDecoding
 from endpoint.runners.hybrid.states import StateKey, StateStore
-from endpoint.runners.interface import Segment, consecutive_slots
-from endpoint.runners.stock.runner import Inputs, StockRunner, unwrapped
+from endpoint.runners.runner import Runner
 
 # A replay of this many tokens ends in a snapshot, as more sequences are likely to fork at the same place.
 _LONG_REPLAY = 16
@@ -27,17 +27,18 @@ _LONG_REPLAY = 16
 STATES_PER_ROW = 2
 
 
-class HybridRunner(StockRunner):
-    def __init__(
-        self, loaded: LoadedModel, capacity: int, states: int, max_history: int | None = None
-    ) -> None:
-        super().__init__(loaded, capacity, max_history)
+class HybridRunner(Runner):
+    def __init__(self, own: ModelForward, states: int, chunk: int, triton: Any = None) -> None:
+        """It keeps this many `states`, and replays `chunk` tokens at a time."""
+        super().__init__(own, triton=triton)
+        loaded = own.loaded
+        own.make_cache = self._cache
         # A wrong draft leaves a state that has seen too much, and costs a replay.
         self.draft_tokens = 0
-        self._config = unwrapped(loaded.model).config
+        self._chunk = chunk
+        self._config = loaded.model.config
         self._cpu_decoding = CpuDecoding(loaded.model)
         self._stepwise = False
-        self._replayed = 0
         # The states that the segments of the current run have yet to go on from.
         self._needed: Counter[StateKey] = Counter()
         # A first pass gives the state layers their shapes, and allocates the pool.
@@ -64,7 +65,7 @@ class HybridRunner(StockRunner):
         return super().stats() | {
             "states_total": self.states.capacity,
             "states_kept": len(self.states),
-            "replayed_tokens": self._replayed,
+            "replayed_tokens": self.counts["replayed"],
         }
 
     def _run_in_pieces(self, segments: Sequence[Segment]) -> list[Tensor]:
@@ -83,8 +84,8 @@ class HybridRunner(StockRunner):
     def _pieces(self, segment: Segment) -> list[Segment]:
         """From the nearest kept state to the segment's end, cut wherever a state is worth keeping."""
         first = self.states.nearest(segment)
-        self._replayed += segment.start - first
-        cuts = {*range(first, segment.start, self.prefill_chunk), *_snapshot_lengths(segment)}
+        self.counts["replayed"] += segment.start - first
+        cuts = {*range(first, segment.start, self._chunk), *_snapshot_lengths(segment)}
         if segment.start - first >= _LONG_REPLAY:
             cuts.add(segment.start)
         if first == 0 and segment.media:
@@ -98,12 +99,12 @@ class HybridRunner(StockRunner):
         ]
 
     def _may_join(self, members: list[Segment], segment: Segment) -> bool:
-        """Padding among the new tokens would pass through the state, so the rows must be equally long."""
+        """The recurrent layers look along the rows, so the batch must be a rectangle."""
         first = members[0]
         alike = first.count == segment.count and bool(first.start) == bool(segment.start)
         return alike and super()._may_join(members, segment)
 
-    def _padded_logits(self, segments: list[Segment]) -> Tensor:
+    def _run_pass(self, segments: list[Segment]) -> Tensor:
         sources = [_source(segment) for segment in segments if segment.start]
         if sources:
             layers = with_states(self._used_layers, self.states.read(sources))
@@ -122,17 +123,12 @@ class HybridRunner(StockRunner):
         return logits
 
     def _logits_with(self, layers: list[Any], segments: list[Segment]) -> Tensor:
-        stepwise = self._stepwise and segments[0].start > 0
-
-        def make_cache(inputs: Inputs) -> HybridCache:
-            return HybridCache(self.pool, inputs.reads, inputs.writes, layers, stepwise)
-
+        self._layers = layers
         with self._cpu_decoding.applied():
-            return self._eager_logits(segments, make_cache)
+            return super()._run_pass(segments)
 
-    def _attention_mask(self, inputs: Inputs) -> Tensor | None:
-        """A model with no attention layer has no history to mask, and would lay it over the new tokens."""
-        return super()._attention_mask(inputs) if self.pool.layers else None
+    def _cache(self, batch: ForwardBatch, copies: bool) -> HybridCache:
+        return HybridCache(self.pool, batch, copies, self._layers, self._stepwise)
 
     def _choose_scan(self, continuation: Segment) -> None:
         """Mamba's scan over several tokens ignores the state before them, so it must take one at a time."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from endpoint.runners.interface import Segment
+from endpoint.layers.batch import Segment
 
 # States that were merely passed through seldom serve again, so they may not claim all of a CPU's memory.
 _PASSED_SHARE = 0.25

@@ -111,23 +111,6 @@ def test_dora_beside_a_lora_runs_one_at_a_time(tiny_folder, adapters, tmp_path):
     assert_close(logits(loaded.model, BATCH[1:2]), found[1])
 
 
-def test_one_compiled_graph_serves_every_adapter(tiny_folder, adapters):
-    plain = {name: adapters[name] for name in ("a", "b", "wide")}
-    loaded = load(tiny_folder, adapters=plain)
-    graphs = []
-    torch.compiler.reset()
-
-    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=False)
-    def step(ids):
-        return loaded.model(input_ids=ids, use_cache=False).logits
-
-    for name in loaded.adapters.names:
-        with loaded.adapters.applied([name] * len(BATCH)), torch.no_grad():
-            found = step(BATCH)
-        assert_close(found, served(loaded, name, BATCH))
-    assert len(graphs) == 1
-
-
 def test_a_model_under_accelerates_hooks_mixes(tiny_folder, adapters, tmp_path):
     places = dict.fromkeys(("model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"), "cpu")
     places |= {"model.layers.0": "cpu", "model.layers.1": "disk"}

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from endpoint.errors import RequestError, SetupError
-from endpoint.runners.cpu.linear import pack_linear_layers
 from tests import lora, tiny
 from tests.model.adapters.test_single import IDS, assert_close, load, logits, needs_cpu_quantization
 
@@ -55,9 +54,7 @@ def structure(loaded):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_model_that_started_bare_takes_every_kind_of_lora_and_ends_bare(base, saved, expected, packed):
-    loaded = load(base)
-    if packed and not pack_linear_layers(loaded.model, "auto"):
-        pytest.skip("no layer can be packed on this machine")
+    loaded = load(base, native="on" if packed else "off")
     bare = structure(loaded)
     for name, path in saved.items():
         loaded.adapters.load(name, path)
@@ -185,37 +182,6 @@ def test_names(saved):
             adapters.load(name, saved["other"])
 
 
-def test_a_new_version_takes_the_old_ones_place_in_the_graph(saved, expected):
-    loaded = load(saved["plain"], adapters={"b": saved["embedding"]})
-    adapters = loaded.adapters
-
-    def by_number(*names):
-        keys = []
-        for name in names:
-            with adapters.lease(name) as lease:
-                keys.append(lease.key)
-        with adapters.applied_by_number(torch.tensor([adapters.numbers[key] for key in keys])):
-            return logits(loaded.model, IDS.expand(len(names), -1))
-
-    def addresses():
-        return [
-            each.data_ptr()
-            for name, each in loaded.model.named_buffers(remove_duplicate=False)
-            if ".pinned." in name
-        ]
-
-    by_number("default")
-    before = addresses()
-    for name in ("other", "narrow", "plain"):
-        adapters.load("default", saved[name])
-        wanted = torch.cat([expected[name], expected["base"], expected["embedding"]])
-        assert_close(by_number("default", "base", "b"), wanted)
-    adapters.load("default", saved["wide"])
-    assert adapters.default not in adapters.numbers
-    assert_close(answer(loaded), expected["wide"])
-    assert addresses() == before != []
-
-
 @pytest.mark.parametrize(
     "make_config",
     [
@@ -227,7 +193,6 @@ def test_a_new_version_takes_the_old_ones_place_in_the_graph(saved, expected):
 def test_an_adapter_that_peft_runs_is_replaced_by_its_like(base, saved, tmp_path, make_config):
     paths = [lora.save(tmp_path / str(seed), base, seed, config=make_config()) for seed in range(3)]
     loaded = load(paths[0])
-    pack_linear_layers(loaded.model, "auto")
     sizes = []
     for old, new in zip(paths, [*paths[1:], paths[0]], strict=True):
         with loaded.adapters.lease(None) as lease:

@@ -58,7 +58,7 @@ def adapter(tiny_folder, tmp_path):
 def test_an_adapter_folder_equals_plain_peft_and_not_the_base(tiny_folder, adapter, quantization):
     loaded = load(adapter, quantization=quantization)
     expected = lora.reference(tiny_folder, adapter, quantization=quantization)
-    base = lora.load_base(tiny_folder, quantization)
+    base = lora.dequantized(tiny_folder, quantization)
     assert_close(served(loaded), logits(expected))
     assert_close(served(loaded, "base"), logits(base))
     with loaded.adapters.applied(["default"]):

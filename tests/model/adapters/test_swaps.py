@@ -11,7 +11,6 @@ from tests import lora, tiny
 from tests.calls import plain_greedy, settled
 from tests.memory import tensor_bytes
 from tests.model.adapters.test_single import needs_cpu_quantization
-from tests.runners.stock.test_compile import taped, traced_only  # noqa: F401
 
 PROMPT = "the quick brown fox jumps over the lazy dog"
 TOKENS = 6
@@ -137,16 +136,3 @@ def test_an_unloaded_name_is_not_found_and_tries_do_not_cross_versions(tiny_fold
             handler(aligned)
         assert refusal.value.code == "model_not_found"
         assert ask(handler)[1] == plain_greedy(tiny.make_model(), PROMPT, TOKENS)
-
-
-@pytest.mark.usefixtures("taped")
-def test_a_new_version_runs_in_the_graphs_of_the_old_one(tiny_folder, versions):
-    with EndpointHandler(versions[0], device="cpu", compile="on", cache_tokens=512) as handler:
-        ask(handler)
-        before = settled(handler)
-        handler.load_adapter("default", versions[1])
-        assert ask(handler)[1] == own_tokens(tiny_folder, versions[1])
-        after = settled(handler)
-    assert after["compiled_steps"] > before["compiled_steps"]
-    assert after["compiled_graphs"] == before["compiled_graphs"]
-    assert after["cuda_graphs"] == before["cuda_graphs"] > 0

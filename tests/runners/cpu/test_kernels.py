@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from endpoint import EndpointHandler, SetupError
+from endpoint.kernels.cpu import library
 from endpoint.kernels.cpu.matrix import Format, Matrix
-from endpoint.runners.cpu import fbgemm, library
-from endpoint.runners.cpu.runner import NativeRunner
+from endpoint.layers.batch import Segment, consecutive_slots
 from endpoint.runners.hybrid import cpu_decoding
-from endpoint.runners.interface import Segment, consecutive_slots
 from tests import lora, tiny
 from tests.calls import greedy_ids, plain_greedy, token_ids
 from tests.model.adapters.test_single import needs_cpu_quantization
+from tests.runners.built import runner_for
 
 NARROWER = ["gcc -mno-avx512f", "gcc -mno-avx2"] if platform.machine() == "x86_64" else []
 FAMILIES = {
@@ -22,6 +22,8 @@ FAMILIES = {
     "mistral": {"sliding_window": 21, "head_dim": 16},
     "qwen2": {"num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3": {"head_dim": 128, "intermediate_size": 48},
+    "phi3": {"intermediate_size": 70, "partial_rotary_factor": 0.5},
+    "granite": {"residual_multiplier": 0.3, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
 }
 
 
@@ -41,7 +43,8 @@ def uneven_model(family):
 
 def logits_of(loaded, rows, steps, keep=1, adapters=None):
     """Runs `rows` of tokens, with `steps` giving how many of each at a time. Yields (row, end, logits)."""
-    runner = NativeRunner(loaded, 2000)
+    runner = runner_for(loaded)
+    assert runner.info()["blocks"] == "fused"
     slots = [consecutive_slots(300, first=2 + 300 * row) for row in range(len(rows))]
     adapters = adapters or ["base"] * len(rows)
     starts = [0] * len(rows)
@@ -51,7 +54,8 @@ def logits_of(loaded, rows, steps, keep=1, adapters=None):
             for row, count in enumerate(counts)
             if count
         }
-        parts = runner.run([*segments.values()]).split([each.logit_rows for each in segments.values()])
+        with torch.inference_mode():
+            parts = runner.run([*segments.values()]).split([each.logit_rows for each in segments.values()])
         for (row, segment), logits in zip(segments.items(), parts, strict=True):
             starts[row] = segment.end
             yield row, segment.end, logits
@@ -145,16 +149,16 @@ def test_a_nan_spreads_only_to_the_tokens_after_it(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [
-        ("phi3", {}, "not a Llama"),
+        ("gemma", {}, "none for GemmaForCausalLM"),
         ("llama", {"hidden_act": "gelu"}, "activation"),
-        ("llama", {"intermediate_size": 70}, "multiples of"),
-        ("qwen3", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 64}, "sliding"),
     ],
 )
-def test_other_blocks_run_in_torch(family, changes, reason, tmp_path):
+def test_other_blocks_are_the_models_own_around_the_same_layers(family, changes, reason, tmp_path):
     model = tiny.make_model(family, head_dim=16, **changes)
     with EndpointHandler(tiny.save(tmp_path, model), device="cpu") as handler:
-        assert reason in handler.info()["native"]
+        info = handler.info()
+        assert reason in info["blocks"]
+        assert (info["native"], info["attention"], info["layers"]) == ("on", "c", {"c": 15})
         tokenizer = handler.service.loaded.tokenizer
         assert greedy_ids(handler, ["red"]) == [plain_greedy(model, "red", tokenizer=tokenizer)]
 
@@ -164,7 +168,7 @@ def test_blocks_that_the_kernels_get_wrong_are_noticed(tiny_folder, monkeypatch)
     forward = llama.forward
     monkeypatch.setattr(llama, "forward", lambda self, x: 1.01 * forward(self, x))
     with EndpointHandler(tiny_folder, device="cpu") as handler:
-        assert "differ from a plain forward" in handler.info()["native"]
+        assert "differ from the model's own" in handler.info()["blocks"]
 
 
 def test_adapters_on_every_kind_of_layer_mix_natively(tiny_folder, tmp_path):
@@ -204,9 +208,7 @@ def test_the_kernels_follow_adapters_that_come_and_go(tiny_folder, tmp_path):
             assert agrees("a", folder)
             assert handler.info()["native"] == "on"
         handler.load_adapter("b", own_norms)
-        assert "its blocks hold" in handler.info()["native"]
         assert agrees("b", own_norms)
-        # Torch goes on from the keys and values that the kernels left in the pool.
         assert agrees("a", retrained)
         handler.unload_adapter("b")
         assert agrees("a", retrained)
@@ -215,23 +217,14 @@ def test_the_kernels_follow_adapters_that_come_and_go(tiny_folder, tmp_path):
 
 @needs_cpu_quantization
 @pytest.mark.parametrize("quantization", ["4bit", "8bit"])
-def test_quantized_weights_run_natively_when_asked(tiny_folder, quantization):
+def test_quantized_weights_run_natively_on_float32_activations(tiny_folder, quantization):
     plain, rows = lora.dequantized(tiny_folder, quantization), [list(range(10, 40))]
-    with EndpointHandler(tiny_folder, quantization=quantization, device="cpu", native="on") as handler:
+    with EndpointHandler(tiny_folder, quantization=quantization, device="cpu") as handler:
         assert handler.info()["native"] == "on"
         with torch.no_grad():
             [(_, _, logits)] = logits_of(handler.service.loaded, rows, [(30,)], 30)
             torch.testing.assert_close(logits, plain(torch.tensor(rows)).logits[0], atol=2e-4, rtol=1e-4)
             assert not torch.allclose(logits, tiny.make_model()(torch.tensor(rows)).logits[0], atol=1e-2)
-
-
-@needs_cpu_quantization
-@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
-def test_by_default_quantized_weights_keep_bitsandbytes_numbers(tiny_folder, quantization):
-    ids = torch.arange(10, 40)[None]
-    with EndpointHandler(tiny_folder, quantization=quantization, device="cpu") as handler, torch.no_grad():
-        expected = lora.load_base(tiny_folder, quantization)(ids).logits
-        torch.testing.assert_close(handler.service.loaded.model(ids).logits, expected, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "gcc -nostdinc", "'"])
@@ -241,7 +234,7 @@ def test_without_a_compiler_torch_does_the_work(tmp_path, monkeypatch, compiler)
     folder = tiny.save(tmp_path, model)
     with EndpointHandler(folder, device="cpu") as handler:
         assert "needs GCC" in handler.info()["native"]
-        assert handler.info()["packed_layers"] == (15 if fbgemm.supported() else 0)
+        assert handler.info()["layers"] == {"torch": 15}
         assert greedy_ids(handler, ["red"]) == [plain_greedy(lora.load_base(folder), "red")]
     with pytest.raises(SetupError, match=r"native is on, but .* needs GCC"):
         EndpointHandler(folder, device="cpu", native="on")

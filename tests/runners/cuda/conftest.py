@@ -18,22 +18,23 @@ def _interpreter():
 @pytest.fixture(scope="module")
 def captures():
     """Passes are then recorded and replayed as on a GPU. Counts the recordings."""
-    from endpoint.runners.cuda import startup
-    from endpoint.runners.stock import graphs
+    from endpoint.runners.cuda import graphs, recorder
     from tests.runners.cuda import interpreter
 
     counts = Counter()
-    record = graphs.Recorder.record
+    record = recorder.Recorder.record
 
-    def counted(recorder, run):
+    def counted(own, run):
         counts["graphs"] += 1
-        return record(recorder, run) if torch.cuda.is_available() else Tape(run).replay
+        return record(own, run) if torch.cuda.is_available() else Tape(run).replay
 
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available():
             interpreter.tape_launches(patch)
-            patch.setattr(startup, "captures", lambda device: True)
-            patch.setattr(graphs, "Recorder", TapeRecorder)
-            patch.setattr(graphs, "waits_on_device", lambda run: Tape(run).waits())
-        patch.setattr(graphs.Recorder, "record", counted)
+            patch.setattr(recorder, "has_graphs", lambda device: True)
+            # The interpreter takes a second for each pass.
+            patch.setattr(graphs, "_SIZES", (1,))
+            patch.setattr(recorder, "Recorder", TapeRecorder)
+            patch.setattr(recorder, "waits_on_device", lambda run: Tape(run).waits())
+        patch.setattr(recorder.Recorder, "record", counted)
         yield counts

@@ -6,8 +6,9 @@ import torch
 from endpoint import EndpointHandler
 from endpoint.cli.bench.random_model import write_model
 from endpoint.cli.bench.workloads import Traffic
-from endpoint.runners.interface import Segment, consecutive_slots
-from endpoint.runners.stock.graphs import waits_on_device
+from endpoint.layers.batch import Segment, consecutive_slots
+from endpoint.runners.cuda.recorder import waits_on_device
+from tests.runners.built import runner_of
 
 pytestmark = pytest.mark.gpu
 
@@ -42,10 +43,10 @@ def test_traffic_and_a_new_adapter_capture_no_graph_and_compile_no_kernel(handle
 
 
 def test_passes_are_queued_without_a_wait_and_each_keeps_its_own_inputs(handler):
-    runner = handler.service._engine.backend._runner
+    runner = runner_of(handler)
     adapter = handler.service.loaded.adapters.default
     # At the pool's far end, which no request has reached.
-    slots = consecutive_slots(900, first=runner.capacity - 900)
+    slots = consecutive_slots(900, first=runner.pool.capacity - 900)
     batches = [[Segment([token] * 900, slots, 0, 900, 1, adapter)] for token in range(300, 310)]
     queued = []
     with torch.inference_mode():

@@ -14,7 +14,7 @@ from tests.runners.cuda.offline import SHARED_BYTES  # noqa: E402
 
 # Triton dropped the T4's tensor cores in 3.3.
 CAPABILITIES = [75, 86, 90] if triton.__version__.startswith(("3.1.", "3.2.")) else [86, 90]
-PRODUCTS = {"attend", "multiply", "shrink", "expand"}
+PRODUCTS = {"_attend", "multiply", "shrink", "expand"}
 
 
 def test_every_kernel_compiles_within_each_cards_shared_memory():
@@ -36,5 +36,5 @@ def test_every_kernel_compiles_within_each_cards_shared_memory():
     for each in compiled:
         assert each["shared"] <= SHARED_BYTES[each["capability"]], each
         assert each["tensor_cores"] == (each["kernel"] in PRODUCTS), each
-        if each["kernel"] in ("attend", "multiply") and each["capability"] >= 80:
+        if each["kernel"] in ("_attend", "multiply") and each["capability"] >= 80:
             assert each["prefetch"], each

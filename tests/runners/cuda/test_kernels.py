@@ -9,91 +9,155 @@ import torch
 
 pytest.importorskip("triton")
 
+
+from endpoint.kernels.cuda.attention import PagedAttention
+from endpoint.kernels.cuda.card import Card
+from endpoint.kernels.cuda.linear import Tiling, TritonLinear, Weights, lora_table
 from endpoint.kernels.cuda.matmul import lookup_assembly, lookup_table
-from endpoint.runners.cuda import budget, pool_attention, products
-from endpoint.runners.cuda.batch import MOST_ROWS, BatchBuffer, TileSizes
-from endpoint.runners.cuda.pool_attention import NARROW_TILINGS, WIDE_TILINGS, Heads, PoolAttention, Scoring
-from endpoint.runners.cuda.products import ProductShape, ProductTiling
-from endpoint.runners.cuda.tuning.comparison import fault_of
-from endpoint.runners.cuda.tuning.tilings import attend_both_ways
-from endpoint.runners.cuda.tuning.timing import RandomProduct
-from endpoint.runners.interface import Segment
+from endpoint.layers.attention import Attention, TorchAttention
+from endpoint.layers.batch import RESERVED_SLOTS, ForwardBatch, Segment
+from endpoint.layers.pool import Pool
+from endpoint.runners.cuda.upload import Layout
 from tests.runners.cuda.devices import DEVICE, HALF_TYPES, ON_GPU
 
 pytestmark = [pytest.mark.gpu] if ON_GPU else []
-CPU = torch.device("cpu")
 DECODING = (16, [(0, 1), (300, 3), (64, 1)])
 PREFILL = (128, [(0, 37), (150, 70), (9, 1)])
+
+
+# How far rounding may move one token's result, as a share of its length.
+ROUNDING = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+def card_for(dtype):
+    """The interpreter too gets the grids of a real card here."""
+    return Card.of(DEVICE, dtype)._replace(processors=132)
+
+
+def assert_rounded(found, expected):
+    errors = (found.float() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1).clamp(min=1)
+    assert errors.max() <= ROUNDING[found.dtype]
+
+
+def uploaded(segments, size, tile_tokens, tables=None):
+    batch = ForwardBatch.of(segments)
+    layout = Layout(size, max(len(segments), len(batch.wanted)), tile_tokens)
+    return layout.view(batch, layout.staged(batch, tables or {}, pinned=False).to(DEVICE), with_lora=True)
 
 
 @pytest.mark.parametrize("trial", [DECODING, PREFILL], ids=["decoding", "prefill"])
 @pytest.mark.parametrize(
     ("heads", "window", "cap", "has_sinks", "dtype"),
     [
-        (Heads(4, 2, 128), None, None, False, HALF_TYPES[-1]),
-        (Heads(7, 1, 24), 50, 2.0, False, torch.float32),
-        (Heads(2, 2, 16), 1, None, True, torch.float32),
-        (Heads(18, 1, 8), 70, 2.0, True, torch.float16),
+        ((4, 2, 128), None, None, False, HALF_TYPES[-1]),
+        ((7, 1, 24), 50, 2.0, False, torch.float32),
+        ((2, 2, 16), 1, None, True, torch.float32),
+        ((18, 1, 8), 70, 2.0, True, torch.float16),
     ],
 )
 def test_attention_reads_only_its_own_slots(trial, heads, window, cap, has_sinks, dtype):
+    """They are scattered in a pool of NaN, so a stray read shows."""
     torch.manual_seed(0)
-    sinks = 2 + torch.randn(heads.queries, device=DEVICE) if has_sinks else None
-    attention = PoolAttention(heads, NARROW_TILINGS[1], WIDE_TILINGS[2])
-    scoring = Scoring(0.3, window, cap, sinks)
-    assert fault_of("", lambda: attend_both_ways(attention, dtype, DEVICE, trial, scoring)) is None
+    size, sequences = trial
+    used = sum(map(sum, sequences))
+    free = (RESERVED_SLOTS + torch.randperm(2 * used)).tolist()
+    stores = [
+        torch.full((RESERVED_SLOTS + 2 * used, *heads[1:]), torch.nan, device=DEVICE).to(dtype) for _ in "kv"
+    ]
+    segments = []
+    for cached, count in sequences:
+        slots = array("q", (free.pop() for _ in range(cached + count)))
+        for store in stores:
+            store[slots.tolist()] = torch.randn_like(store[slots.tolist()])
+        segments.append(Segment([0] * len(slots), slots, cached, count, 0, ""))
+    queries = torch.randn((size, heads[0], heads[2]), device=DEVICE).to(dtype)
+    sinks = 2 + torch.randn(heads[0], device=DEVICE) if has_sinks else None
+    attention = PagedAttention(*heads, card_for(dtype))
+    found = attention(
+        queries, stores, uploaded(segments, size, attention.tile_tokens).tiles, 0.3, window, cap, sinks
+    )
+
+    pool, batch = Pool(0), ForwardBatch.of(segments).to(DEVICE)
+    pool.layers[0] = [store.float().nan_to_num() for store in stores]
+    layer = Attention(None, 0, True, *heads, 0.3, window, cap)
+    tokens = len(batch.ids)
+    assert_rounded(
+        found[:tokens], TorchAttention(pool, batch)(layer, queries[:tokens].float(), None, None, sinks)
+    )
 
 
 def test_attention_reaches_slots_past_32_bits():
-    heads = Heads(1, 1, 16)
-    far = 2**31 // heads.size + 5
+    far = 2**31 // 16 + 5
     if ON_GPU and torch.cuda.mem_get_info()[0] < 5 * 2**30:
         pytest.skip("needs 5 GB of free memory")
     # On a CPU only the pages that are written take memory.
-    store = torch.empty((far + 1, 1, heads.size), dtype=torch.float16, device=DEVICE)
+    store = torch.empty((far + 1, 1, 16), dtype=torch.float16, device=DEVICE)
     store[far] = 3
-    attention = PoolAttention(heads, NARROW_TILINGS[0], WIDE_TILINGS[0])
-    buffer = BatchBuffer([1], attention.tile_sizes, 8, DEVICE)
-    buffer.upload([Segment([0], array("q", [far]), 0, 1, 0, "")], 1, {})
-    mixed = attention(store.new_ones((1, 1, heads.size)), (store, store), buffer.batches[1], Scoring(1.0))
-    assert mixed.unique().tolist() == [3]
+    attention = PagedAttention(1, 1, 16, card_for(torch.float16))
+    batch = uploaded([Segment([0], array("q", [far]), 0, 1, 0, "")], 1, attention.tile_tokens)
+    assert attention(store.new_ones((1, 1, 16)), (store, store), batch.tiles, 1.0).unique().tolist() == [3]
+
+
+def random_layer(inputs, outputs, dtype, biased=False, **quantization):
+    """With its weights in float32."""
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    layer = torch.nn.Linear(inputs, outputs, bias=biased, dtype=dtype, device=DEVICE).requires_grad_(False)
+    layer.weight.normal_(std=inputs**-0.5)
+    if not quantization:
+        return layer, layer.weight.float()
+    packed, state = quantize_4bit(layer.weight.data, **quantization)
+    quantized = Linear4bit(inputs, outputs, bias=False, compute_dtype=dtype, device="meta")
+    quantized.weight = Params4bit(packed, quant_state=state, bnb_quantized=True, **quantization)
+    quantized.bias = layer.bias
+    return quantized, dequantize_4bit(packed, state).float()
+
+
+NF4 = {"quant_type": "nf4", "blocksize": 64}
+NESTED = NF4 | {"blocksize": 128, "compress_statistics": True}
 
 
 @pytest.mark.parametrize(
-    ("shape", "method", "tokens"),
+    ("inputs", "outputs", "options", "tiling", "tokens"),
     [
-        (ProductShape(200, (72, 24, 8), "plain", 0, True), ProductTiling(64, 128, 4, 2, splits=2), 5),
-        (ProductShape(100, (1,), "plain", 0, False), ProductTiling(32, 64, 4, 2, splits=4), 150),
-        (ProductShape(200, (72, 24), "plain", 0, True), "cublas", 150),
-        (ProductShape(192, (72, 24, 8), "nf4", 64, True), ProductTiling(64, 128, 4, 2, splits=2), 20),
-        (ProductShape(192, (40,), "nf4", 128, False, nested=True), ProductTiling(64, 64, 4, 2), 1),
-        (ProductShape(64, (40, 40), "fp4", 64, False), ProductTiling(64, 128, 4, 2), 3),
-        (ProductShape(192, (72, 24), "nf4", 128, True, nested=True), "cublas", 5),
+        (200, (72, 24, 8), {"biased": True}, Tiling(64, 128, 4, 2, splits=2), 5),
+        (100, (1,), {}, Tiling(32, 64, 4, 2, splits=4), 150),
+        (200, (72, 24), {"biased": True}, None, 150),
+        (192, (72, 24, 8), NF4 | {"biased": True}, Tiling(64, 128, 4, 2, splits=2), 20),
+        (192, (40,), NESTED, Tiling(64, 64, 4, 2), 1),
+        (64, (40, 40), NF4 | {"quant_type": "fp4"}, Tiling(64, 128, 4, 2), 3),
+        (192, (72, 24), NESTED | {"biased": True}, None, 5),
+        (2112, (24,), NF4, "its own", 20),
     ],
 )
 @pytest.mark.parametrize("dtype", HALF_TYPES)
-def test_a_product_gives_each_token_its_own_lora(shape, method, tokens, dtype):
+def test_a_linear_layer_gives_each_token_its_own_lora(inputs, outputs, options, tiling, tokens, dtype):
+    """A third of the tokens has each of two LoRAs, and a third none."""
     torch.manual_seed(0)
-    trial = RandomProduct(shape, dtype, DEVICE)
-    assert trial.product.shape == shape
-    trial.add_loras()
-    assert fault_of(method, lambda: trial.both_ways(method, tokens, with_lora=True)) is None
-
-
-def test_the_grids_of_a_gpu_give_the_same_results(monkeypatch):
-    """The interpreter otherwise gets fewer and larger programs."""
-    torch.manual_seed(0)
-    trial = RandomProduct(ProductShape(320, (24,), "nf4", 64, False), torch.float16, DEVICE)
-    trial.add_loras()
-    monkeypatch.setattr(products, "INTERPRETED", False)
-    monkeypatch.setattr(pool_attention, "INTERPRETED", False)
-    assert fault_of("", lambda: trial.both_ways(ProductTiling(32, 64, 2, 2, splits=4), 20, True)) is None
-    attention = PoolAttention(Heads(2, 1, 16), NARROW_TILINGS[2], WIDE_TILINGS[0])
-    decoding = (4, [(300, 2), (3, 1)])
-    assert (
-        fault_of("", lambda: attend_both_ways(attention, torch.float16, DEVICE, decoding, Scoring(0.3)))
-        is None
-    )
+    layers = [random_layer(inputs, size, dtype, **options) for size in outputs]
+    weights = [Weights.of(layer, inputs, len(plain), dtype) for layer, plain in layers]
+    assert all(each.data is not None for each in weights)
+    linear = TritonLinear(weights, 0, dtype, card_for(dtype))
+    if tiling != "its own":
+        linear.tiling = lambda tokens: tiling
+    x = torch.randn((tokens, inputs), device=DEVICE).to(dtype)
+    expected = [x.float() @ plain.T + (0 if layer.bias is None else layer.bias) for layer, plain in layers]
+    third = -(-tokens // 3)
+    entries, kept = [2], []
+    for rank, start, stop in ((16, 0, third), (70, third, min(tokens, 2 * third))):
+        factors = {
+            index: [
+                torch.randn((rank, each), device=DEVICE) * spread**-0.5
+                for each, spread in ((inputs, inputs), (size, rank))
+            ]
+            for index, size in enumerate(outputs)
+        }
+        kept.append((factors, lora_table(factors, len(outputs), DEVICE)))
+        entries += (kept[-1][1].data_ptr(), start, stop)
+        for own, (down, up) in zip(expected, factors.values(), strict=True):
+            own[start:stop] += x[start:stop].float() @ down.T @ up
+    assert_rounded(linear(x, torch.tensor(entries, device=DEVICE)), torch.cat(expected, 1))
 
 
 def test_the_assembly_looks_up_every_nibble():
@@ -126,53 +190,28 @@ def test_the_assembly_looks_up_every_nibble():
             assert registers["$0"] == bits_of[nibbles[plane]] | bits_of[nibbles[4 + plane]] << 16
 
 
-@pytest.mark.parametrize("tiles", [TileSizes(1, 1), TileSizes(2, 18), TileSizes(4, 32), TileSizes(16, 128)])
-def test_any_batch_is_cut_into_passes_whose_tiles_cover_each_token_once(tiles):
+@pytest.mark.parametrize("tile_tokens", [(1, 1), (2, 18), (4, 32), (16, 128)])
+def test_the_tiles_of_any_batch_cover_each_token_once(tile_tokens):
     rng = random.Random(0)
-    sizes = budget.pass_sizes(600)
-    buffer = BatchBuffer(sizes, tiles, 2000, CPU)
     tokens = list(range(2000))
     slots = array("q", tokens)
     for _ in range(25):
-        counts = rng.choice([[1], [1, 2 * tiles.narrow], [2 * tiles.narrow + 1], [1, 3, 40, 900]])
-        segments = []
-        for count in rng.choices(counts, k=rng.choice([1, 5, 300 if max(counts) < 900 else 9])):
-            logit_rows = rng.choice([0, 1, count])
-            segments.append(Segment(tokens, slots, rng.randrange(1000), count, logit_rows, rng.choice("ab")))
-        wanted_positions = []
-        for members in buffer.passes(segments):
-            size = next(size for size in sizes if size >= sum(segment.count for segment in members))
-            uploaded = buffer.upload(members, size, {"a": 1234})
-            batch = buffer.batches[size]
-            assert uploaded.logit_rows <= MOST_ROWS
-            assert all(section.data_ptr() % 16 == 0 for section in batch)
-            wanted_positions += batch.positions[batch.wanted[: uploaded.logit_rows]].tolist()
-            covered = []
-            histories = batch.histories[: sum(segment.end for segment in members)].numpy()
-            written = batch.slots.tolist()
-            for history, first, count, start in torch.cat(batch[5:7]).view(-1, 4).tolist():
-                covered += range(first, first + count)
-                if start >= 0:
-                    assert histories[history + start :][:count].tolist() == written[first : first + count]
-            assert sorted(covered) == list(range(size))
-        assert wanted_positions == [
+        counts = rng.choice([[1], [1, 2 * tile_tokens[0]], [2 * tile_tokens[0] + 1], [1, 3, 40, 900]])
+        segments = [
+            Segment(tokens, slots, rng.randrange(1000), count, rng.choice([0, 1, count]), rng.choice("ab"))
+            for count in rng.choices(counts, k=rng.choice([1, 5, 300 if max(counts) < 900 else 9]))
+        ]
+        size = sum(segment.count for segment in segments) + rng.choice([0, 1, 100])
+        batch = uploaded(segments, size, tile_tokens, {"a": 1234})
+        sections = (batch.ids, batch.positions, batch.slots, batch.lora_tables, *batch.tiles)
+        assert all(section.data_ptr() % 16 == 0 for section in sections)
+        covered = []
+        histories, written = batch.tiles.histories.tolist(), batch.slots.tolist()
+        for history, first, count, start in torch.cat(batch.tiles[:2]).view(-1, 4).tolist():
+            covered += range(first, first + count)
+            if start >= 0:
+                assert histories[history + start : history + start + count] == written[first : first + count]
+        assert sorted(covered) == list(range(size))
+        assert batch.positions[batch.wanted].tolist() == [
             at for each in segments for at in range(each.end - each.logit_rows, each.end)
         ]
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_8b_adapter_leaves_a_16_gb_card_a_pool_for_several_whole_contexts(nested):
-    """Llama 3's sizes on a T4, which shows 15,360 MiB, of which CUDA's context takes up to 600."""
-    width, feed, layers, vocabulary = 4096, 14336, 32, 128_256
-    projections = [(width, width)] * 2 + [(width, 1024)] * 2 + [(width, feed)] * 3
-    weights = layers * sum(inputs * outputs for inputs, outputs in projections)
-    # Nested scales are held as stored, a byte each, and decoded.
-    scales = weights // 64 * (5 if nested else 4)
-    rank_64_lora = layers * 64 * 4 * sum(map(sum, projections))
-    held = weights // 2 + scales + 2 * vocabulary * width * 2 + rank_64_lora
-    model = budget.ModelSizes(2 * layers * 1024 * 2, 2, width + 2 * feed, width * feed, vocabulary)
-    free = (15_360 - 600) * 2**20 - held
-    largest = budget.pass_sizes(2048 + MOST_ROWS)[-1]
-    slots = budget.pool_slots(free, model, largest)
-    assert slots >= 4 * 8192
-    assert slots * model.bytes_per_slot + budget.working_bytes(model, largest) < free

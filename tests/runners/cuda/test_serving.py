@@ -19,13 +19,12 @@ from endpoint import EndpointHandler
 from endpoint.model import compat
 from endpoint.prompt.images import read_image
 from tests import lora, pictures, tiny
-from tests.runners.cuda.devices import DEVICE, ON_GPU
+from tests.runners.cuda.devices import DEVICE, ON, ON_GPU
 
 pytestmark = [pytest.mark.gpu] if ON_GPU else []
 needs_4bit = pytest.mark.skipif(
     not ON_GPU and not compat.QUANTIZES_ON_CPU, reason="transformers 4 quantizes only on a GPU"
 )
-ON = {"device": str(DEVICE), "triton": "on", "dtype": "float32", "max_time": 600}
 ONE_LAYER = tiny.SHAPE | {"num_hidden_layers": 1}
 # Few heads, because the interpreter runs a program for each.
 NARROW = tiny.SHAPE | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -37,25 +36,27 @@ FUSED = {
     | {"hidden_size": 72, "intermediate_size": 100, "mlp_bias": True, "attention_bias": True},
     "mistral": WINDOWED | {"num_hidden_layers": 1},
     "qwen2": ONE_LAYER,
-    "qwen3": NARROW,
+    "qwen3": NARROW | {"num_hidden_layers": 1},
 }
 LONG_ROPE = {"type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 OWN = {
     "gemma": NARROW | {"num_hidden_layers": 1},
     "phi": ONE_LAYER,
-    "phi3": ONE_LAYER | {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 64},
+    "phi3": ONE_LAYER
+    | {"rope_scaling": LONG_ROPE, "original_max_position_embeddings": 64, "hidden_act": "gelu"},
     "starcoder2": WINDOWED | {"num_hidden_layers": 1},
     "gpt_neox": SMALL | {"intermediate_size": 128},
     "mixtral": ONE_LAYER | EXPERTS,
+    "gpt2": SMALL,
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
+    # It runs its own attention, and only its linear layers are ours.
+    "bloom": SMALL,
 }
-if not compat.OLD_STACK:
-    OWN["gpt2"] = SMALL
-    OWN["gemma2"] = WINDOWED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}
 if "gpt_oss" in CONFIG_MAPPING:
     OWN["gpt_oss"] = WINDOWED | EXPERTS
 # Choosing experts may read their loads back. The old Gemma makes a tensor on the host, which only the
 # stand-in for CUDA graphs takes for a wait.
-MAY_WAIT = {"mixtral", "gpt_oss", *(["gemma"] if compat.OLD_STACK else [])}
+MAY_WAIT = {"mixtral", "gpt_oss", "bloom", *(["gemma", "gemma2", "gpt2"] if compat.OLD_STACK else [])}
 PROMPT = "the quick brown fox jumps over the lazy dog 0 1 0 1"
 
 
@@ -76,6 +77,11 @@ def assert_logprobs_match(reply, model, tolerance=1e-3):
 def served_only_by_triton(handler):
     stats = handler.info()["stats"]
     return stats["triton_passes"] == stats["forward_passes"] > 0
+
+
+def served_only_by_graphs(handler):
+    stats = handler.info()["stats"]
+    return stats["graph_passes"] == stats["forward_passes"] > 0
 
 
 def randomized(model):
@@ -150,7 +156,7 @@ def test_a_doubly_and_partly_quantized_checkpoint_is_read_as_stored(model_type, 
         assert served_only_by_triton(handler)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "granite"])
+@pytest.mark.parametrize("model_type", ["llama", "olmo2"])
 def test_adapters_mix_and_change_while_no_graph_is_captured(model_type, tmp_path, captures):
     base = tiny.save(tmp_path / "base", tiny.make_model(model_type, shape=NARROW | {"num_hidden_layers": 1}))
     outer = {"target_modules": ["v_proj", "lm_head", "embed_tokens"]}
@@ -158,7 +164,7 @@ def test_adapters_mix_and_change_while_no_graph_is_captured(model_type, tmp_path
         "first": lora.save(tmp_path / "first", base, 1, target_modules=["q_proj", "v_proj"]),
         "wide": lora.save(tmp_path / "wide", base, 2, r=20),
         "outer": lora.save(tmp_path / "outer", base, 3, **outer),
-        "norms": lora.save(tmp_path / "norms", base, 4, modules_to_save=["input_layernorm"]),
+        "norms": lora.save(tmp_path / "norms", base, 4, modules_to_save=["post_attention_layernorm"]),
     }
     references = {name: lora.reference(base, folder) for name, folder in folders.items()}
     references["base"] = lora.load_base(base)
@@ -182,13 +188,13 @@ def test_adapters_mix_and_change_while_no_graph_is_captured(model_type, tmp_path
         handler.load_adapter("a", folders["wide"])
         handler.unload_adapter("b")
         ask_together({"a": "wide"})
-        assert served_only_by_triton(handler)
+        assert served_only_by_graphs(handler)
         handler.load_adapter("c", folders["outer"])
         ask_together({"a": "wide", "c": "outer"})
-        assert served_only_by_triton(handler) == (model_type in FUSED)
+        assert served_only_by_graphs(handler) == (model_type in FUSED)
         handler.load_adapter("d", folders["norms"])
         ask_together({"d": "norms", "base": "base"})
-        assert not served_only_by_triton(handler)
+        assert served_only_by_triton(handler) and not served_only_by_graphs(handler)
         assert captures["graphs"] == captured
 
 
@@ -198,7 +204,7 @@ def test_a_deployed_adapter_that_is_more_than_a_lora_is_served(options, tmp_path
     adapter = lora.save(tmp_path / "lora", base, target_modules=["v_proj"], **options)
     with EndpointHandler(adapter, **ON, quantization="none") as handler:
         assert_logprobs_match(ask(handler, ["hello"])[0], lora.reference(base, adapter))
-        assert served_only_by_triton(handler)
+        assert served_only_by_graphs(handler)
         assert_logprobs_match(ask(handler, ["hello"], adapter_id="base")[0], lora.load_base(base))
 
 

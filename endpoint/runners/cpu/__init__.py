@@ -1,1 +1,0 @@
-"""The decoder blocks of a Llama in one native call."""

@@ -1,1 +1,0 @@
-"""Choosing the kernels' settings by trying them on the GPU at hand."""

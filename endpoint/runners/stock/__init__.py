@@ -1,1 +1,0 @@
-"""The model's own forward pass, on a padded batch."""

@@ -10,7 +10,9 @@ RUN apt-get update && apt-get install --yes --no-install-recommends gcc g++ && r
 # built for CUDA 13, which finds no GPU under a driver older than 580. Image processors need torchvision.
 ARG TORCH=torch==2.9.1
 COPY requirements.txt /src/
-RUN pip install --no-cache-dir "$TORCH" torchvision -r /src/requirements.txt
+# transformers runs the recurrent layers of hybrid models on flash-linear-attention's Triton kernels if it is
+# there, and else on slow reference code. Its extra holds torch and Triton to the versions that it needs.
+RUN pip install --no-cache-dir "$TORCH" torchvision "flash-linear-attention[cuda]>=0.6.2,<0.7" -r /src/requirements.txt
 COPY pyproject.toml README.md LICENSE /src/
 COPY endpoint /src/endpoint
 RUN pip install --no-cache-dir /src && rm -rf /src

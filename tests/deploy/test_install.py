@@ -118,3 +118,10 @@ def test_the_model_cards_commands_work_in_a_packed_folder(tiny_folder, tmp_path)
     assert run("bash", "-ec", local, cwd=folder, env=env).splitlines()[-1] in ("yes", "no")
     printed = run(sys.executable, "-c", python + "print(handler.info()['native'])", cwd=folder)
     assert printed.count("'valid': True") == 3 and printed.endswith("\non\n")
+
+
+def test_the_image_gets_the_kernels_of_hybrid_models_along_with_its_torch():
+    """In one command, so that pip cannot replace that torch for them."""
+    assert re.search(
+        r'pip install .*"\$TORCH".*"flash-linear-attention\[cuda\]', (ROOT / "Dockerfile").read_text()
+    )

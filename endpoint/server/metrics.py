@@ -14,7 +14,7 @@ from endpoint.events import Event, Finished, Started, Token
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600)
 _TOKENS = tuple(2**power for power in range(18))
 _LABELS = {True: "true", False: "false", None: "unchecked"}
-_TGI_COUNTER = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total", re.MULTILINE)
+_TGI_COUNTER = re.compile(rb"^((?:# HELP |# TYPE )?tgi_\w+)_total(.*\n)", re.MULTILINE)
 _GAUGES = {
     "tgi_queue_size": ("queued", "Sequences waiting to run"),
     "tgi_batch_current_size": ("running", "Sequences running"),
@@ -196,5 +196,6 @@ class Metrics:
             self._attempts.labels(aligned.method).inc(aligned.attempts)
 
     def render(self) -> bytes:
-        # TGI's counters lack the suffix that the library insists on.
-        return _TGI_COUNTER.sub(rb"\1", generate_latest(self._registry))
+        # TGI's counters lack the suffix that is Prometheus's convention, so they go by both names.
+        text = generate_latest(self._registry)
+        return text + b"".join(start + end for start, end in _TGI_COUNTER.findall(text))

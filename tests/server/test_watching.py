@@ -105,7 +105,7 @@ def test_tgis_counters_have_tgis_names_and_a_type(tiny):
     tiny.call("/generate", {})
     text = tiny.call("/metrics").body.decode()
     for name in ("tgi_request_count", "tgi_request_success", "tgi_request_failure"):
-        assert f"# TYPE {name} counter\n{name}" in text and f"{name}_total" not in text
+        assert f"# TYPE {name} counter\n{name}" in text
     assert all(family.type != "unknown" for family in text_string_to_metric_families(text))
 
 

@@ -55,8 +55,6 @@ class Deployment:
     end_tokens: frozenset[int]
     settings: Settings
     infill: Infill
-    # Case-folded names that were unloaded from the other replicas before this one started.
-    unloaded_elsewhere: set[str] = field(default_factory=set)
 
     def adapter_for(self, model: object, lenient: bool = False) -> str | None:
         """None means the served model. Any name means that one, where no other could have been meant."""
@@ -67,11 +65,11 @@ class Deployment:
                 return found
             if model.casefold() == self.name.casefold():
                 return None
-            if self.was_unloaded(model):
+            if self.adapters.was_unloaded(model):
                 raise self._unknown(model, "was unloaded")
         if lenient or model in _PLACEHOLDERS:
             return None
-        if len(self.adapters.names) > 1 or self.settings.strict_models:
+        if len(self.adapters.names) > 1 or self.is_strict:
             raise self._unknown(model, "is not served")
         return None
 
@@ -83,8 +81,10 @@ class Deployment:
             raise RequestError("model and adapter_id", "name different adapters; keep one")
         return adapter
 
-    def was_unloaded(self, name: str) -> bool:
-        return self.adapters.was_unloaded(name) or name.casefold() in self.unloaded_elsewhere
+    @property
+    def is_strict(self) -> bool:
+        """Where adapters come and go, an unknown name may be one that a restart has lost."""
+        return self.settings.strict_models or bool(self.settings.adapter_folder)
 
     @property
     def model_names(self) -> list[str]:

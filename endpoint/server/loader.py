@@ -41,8 +41,8 @@ class Ready:
             if error.code != "model_not_found":
                 raise
             # Any other unknown adapter_id is bad input.
-            unloaded = any(self.deployment.was_unloaded(request.adapter or "") for request in requests)
-            if unloaded or self.deployment.settings.strict_models:
+            unloaded = any(self.deployment.adapters.was_unloaded(each.adapter or "") for each in requests)
+            if unloaded or self.deployment.is_strict:
                 raise UnknownModelError(error.field, error.reason, error.code) from None
             raise
 
@@ -108,13 +108,6 @@ class Loader:
             if error.code == "model_not_found":
                 raise UnknownModelError(error.field, error.reason, error.code) from None
             raise
-
-    def forget_adapter(self, name: str) -> None:
-        """Unloads an adapter that this replica may never have had."""
-        deployment = self.ready().deployment
-        deployment.unloaded_elsewhere.add(name.casefold())
-        if name in deployment.adapters.names:
-            self.unload_adapter(name)
 
     def close(self) -> None:
         with self._lock:

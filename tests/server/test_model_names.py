@@ -4,6 +4,7 @@ import pytest
 
 from endpoint import RequestError
 from endpoint.dialects import handler
+from tests.server import running
 from tests.server.running import HELLO
 
 SHORT = {"max_new_tokens": 1}
@@ -44,3 +45,9 @@ def test_a_model_with_no_adapter_answers_to_any_name(thinker):
 def test_the_handler_refuses_a_misspelt_name(tiny, field):
     with pytest.raises(RequestError, match=field):
         tiny.service.run(handler.parse({"inputs": "a", field: "sqll"}, tiny.service.settings).requests)
+
+
+def test_an_adapter_that_a_restart_lost_is_not_answered_by_the_base(tiny_folder, tmp_path):
+    with running.serve(tiny_folder, adapter_folder=tmp_path, admin_key="admin") as server:
+        for field in ("model", "adapter_id"):
+            assert server.call("/v1/completions", {"prompt": "a", field: "triage"}).status == 404

@@ -123,7 +123,9 @@ class ReplicaAdapters:
         if self._applied.get(name) == change:
             return
         if change["path"] is None:
-            self._loader.forget_adapter(name)
+            # A replica that started later has never had it.
+            if name in self._loader.ready().deployment.adapters.names:
+                self._loader.unload_adapter(name)
         else:
             folder = confined(change["path"], self._loader.settings)
             if _digest(folder) != change["digest"]:

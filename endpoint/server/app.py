@@ -1,7 +1,6 @@
 """The ASGI application."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -22,8 +21,6 @@ from endpoint.server.playground import add_playground
 from endpoint.server.routes import router
 from endpoint.settings import Settings
 
-log = logging.getLogger("endpoint.server")
-
 
 def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
     """The model starts loading when the app starts, and is closed when it stops.
@@ -33,10 +30,6 @@ def create_app(path: str, settings: Settings, *, wait: bool = False) -> FastAPI:
     raises unless the engine is running.
     """
     loader = Loader(path, settings)
-    if bool(settings.adapter_folder) != bool(settings.admin_key):
-        log.warning(
-            "adapters cannot be changed while serving unless both adapter_folder and admin_key are set"
-        )
     heartbeat = Heartbeat(loader) if settings.controller_url else None
 
     @asynccontextmanager

@@ -72,7 +72,7 @@ async def generate(request: Request) -> Response:
     return _generation(request, tgi.WIRE, tgi.parse)
 
 
-@router.post("/generate_stream", tags=["TGI"], openapi_extra=openapi.GENERATE_STREAM)
+@router.post("/generate_stream", tags=["TGI"], openapi_extra=openapi.GENERATE)
 async def generate_stream(request: Request) -> Response:
     """One server-sent event for each token; the last has the whole text."""
     return _generation(request, tgi.WIRE, partial(tgi.parse, stream=True))
@@ -108,14 +108,14 @@ async def create_response(request: Request) -> Response:
     return _generation(request, responses.WIRE, responses.parse)
 
 
-@router.get("/v1/models", tags=["OpenAI"], openapi_extra=openapi.MODELS)
+@router.get("/v1/models", tags=["OpenAI"])
 async def models(request: Request) -> Response:
     """The served model and its named adapters."""
     ready = _loader(request).ready()
     return _json({"object": "list", "data": envelope.models(ready.deployment, ready.created)})
 
 
-@router.get("/v1/models/{name:path}", tags=["OpenAI"], openapi_extra=openapi.MODEL)
+@router.get("/v1/models/{name:path}", tags=["OpenAI"])
 async def model(request: Request, name: str) -> Response:
     """One entry of that list."""
     ready = _loader(request).ready()
@@ -132,7 +132,7 @@ async def editor_completions(request: Request, engine: str) -> Response:
     return _generation(request, envelope.WIRE, partial(fauxpilot.parse, engine=engine))
 
 
-@router.get("/copilot_internal/v2/token", tags=["Editors"], openapi_extra=openapi.EDITOR_TOKEN)
+@router.get("/copilot_internal/v2/token", tags=["Editors"])
 async def editor_token() -> Response:
     """The dummy token that Copilot asks for first."""
     return _json(fauxpilot.TOKEN)
@@ -144,13 +144,13 @@ async def worker_generate_stream(request: Request) -> Response:
     return _generation(request, llava.WIRE, llava.parse)
 
 
-@router.post("/worker_get_status", tags=["LLaVA"], openapi_extra=openapi.WORKER_STATUS)
+@router.post("/worker_get_status", tags=["LLaVA"])
 async def worker_get_status(request: Request) -> Response:
     """The model names and the queue's length, for a controller."""
     return _json(worker_status(_loader(request)))
 
 
-@router.get("/health", tags=["Operation"], openapi_extra=openapi.HEALTH)
+@router.get("/health", tags=["Operation"])
 @router.get("/v1/health", include_in_schema=False)
 @router.get("/ping", include_in_schema=False)
 @router.get("/", include_in_schema=False)
@@ -161,20 +161,20 @@ async def health(request: Request) -> Response:
     return Response()
 
 
-@router.get("/info", tags=["Operation"], openapi_extra=openapi.INFO)
+@router.get("/info", tags=["Operation"])
 @router.get("/v1/info", include_in_schema=False)  # Where InferenceClient asks if its URL ends in /v1.
 async def info(request: Request) -> Response:
     """What was loaded, how it runs, and the limits."""
     return _json(_loader(request).ready().service.info())
 
 
-@router.get("/metrics", tags=["Operation"], openapi_extra=openapi.METRICS)
+@router.get("/metrics", tags=["Operation"])
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
     return Response(request.app.state.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
 
-@router.post("/alignment/reset", tags=["Operation"], openapi_extra=openapi.RESET)
+@router.post("/alignment/reset", tags=["Operation"])
 async def reset_alignment(request: Request) -> Response:
     """Forgets what aligned sampling has learned, for every prompt and grammar."""
     await asyncio.to_thread(_loader(request).ready().service.reset_alignment)

@@ -1,53 +1,35 @@
-"""What /docs says of each route's body and replies. It only describes: the dialects do the checking."""
+"""What /docs says of the routes. It only describes: the dialects do the checking.
+
+Each reply is as its protocol defines it, so only the fields that this server adds are listed.
+"""
 
 from endpoint.dialects.exchange import Json
-from endpoint.request.value_types import STRING, Schema
-from endpoint.server.openapi import bodies, replies
+from endpoint.dialects.results import RESULTS
+from endpoint.request.value_types import Schema, array, described, record
+from endpoint.server.openapi import bodies
+
+_SAMPLE = record(**{result.name: described(result.schema, result.meaning) for result in RESULTS})
+_CHOICES = record(choices=array(_SAMPLE))
 
 
-def _operation(body: Json | None, content: dict[str, Schema], error: Schema) -> Json:
-    answers = {
-        "200": {
-            "description": "The reply. For a stream, the schema is that of each event",
-            "content": {media_type: {"schema": schema} for media_type, schema in content.items()},
-        },
-        "default": {
-            "description": "A refusal or a failure, whose message names the cause",
-            "content": {_JSON: {"schema": error}},
+def _operation(body: Json, reply: str, added: Schema | None = None) -> Json:
+    return {
+        "requestBody": {"required": True, "content": {"application/json": body}},
+        "responses": {
+            "200": {"description": reply, "content": {"application/json": {"schema": added or {}}}}
         },
     }
-    if body is None:
-        return {"responses": answers}
-    return {"requestBody": {"required": True, "content": {_JSON: body}}, "responses": answers}
 
 
-def _tgi(body: Json | None, content: dict[str, Schema]) -> Json:
-    return _operation(body, content, replies.TGI_ERROR)
-
-
-def _openai(body: Json | None, content: dict[str, Schema]) -> Json:
-    return _operation(body, content, replies.OPENAI_ERROR)
-
-
-_JSON = "application/json"
-_EVENTS = "text/event-stream"
-
-HANDLER = _tgi(bodies.HANDLER, {_JSON: replies.HANDLER, _EVENTS: replies.TGI_EVENT})
-GENERATE = _tgi(bodies.GENERATE, {_JSON: replies.GENERATED, _EVENTS: replies.TGI_EVENT})
-GENERATE_STREAM = _tgi(bodies.GENERATE, {_EVENTS: replies.TGI_EVENT})
-TOKENIZE = _tgi(bodies.TOKENIZE, {_JSON: replies.SPANS})
-CHAT_TOKENIZE = _tgi(bodies.CHAT, {_JSON: replies.CHAT_SPANS})
-CHAT = _openai(bodies.CHAT, {_JSON: replies.CHAT, _EVENTS: replies.CHAT_CHUNK})
-COMPLETION = _openai(bodies.COMPLETION, {_JSON: replies.COMPLETION, _EVENTS: replies.COMPLETION})
-RESPONSE = _openai(bodies.RESPONSE, {_JSON: replies.RESPONSE, _EVENTS: replies.RESPONSE_EVENT})
-MODELS = _openai(None, {_JSON: replies.MODELS})
-MODEL = _openai(None, {_JSON: replies.MODEL})
-EDITOR_TOKEN = _openai(None, {_JSON: replies.EDITOR_TOKEN})
-WORKER = _operation(bodies.WORKER, {"application/octet-stream": replies.WORKER_FRAME}, replies.WORKER_FRAME)
-WORKER_STATUS = _operation(None, {_JSON: replies.WORKER_STATUS}, replies.WORKER_FRAME)
-LOAD_ADAPTER = _openai(bodies.LOAD_ADAPTER, {_JSON: replies.LOADED})
-UNLOAD_ADAPTER = _openai(bodies.UNLOAD_ADAPTER, {_JSON: replies.UNLOADED})
-HEALTH = _tgi(None, {})
-INFO = _tgi(None, {_JSON: replies.INFO})
-METRICS = _tgi(None, {"text/plain": STRING})
-RESET = _tgi(None, {_JSON: replies.RESET})
+HANDLER = _operation(
+    bodies.HANDLER, "Each sample's generated_text and finish_reason, and these", array(_SAMPLE)
+)
+GENERATE = _operation(bodies.GENERATE, "TGI's reply or last event, with these fields added", _SAMPLE)
+TOKENIZE = _operation(bodies.TOKENIZE, "TGI's list of tokens")
+CHAT_TOKENIZE = _operation(bodies.CHAT, "TGI's tokenize_response and templated_text")
+CHAT = _operation(bodies.CHAT, "OpenAI's chat completion, with these fields added", _CHOICES)
+COMPLETION = _operation(bodies.COMPLETION, "OpenAI's completion, with these fields added", _CHOICES)
+RESPONSE = _operation(bodies.RESPONSE, "OpenAI's response, with these fields added", _SAMPLE)
+WORKER = _operation(bodies.WORKER, "LLaVA's frames, with these fields added to the last", _SAMPLE)
+LOAD_ADAPTER = _operation(bodies.LOAD_ADAPTER, "lora_name, and the fingerprint of the weights")
+UNLOAD_ADAPTER = _operation(bodies.UNLOAD_ADAPTER, "lora_name")

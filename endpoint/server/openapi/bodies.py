@@ -1,9 +1,8 @@
 """Each route's body: its prompt, its options from the table, and an example that runs."""
 
 from endpoint.dialects.exchange import Json
-from endpoint.request.messages import DETAILS
 from endpoint.request.options import Dialect, options_of
-from endpoint.request.value_types import INTEGER, STRING, Schema, array, described, either, record, tagged
+from endpoint.request.value_types import INTEGER, STRING, Schema, array, described, either, record
 
 
 def _options(dialect: Dialect) -> dict[str, Schema]:
@@ -20,51 +19,14 @@ def _body(example: Json, *required: str, **properties: Schema) -> Json:
     return {"schema": record(*required, **properties), "example": example}
 
 
-_DETAIL = {"enum": list(DETAILS)}
-_PART = either(tagged("text", STRING), tagged("image_url", record("url", url=STRING, detail=_DETAIL)))
-_CALL = tagged("function", record("name", "arguments", name=STRING, arguments=STRING))
 _MESSAGES = array(
     record(
         "role",
         role={"enum": ["system", "developer", "user", "assistant", "tool", "ipython"]},
-        content=either(STRING, array(_PART)),
-        reasoning_content=described(STRING, "The thought of an assistant message"),
-        tool_calls=described(array(_CALL), "The calls that an assistant message made"),
-        tool_call_id=described(STRING, "The call that a tool message answers"),
+        content=either(STRING, array(described(record("type"), "Text or an image, as OpenAI defines them"))),
     )
 )
-_ITEM_CONTENT = either(
-    STRING,
-    array(
-        either(
-            record("type", "text", type={"enum": ["input_text", "output_text"]}, text=STRING),
-            record("type", "image_url", type={"const": "input_image"}, image_url=STRING, detail=_DETAIL),
-        )
-    ),
-)
-_ITEM = either(
-    record(
-        "role", "content", role={"enum": ["system", "developer", "user", "assistant"]}, content=_ITEM_CONTENT
-    ),
-    record("type", type={"const": "reasoning"}, content=array(record("text", text=STRING))),
-    record(
-        "type",
-        "call_id",
-        "name",
-        type={"const": "function_call"},
-        call_id=STRING,
-        name=STRING,
-        arguments=STRING,
-    ),
-    record(
-        "type",
-        "call_id",
-        "output",
-        type={"const": "function_call_output"},
-        call_id=STRING,
-        output=_ITEM_CONTENT,
-    ),
-)
+_ITEM = described(record(), "A message, a reasoning item, a call or its output, as OpenAI defines them")
 _PROMPT = either(STRING, array(INTEGER))
 _WHOLE_PROMPT = described(STRING, "The whole prompt")
 _QUESTION = "Is the sky blue?"

@@ -1,7 +1,6 @@
-"""A program written against 8a04faa still works, and its seeded replies stay the same."""
+"""Every name, flag, option, route, reply field and metric of the last release is still there."""
 
 import json
-import math
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from endpoint.settings import load_settings
 from tests.deploy import released
 
 ROOT = Path(__file__).parents[2]
-THEN = json.loads((ROOT / "tests/data/released-8a04faa.json").read_text())
+THEN = json.loads((ROOT / "tests/data/released.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +31,6 @@ def losses(old, new, place=""):
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from losses(*pair, f"{place}/{index}")
-    elif isinstance(old, float) and isinstance(new, float):
-        if not math.isclose(old, new, rel_tol=1e-3):
-            yield f"{place} was {old} and is {new}"
     elif old != new:
         yield f"{place} was {old!r} and is {new!r}"
 

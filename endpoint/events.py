@@ -6,7 +6,8 @@ its `generated_text`, and their `reasoning` to its `reasoning_content`. `item` i
 batch and `index` the sample's in its request.
 """
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -44,6 +45,33 @@ class ChoiceOdds:
     valid_probability: float
     # Only if a limit ended the search early: the least and the most that each probability can be.
     bounds: Mapping[str, tuple[float, float]] | None = None
+
+
+@dataclass(frozen=True)
+class LabelOdds:
+    """The answer to one of a request's `questions`."""
+
+    # For each label in the question's order. Their probabilities add up to 1.
+    logprobs: tuple[float, ...]
+    # Of all that these numbers depend on but the weights and the input: wording, template and labels.
+    digest: str
+    # With a calibration: whether the answer passes its threshold.
+    accepted: bool | None = None
+
+    @staticmethod
+    def of(scores: Sequence[float], digest: str, accepted: bool | None = None) -> "LabelOdds":
+        """From scores that are log-probabilities but for a constant."""
+        top = max(scores)
+        total = top + math.log(sum(math.exp(score - top) for score in scores))
+        return LabelOdds(tuple(score - total for score in scores), digest, accepted)
+
+    @property
+    def probabilities(self) -> list[float]:
+        return [math.exp(logprob) for logprob in self.logprobs]
+
+    @property
+    def likeliest(self) -> int:
+        return self.logprobs.index(max(self.logprobs))
 
 
 @dataclass(frozen=True)
@@ -133,6 +161,8 @@ class Finished:
     # With `probabilities`: the odds of a `choice` grammar, or those of a JSON value's fields by JSON Pointer.
     choices: ChoiceOdds | None = None
     fields: Mapping[str, FieldOdds] | None = None
+    # With `questions`: one for each, and no text.
+    answers: tuple[LabelOdds, ...] = ()
     # If the schema has quotes: where each starts and ends in the source, in code points, by JSON Pointer.
     quotes: Mapping[str, tuple[int, int]] | None = None
 

@@ -11,6 +11,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import endpoint
+from endpoint.decisions.decision import Decision
+from endpoint.decisions.jobs import DecisionJobs
+from endpoint.decisions.plan import Decider
 from endpoint.decoding.aligned.store import Setup, TrieStore, describe_setup
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.protocol import Decoder, TimeUp, ask
@@ -31,6 +34,7 @@ from endpoint.model.loaded import LoadedModel
 from endpoint.model.weights import load_model
 from endpoint.prepare import Capacity, Prepared, Preparer, check_totals
 from endpoint.probabilities.answer import answer, check_probabilities, scores_choices
+from endpoint.probabilities.words import WordBreaks
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
 from endpoint.settings import VALIDATION_WORKERS, Settings
@@ -71,6 +75,7 @@ class Service:
         # These indexes are built now, or the first request to need one would stall all the others.
         ids_by_piece(self.vocabulary)
         PieceIndex.of(self.vocabulary)
+        WordBreaks.of(self.vocabulary)
         self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
         image_prompt = self.prompter.probe()
         self._engine = Engine(
@@ -89,6 +94,7 @@ class Service:
             overlaps=backend.overlaps,
         )
         self.preparer = Preparer(loaded, settings, self.vocabulary, self.grammars, self.prompter, capacity)
+        self._decider = Decider(loaded, settings, self.vocabulary, self.prompter, self.context_length)
 
     @property
     def healthy(self) -> bool:
@@ -106,13 +112,20 @@ class Service:
             leases = self.loaded.adapters.lease_all([request.adapter for request in requests])
             for lease in leases:
                 unless_accepted.enter_context(lease)
-            batch = [self._prepare(request) for request in requests]
+            batch = [
+                self._decider.plan(request, lease) if request.questions else self._prepare(request)
+                for request, lease in zip(requests, leases, strict=True)
+            ]
             # One clock serves the batch, so that no input spends its time on the preparation of the others.
             ready_at = time.monotonic()
-            jobs = [
-                self._job(prepared, lease, _emitter(item, deliver), trie, ready_at)
-                for item, (prepared, lease) in enumerate(zip(batch, leases, strict=True))
-            ]
+            jobs = []
+            for item, (request, planned, lease) in enumerate(zip(requests, batch, leases, strict=True)):
+                emit = _emitter(item, deliver)
+                seconds = request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
+                if isinstance(planned, Decision):
+                    jobs += DecisionJobs(planned, lease, request.cache_salt, ready_at + seconds, emit).jobs
+                else:
+                    jobs.append(self._job(planned, lease, emit, trie, ready_at + seconds))
             self._engine.submit(jobs)
             # From here on, the engine releases each lease with its job.
             unless_accepted.pop_all()
@@ -224,11 +237,10 @@ class Service:
         check_probabilities(request)
         return self.preparer.prepare(request)
 
-    def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None, ready_at: float) -> Job:
+    def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None, deadline: float) -> Job:
         if trie is not None:
             prepared = prepared.for_saved_trie()
-        seconds = prepared.request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
-        task = replace(prepared.task, deadline=ready_at + seconds)
+        task = replace(prepared.task, deadline=deadline)
 
         def answer_with_trie(task: Task, emit: Emit) -> Decoder[None]:
             with self._trie_for(prepared, task, lease, trie) as learned:

@@ -20,7 +20,7 @@ LAYERS = [
     {"prompt"},
     {"runners", "tools", "probabilities"},
     {"engine", "reasoning"},
-    {"prepare"},
+    {"prepare", "decisions"},
     {"service"},
     {"handler", "server"},
     {"cli"},

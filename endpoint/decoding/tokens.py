@@ -1,6 +1,6 @@
 """Sequences and sets of tokens, in the forms that keep a step's cost independent of a sample's length."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,6 +70,12 @@ class TokenPath:
 EMPTY_PATH = TokenPath()
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two start with alike."""
+    differences = (place for place, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))
+
+
 class TokenMask:
     """A set of token ids at one bit each, which is how the grammar gives it and how a device takes it."""
 
@@ -101,6 +107,11 @@ class TokenMask:
         for token in tokens:
             bits[token >> 3] |= 1 << (token & 7)
         return TokenMask(bits, self.size)
+
+    def without(self, tokens: Iterable[int]) -> "TokenMask":
+        flags = self.flags.copy()
+        flags[list(tokens)] = False
+        return TokenMask.of(flags)
 
     def few(self, most: int) -> list[int] | None:
         """The ids in order, or None if there are more than `most`."""

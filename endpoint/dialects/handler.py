@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from endpoint.dialects.answers import decision
 from endpoint.dialects.results import (
     best_first,
     results,
@@ -66,6 +67,13 @@ def parse(payload: object, settings: Settings) -> Payload:
         arguments["logprobs"] = options.get("top_n_tokens", 0)
     requests = tuple(Request(prompt, **arguments) for prompt in prompts)
     style = options.get("response_style", settings.response_style)
+    if "questions" in options:
+        if stream:
+            raise RequestError("stream", "the answers to questions come all at once; remove it")
+        # The deployment's style is one of texts, and answers have none.
+        style = options.get("response_style", "generated_text")
+        if style != "generated_text":
+            raise RequestError("response_style", f"{style} has no place for answers; use generated_text")
     if style != "generated_text" and (arguments["tools"] or options.get("probabilities")):
         lost = "tool calls" if arguments["tools"] else "probabilities"
         raise RequestError("response_style", f"{style} has no place for {lost}; use generated_text")
@@ -131,6 +139,8 @@ def render(call: Payload, replies: list[Reply]) -> Any:
 
 
 def _items(call: Payload, request: Request, reply: Reply) -> list[Any]:
+    if request.questions:
+        return [decision(request.questions, reply)]
     samples = best_first(reply.samples) if call.best_of > 1 else reply.samples
     items = [render_sample(call, request, reply, sample) for sample in samples]
     if call.best_of > 1:

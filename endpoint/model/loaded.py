@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from endpoint.model.adapters.registry import AdapterRegistry
+from endpoint.model.decision_config import DecisionConfig
 from endpoint.request import Sampling
 
 
@@ -32,6 +33,8 @@ class LoadedModel:
     native_off: str | None
     # For `info()`: base_model, tokenizer, quantization, dtype, device, model_sha and so on. No secrets.
     facts: Mapping[str, Any]
+    # The base's, if it was trained for decisions. An adapter may have its own.
+    decision_config: DecisionConfig | None = None
 
     @property
     def fingerprints(self) -> Mapping[str, str]:

@@ -28,6 +28,11 @@ def unescape(text: str) -> str:
     return text.replace(_MARK, "")
 
 
+def hidden(token: str) -> str:
+    """Text that reads as `token`, and in which no search for that finds it."""
+    return token[:1] + _MARK + token[1:]
+
+
 def is_escaped(text: str) -> bool:
     return _MARK in text
 
@@ -67,7 +72,7 @@ class Encoder:
         escaped = self._inside_control.sub(rf"\g<0>{_MARK}", text)
         # Normalizing can turn a look-alike into a control token. The twin does not match those.
         if self._normalizer is not None and self._control.search(self._normalizer.normalize_str(escaped)):
-            return escaped[:1] + _MARK + escaped[1:]
+            return hidden(escaped)
         return escaped
 
     def escape_all(self, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """A request's text, chat or token ids as the ids and image tensors that the model reads."""
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
@@ -15,7 +16,7 @@ from endpoint.prompt.llava import OriginalLlavaVision
 from endpoint.prompt.markers import place_in_chat, place_in_text
 from endpoint.prompt.turns import parts_of
 from endpoint.prompt.variables import template_variables
-from endpoint.prompt.vision import Vision
+from endpoint.prompt.vision import PER_TOKEN, Vision
 from endpoint.request import Image, Message, Request
 from endpoint.settings import Settings
 from endpoint.values import as_text, shown
@@ -36,6 +37,15 @@ class Prompt:
     prefill: str | None = field(default=None, repr=False)
     warnings: tuple[str, ...] = ()
 
+    def only(self, places: Sequence[int]) -> "Prompt":
+        """With just these of its tokens, which include the images'. Any that were appended count as text."""
+        media = {
+            name: part[:, [min(place, part.shape[1] - 1) for place in places]] if name in PER_TOKEN else part
+            for name, part in self.media.items()
+        }
+        ids = tuple(self.ids[place] for place in places)
+        return replace(self, ids=ids, media=media, media_end=bisect_left(places, self.media_end))
+
 
 class Prompter:
     """Thread-safe."""
@@ -51,12 +61,12 @@ class Prompter:
         self.template_source = (
             "\n".join(templates.values()) if isinstance(templates, Mapping) else templates or ""
         )
-        self._encoder = Encoder(tokenizer, self.template_source)
-        self.added_tokens = self._encoder.added
+        self.encoder = Encoder(tokenizer, self.template_source)
+        self.added_tokens = self.encoder.added
         vision = OriginalLlavaVision if isinstance(processor, OriginalLlavaProcessor) else Vision
-        self._vision = None if processor is None else vision(processor, config, self._encoder, settings)
+        self._vision = None if processor is None else vision(processor, config, self.encoder, settings)
         image_token = self._vision.token if self._vision else None
-        self._chat = ChatTemplate(templates, self._encoder, image_token) if templates else None
+        self._chat = ChatTemplate(templates, self.encoder, image_token) if templates else None
         self._embeddings = getattr(config.get_text_config(), "vocab_size", None) or len(tokenizer)
 
     def build(
@@ -104,8 +114,13 @@ class Prompter:
 
     def spell(self, markup: str) -> tuple[int, ...]:
         """The ids of text of our own, as it is tokenized behind a control token."""
-        anchor = self._encoder.tokenizer.eos_token or ""
-        return tuple(self._encoder.encode(anchor + markup)[len(self._encoder.encode(anchor)) :])
+        anchor = self.encoder.tokenizer.eos_token or ""
+        return tuple(self.encoder.encode(anchor + markup)[len(self.encoder.encode(anchor)) :])
+
+    def encode(self, text: str, images: Sequence[Image]) -> Prompt:
+        """For what a template other than the chat's has written."""
+        self._check_images(images)
+        return self._encode(text, images, None, is_chat=True)
 
     def probe(self) -> Prompt | None:
         """A smallest prompt with one drawn image, or None for a model that is given no images."""
@@ -172,13 +187,13 @@ class Prompter:
             if isinstance(token, bool) or not isinstance(token, int) or not 0 <= token < self._embeddings:
                 reason = f"has the token id {shown(token)}; this model's ids are 0 to {self._embeddings - 1}"
                 raise RequestError("inputs", reason)
-        known = len(self._encoder.tokenizer)
-        text = self._encoder.tokenizer.decode([token for token in ids if token < known])
+        known = len(self.encoder.tokenizer)
+        text = self.encoder.tokenizer.decode([token for token in ids if token < known])
         return Prompt(tuple(ids[-(request.truncate or len(ids)) :]), text, is_chat=False)
 
     def _encode(self, text: str, images: Sequence[Image], truncate: int | None, is_chat: bool) -> Prompt:
         as_text("inputs", text)
-        tokenizer = self._encoder.tokenizer
+        tokenizer = self.encoder.tokenizer
         # A text model's template writes its own BOS if it wants one. Processors leave that to the tokenizer.
         add_opening = not is_chat or self._vision is not None or self._images_need is not None
         if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
@@ -189,7 +204,7 @@ class Prompter:
             return Prompt(
                 tuple(encoded.ids), unescape(text), is_chat, encoded.media, encoded.digest, encoded.end
             )
-        ids, opening = self._encoder.encode(text), self._encoder.opening
+        ids, opening = self.encoder.encode(text), self.encoder.opening
         if add_opening and ids[: len(opening)] != opening:
             ids = opening + ids
         if not ids:
@@ -217,7 +232,7 @@ class Prompter:
 
     def _check_embedded(self, ids: set[int]) -> None:
         if (token := max(ids, default=0)) >= self._embeddings:
-            name = shown(self._encoder.tokenizer.convert_ids_to_tokens(token))
+            name = shown(self.encoder.tokenizer.convert_ids_to_tokens(token))
             raise RequestError(
                 "inputs", f"has the token {name}, for which the model has no embedding; remove it"
             )

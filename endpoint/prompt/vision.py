@@ -19,7 +19,7 @@ from endpoint.settings import Settings
 # What the image processors call cutting a picture into tiles.
 _SPLITTING_OPTIONS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 # Tensors with an entry for each token.
-_PER_TOKEN = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
+PER_TOKEN = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Vision:
             raise RequestError("images", reason)
         first, last = (places[0], places[-1]) if places else (0, stop - 1)
         start = truncated_start(stop, first, truncate)
-        media = {name: part[:, start:stop] if name in _PER_TOKEN else part for name, part in batch.items()}
+        media = {name: part[:, start:stop] if name in PER_TOKEN else part for name, part in batch.items()}
         return Encoded(ids[start:stop], media, media_digest(media), last + 1 - start)
 
     def _read(self, images: Sequence[Image]) -> list[Any]:
@@ -115,7 +115,7 @@ def _unambiguous(picture: Any) -> Any:
 def media_digest(media: dict[str, torch.Tensor]) -> str:
     """Covers the images alone, so that prompts with the same images can share a cached prefix."""
     digest = hashlib.sha256()
-    for name in sorted(media.keys() - set(_PER_TOKEN)):
+    for name in sorted(media.keys() - set(PER_TOKEN)):
         for part in media[name] if isinstance(media[name], list) else [media[name]]:
             tensor = torch.as_tensor(part)
             digest.update(f"{name}{tuple(tensor.shape)}".encode())

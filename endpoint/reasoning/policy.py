@@ -110,6 +110,18 @@ class Reasoning:
             plan = replace(plan, banned=self._opener[0] if len(self._opener) == 1 else None)
         return task, plan
 
+    def skipping(self, prompt: Prompt) -> tuple[int, ...]:
+        """The tokens that lead from the prompt to where an answer begins, with no thought between."""
+        style = self.style
+        if style is None or not self._in_template:
+            return ()
+        stage = _stage_after(prompt, style)
+        if stage is Stage.THINKING:
+            return (*self._closing, *self._new_message, *self._header)
+        if stage is Stage.GAP:
+            return self._prompter.spell(self._closing_text(style).partition(style.closer)[2])
+        return self._header if stage is Stage.OPENING else ()
+
     def _budget(self, request: Request, task: Task, markup: int) -> int | None:
         if asks_to_think(request) is False:
             return 0

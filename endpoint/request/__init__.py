@@ -75,6 +75,33 @@ class Image:
     low_detail: bool = False
 
 
+def placeholder(name: str) -> str:
+    """Stands for an image in a text. The characters around it are ones that no text has."""
+    return f"\ufdd4{name}\ufdd5"
+
+
+@dataclass(frozen=True)
+class Question:
+    """Its instructions and descriptions are text, None, or JSON objects or lists."""
+
+    kind: Literal["predicate", "choice", "score"]
+    instructions: Any
+    # A predicate's are True and False. A score's come lowest first, and are empty if only described.
+    labels: tuple[str | bool, ...]
+    descriptions: tuple[Any, ...]
+    name: str | None = None
+    # Each by the text that stands for it in the instructions or descriptions.
+    images: Mapping[str, Image] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class State:
+    """What questions are about: text or a JSON value, and its images by the text that stands for each."""
+
+    value: Any
+    images: Mapping[str, Image] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Request:
     # Text, chat messages, or token ids that are used as they are.
@@ -125,6 +152,9 @@ class Request:
     prompt_logprobs: bool = False
     # Compute the odds of each choice, or of each field of a JSON value.
     probabilities: bool = False
+    # These are answered, and nothing is generated. They are about `state`, or else about the prompt.
+    questions: tuple[Question, ...] = field(default=(), repr=False)
+    state: State | None = field(default=None, repr=False)
     # The text that quotes are stretches of. By default the last user message, or the prompt.
     quote_from: str | None = field(default=None, repr=False)
 

@@ -7,10 +7,11 @@ from typing import Any, Literal, get_args
 
 from endpoint.request import Alignment, Request, Sampling, Template
 from endpoint.request import value_types as types
+from endpoint.request.questions import QUESTIONS
 from endpoint.request.value_types import FLAG, REAL, TEXT, WHOLE, ValueType, as_sent, one_of, whole
 from endpoint.settings import ResponseStyle
 
-Dialect = Literal["handler", "tgi", "chat", "completions", "responses", "llava"]
+Dialect = Literal["handler", "tgi", "chat", "completions", "responses", "llava", "decisions"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Option:
     aliases: tuple[str, ...] = ()
 
 
-_ALL: tuple[Dialect, ...] = get_args(Dialect)
+_ALL: tuple[Dialect, ...] = tuple(dialect for dialect in get_args(Dialect) if dialect != "decisions")
 _HUB: tuple[Dialect, ...] = ("handler", "tgi")
 _CLASSIC: tuple[Dialect, ...] = ("chat", "completions")
 _OPENAI: tuple[Dialect, ...] = (*_CLASSIC, "responses")
@@ -103,6 +104,14 @@ OPTIONS = (
     Option("max_attempts", whole(1), "The most draws that a request may spend", _ALL),
     Option("particles", whole(1), "How many particles smc keeps", _ALL),
     Option("probabilities", FLAG, "Add the odds of each choice, or of each field of a schema", _TEXT),
+
+    # Decisions
+    Option("questions", QUESTIONS, "Answer these about the input, and generate nothing", ("handler",)),
+    Option("model", as_sent(types.STRING), "An adapter's name, or the served model's", ("decisions",)),
+    Option("adapter_id", TEXT, "A named adapter, or base", ("decisions",)),
+    Option("chat_template_kwargs", types.VARIABLES, "Variables for the chat template", ("decisions",)),
+    Option("cache_salt", TEXT, "Partitions the cache of prefixes", ("decisions",), ("prompt_cache_key",)),
+    Option("max_time", REAL, "A limit in seconds", ("decisions",)),
 
     # Sampling
     Option("do_sample", FLAG, "Sample instead of taking the likeliest token", _TEXT),

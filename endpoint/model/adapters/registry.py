@@ -13,6 +13,7 @@ from endpoint.errors import RequestError, SetupError
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.installed import InstalledAdapters
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
+from endpoint.model.decision_config import DecisionConfig, read_decision_config
 from endpoint.model.sources import explained
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class _Version:
     fingerprint: str
     # Where it was read from; None for the base.
     location: str | None
+    decision_config: DecisionConfig | None = None
     leases: int = 0
 
 
@@ -43,6 +45,8 @@ class Lease:
         self.name = version.name
         self.key = version.key
         self.fingerprint = version.fingerprint
+        self.is_adapter = version.location is not None
+        self.decision_config = version.decision_config
         self._release = release
         self._unreleased = threading.Lock()
 
@@ -211,7 +215,10 @@ class AdapterRegistry(InstalledAdapters):
     def _version(self, name: str, key: str, weights: AdapterWeights | None) -> _Version:
         if weights is None:
             return _Version(name, key, self._fingerprint(""), None)
-        return _Version(name, key, self._fingerprint(weights.digest), weights.saved.source.location)
+        source = weights.saved.source
+        return _Version(
+            name, key, self._fingerprint(weights.digest), source.location, read_decision_config(source)
+        )
 
     def _install(self, version: _Version, weights: AdapterWeights, matched: Any) -> None:
         try:

@@ -1,0 +1,1 @@
+"""Answering typed questions about an input, with a probability for each label."""

@@ -1,5 +1,6 @@
 """A deployment's options: arguments, then `ENDPOINT_*` variables, then `endpoint.toml`, then defaults."""
 
+import difflib
 import logging
 import os
 import tomllib
@@ -145,6 +146,9 @@ def _from_environment() -> dict[str, Any]:
             continue
         if name in _TYPES:
             found |= _read({name: value}, variable)
+        elif meant := difflib.get_close_matches(name, _TYPES, n=1, cutoff=0.85):
+            # Without its setting, the server would run with no key, or answer with no adapter.
+            raise SetupError(f"{variable} is not a setting; unset it, or write ENDPOINT_{meant[0].upper()}")
         else:
             # Not an error: hosts set variables such as ENDPOINT_URL for their own purposes.
             log.warning("%s is not a setting and is unused; %s", variable, values.suggestion(name, _TYPES))

@@ -55,3 +55,30 @@ def test_a_hosts_own_variable_only_warns_and_the_key_is_never_shown(monkeypatch,
     assert settings.api_key == "hush"
     assert "ENDPOINT_URL" in caplog.text
     assert "hush" not in repr(settings) + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("APIKEY", "API_KEY"), ("ADAPTER", "ADAPTERS"), ("QUANTISATION", "QUANTIZATION")]
+)
+def test_a_misspelt_variable_stops_the_start(monkeypatch, typed, meant):
+    monkeypatch.setenv(f"ENDPOINT_{typed}", "hush")
+    with pytest.raises(SetupError, match=f"write ENDPOINT_{meant}$"):
+        load_settings()
+
+
+def test_a_hosts_own_variables_do_not(monkeypatch):
+    for name in (
+        "ID",
+        "NAME",
+        "URL",
+        "HOST",
+        "PORT",
+        "TOKEN",
+        "TYPE",
+        "REGION",
+        "MODEL_ID",
+        "BASE_URL",
+        "API_URL",
+    ):
+        monkeypatch.setenv(f"ENDPOINT_{name}", "x")
+    assert load_settings().model is None

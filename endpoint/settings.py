@@ -146,7 +146,7 @@ def _from_environment() -> dict[str, Any]:
             continue
         if name in _TYPES:
             found |= _read({name: value}, variable)
-        elif meant := difflib.get_close_matches(name, _TYPES, n=1, cutoff=0.85):
+        elif meant := difflib.get_close_matches(name, _TYPES, n=1, cutoff=0.9):
             # Without its setting, the server would run with no key, or answer with no adapter.
             raise SetupError(f"{variable} is not a setting; unset it, or write ENDPOINT_{meant[0].upper()}")
         else:

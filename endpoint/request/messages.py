@@ -16,6 +16,7 @@ _ROLES = {
     "ipython": "tool",
     "function": "tool",
 }
+DETAILS = ("auto", "low", "high", "original")
 
 
 def parse_messages(messages: object, field: str = "messages") -> tuple[Message, ...]:
@@ -76,7 +77,7 @@ def _part(value: object, field: str) -> str | Image:
     if isinstance(source, Mapping):
         part = _object(source, f"{field}.image_url")
         source = as_text(f"{field}.image_url.url", part.get("url"))
-    detail = as_choice(f"{field}.detail", part.get("detail", "auto"), ("auto", "low", "high", "original"))
+    detail = as_choice(f"{field}.detail", part.get("detail", "auto"), DETAILS)
     return Image(source, low_detail=detail == "low")
 
 

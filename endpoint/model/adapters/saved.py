@@ -3,8 +3,9 @@
 import hashlib
 import io
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import peft
@@ -27,16 +28,22 @@ _PLAIN_OPTIONS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
     "fan_in_fan_out",
 }
+# A config keeps these after they have done their work, or though they had none. The tensors show which.
+_LEFTOVERS = {
+    *("corda_config", "loftq_config", "lora_ga_config", "astra_config", "megatron_config", "use_qalora"),
+    *("ensure_weight_tying", "trainable_token_indices"),
+}
 _STARTS_FROM_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # These subtract part of the base's weights, in a way that peft repeats when it loads.
 # The fast PiSSA, `pissa_niter_N`, is not among them: its decomposition starts from random numbers.
 _REPEATABLE_STARTS = ("pissa", "olora", "loftq")
+_UPGRADE = f"which peft {peft.__version__} does not know; install a newer peft, or merge the adapter"
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
     source: Source
-    # From adapter_config.json, less what is inert or unknown and unset.
+    # From adapter_config.json, less what is inert or unknown and unset. Reading the tensors drops leftovers.
     options: dict[str, Any]
     # Whether the peft that saved it multiplied an embedding's LoRA by the embedding's own scale.
     scales_embeddings: bool
@@ -82,7 +89,17 @@ class SavedAdapter:
             if not tensor.numel() or not tensor.isfinite().all():
                 raise self.fault(f"has an empty or non-finite tensor, {key}; use another checkpoint")
         digest.update(json.dumps(self.options, sort_keys=True).encode())
-        return AdapterWeights(self, tensors, digest.hexdigest())
+        options = {name: value for name, value in self.options.items() if self._is_in_effect(name, tensors)}
+        _refuse_unknown(self.source, options)
+        return AdapterWeights(replace(self, options=options), tensors, digest.hexdigest())
+
+    def _is_in_effect(self, option: str, keys: Collection[str]) -> bool:
+        if option == "trainable_token_indices":
+            return any("trainable_tokens" in key for key in keys)
+        if option == "ensure_weight_tying":
+            # It has work to do only where the file holds one side of the tie.
+            return len({any(re.search(side, key) for key in keys) for side in ("embed|wte", "lm_head")}) > 1
+        return option not in _LEFTOVERS or (option, self.start) == ("loftq_config", "loftq")
 
     def fault(self, reason: str) -> SetupError:
         return SetupError(f"the adapter {self.source.location!r} {reason}")
@@ -97,17 +114,15 @@ class AdapterWeights:
 
 
 def read_adapter(source: Source) -> SavedAdapter:
-    """Reads the config alone. peft would drop an option that it does not know, so that is refused here."""
+    """Reads the config alone."""
     subject = f"the adapter {source.location!r}"
     if not source.is_adapter:
         raise SetupError(f"{subject} has no {ADAPTER_CONFIG}; give the folder that peft saved")
     if source.files.isdisjoint(_WEIGHT_FILES):
         raise SetupError(f"{subject} has no weights: neither {' nor '.join(_WEIGHT_FILES)}")
     saved = source.json(ADAPTER_CONFIG)
-    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING.get(saved.get("peft_type"))
-    upgrade = f"which peft {peft.__version__} does not know; install a newer peft, or merge the adapter"
-    if config_class is None:
-        raise SetupError(f"{subject} is of type {saved.get('peft_type')!r}, {upgrade}")
+    if saved.get("peft_type") not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        raise SetupError(f"{subject} is of type {saved.get('peft_type')!r}, {_UPGRADE}")
     if saved.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise SetupError(f"{subject} was trained for {saved['task_type']}, not for generating text")
 
@@ -121,16 +136,28 @@ def read_adapter(source: Source) -> SavedAdapter:
                 "path_initial_model_for_weight_conversion=<the adapter before training>), or merge it"
             )
         options["init_lora_weights"] = start
-    for name in sorted(options.keys() - {field.name for field in fields(config_class) if field.init}):
-        if _is_set(value := options.pop(name)):
-            raise SetupError(f"{subject} has {name} = {value!r}, {upgrade}")
+    known = _known_options(options)
+    options = {name: value for name, value in options.items() if name in known or _is_set(value)}
+    _refuse_unknown(source, {name: value for name, value in options.items() if name not in _LEFTOVERS})
     # The release that began to record its version, 0.18, also began to apply the scale.
     return SavedAdapter(source, options, scales_embeddings=bool(saved.get("peft_version")))
 
 
+def _known_options(options: Mapping[str, Any]) -> set[str]:
+    return {
+        field.name for field in fields(peft.PEFT_TYPE_TO_CONFIG_MAPPING[options["peft_type"]]) if field.init
+    }
+
+
+def _refuse_unknown(source: Source, options: Mapping[str, Any]) -> None:
+    """peft would drop an option that it does not know."""
+    if name := min(options.keys() - _known_options(options), default=None):
+        raise SetupError(f"the adapter {source.location!r} has {name} = {options[name]!r}, {_UPGRADE}")
+
+
 def used_options(saved: Mapping[str, Any]) -> set[str]:
     """The options of an adapter_config.json that a peft must know to load it."""
-    return {name for name, value in saved.items() if _is_set(value) and not _is_inert(name)}
+    return {name for name, value in saved.items() if _is_set(value) and not _is_inert(name)} - _LEFTOVERS
 
 
 def _is_inert(name: str) -> bool:

@@ -1,5 +1,9 @@
 """Several adapters over one base."""
 
+import hashlib
+import json
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -8,7 +12,9 @@ from accelerate import dispatch_model
 from endpoint.errors import RequestError, SetupError
 from endpoint.model import compat
 from endpoint.model.adapters.installed import InstalledAdapters
+from endpoint.model.adapters.saved import read_adapter
 from endpoint.model.plan import plan_load
+from endpoint.model.sources import find_source
 from endpoint.settings import Settings
 from tests import lora, tiny
 from tests.model.adapters.test_single import assert_close, load, logits, needs_cpu_quantization, served
@@ -68,6 +74,54 @@ def test_mixed_rows_equal_alone_also_after_a_failure(tiny_folder, adapters, quan
     assert_close(mixed(loaded), expected)
     for row, name in enumerate(ROWS):
         assert_close(served(loaded, name, BATCH[row : row + 1]), expected[row : row + 1])
+
+
+def test_regex_patterns_give_pefts_numbers_beside_another_lora(tiny_folder, adapters, tmp_path):
+    ranks = {r"layers\.0\..*\.[qk]_proj": 2, r"^model\.layers\.1\.mlp\.(up|down)_proj": 6, "v_proj": 3}
+    alphas = {r".*\.1\.self_attn\..*": 40, r"^model\.layers\.\d+\.mlp\.gate_proj": 1, "^o_proj": 99}
+    pair = {
+        "a": adapters["a"],
+        "b": lora.save(tmp_path, tiny_folder, rank_pattern=ranks, alpha_pattern=alphas),
+    }
+    assert_close(mixed(load(tiny_folder, adapters=pair), ROWS[:3]), alone(tiny_folder, pair, ROWS[:3]))
+
+
+@pytest.mark.parametrize(
+    "leftover",
+    [
+        {"corda_config": {"corda_method": "kpm"}},
+        {"loftq_config": {"loftq_bits": 4, "loftq_iter": 1}},
+        {"lora_ga_config": {"direction": "ArB2r"}},
+        {"ensure_weight_tying": True},
+        {"trainable_token_indices": [3, 4]},
+        {"use_qalora": True},
+    ],
+    ids=lambda leftover: next(iter(leftover)),
+)
+def test_leftover_config_is_judged_by_the_tensors(tiny_folder, adapters, tmp_path, leftover):
+    folder = shutil.copytree(adapters["a"], tmp_path / "a")
+    lora.edit_json(folder, **leftover)
+    loaded = load(tiny_folder, adapters={"a": str(folder), "b": adapters["b"]})
+    assert_close(
+        mixed(loaded, ROWS[:3]), alone(tiny_folder, {name: adapters[name] for name in "ab"}, ROWS[:3])
+    )
+    # State files hold digests, which cover the leftovers too.
+    saved = read_adapter(find_source(str(folder)))
+    assert leftover.items() <= saved.options.items()
+    data = (folder / "adapter_model.safetensors").read_bytes() + json.dumps(
+        saved.options, sort_keys=True
+    ).encode()
+    assert saved.read().digest == hashlib.sha256(data).hexdigest()
+
+
+@pytest.mark.skipif(compat.OLD_STACK, reason="its peft has no ensure_weight_tying")
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["q_proj", "embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}]
+)
+def test_a_tie_that_is_in_effect_gives_pefts_numbers(tmp_path, options):
+    base = tiny.save(tmp_path / "base", tiny.make_model(tie_word_embeddings=True))
+    adapter = lora.save(tmp_path / "adapter", base, ensure_weight_tying=True, **options)
+    assert_close(served(load(adapter)), logits(lora.reference(base, adapter)))
 
 
 def test_rows_that_do_not_match_the_batch_raise(tiny_folder, adapters):

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from endpoint.model import compat
 from endpoint.model.llava import OriginalLlavaConfig
+from endpoint.model.prequantized import Capability, Prequantized
 
 # For each weight, with the scales that bitsandbytes stores beside each block.
 _QUANTIZED_BYTES = {"4bit": 0.5625, "8bit": 1.0}
@@ -27,11 +28,23 @@ class WeightCounts:
     quantizable: int
     # Experts that share one tensor, as transformers 5 stores them, are no linear layers.
     fused_experts: int
+    # How the files are quantized, and how many weights that covers.
+    prequantized: Prequantized | None
+    stored: int
 
-    def size(self, itemsize: int, quantization: str) -> float:
-        """In bytes. A checkpoint that was quantized by another method is counted as if it were not."""
-        quantized = self.quantizable * _QUANTIZED_BYTES.get(quantization, itemsize)
-        return quantized + (self.total - self.quantizable) * itemsize
+    def size(self, itemsize: int, quantization: str, capability: Capability = None) -> float:
+        """In bytes, once it is loaded on a GPU of that capability or on a CPU."""
+        if quantization in _QUANTIZED_BYTES:
+            return (
+                self.quantizable * _QUANTIZED_BYTES[quantization] + (self.total - self.quantizable) * itemsize
+            )
+        if self.prequantized and self.prequantized.stays_quantized(capability):
+            return self.stored_size(itemsize)
+        return self.total * itemsize
+
+    def stored_size(self, itemsize: int) -> float:
+        each = (self.prequantized and self.prequantized.bytes_per_weight) or itemsize
+        return self.stored * each + (self.total - self.stored) * itemsize
 
     def left_unquantized(self, quantization: str) -> str | None:
         """A warning, if the quantization saves far less than its name promises."""
@@ -51,18 +64,25 @@ def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> Weig
     model.tie_weights()
     head = model.get_output_embeddings()
     linear_weights = {
-        module.weight
-        for module in model.modules()
+        name: module.weight
+        for name, module in model.named_modules()
         if type(module) in (nn.Linear, Conv1D) and module is not head
     }
     if isinstance(config, OriginalLlavaConfig):
         with init_empty_weights():
             model.tower = CLIPVisionModel(config.tower_config())
-    experts = [weight for name, weight in model.named_parameters() if "expert" in name and weight.ndim == 3]
+    experts = {name: each for name, each in model.named_parameters() if "expert" in name and each.ndim == 3}
+    stored = Prequantized.of(config.to_dict())
     return WeightCounts(
         total=sum(weight.numel() for weight in model.parameters()),
-        quantizable=sum(weight.numel() for weight in linear_weights),
-        fused_experts=sum(weight.numel() for weight in experts),
+        quantizable=sum(weight.numel() for weight in set(linear_weights.values())),
+        fused_experts=sum(weight.numel() for weight in experts.values()),
+        prequantized=stored,
+        stored=sum(
+            weight.numel()
+            for name, weight in (linear_weights | experts).items()
+            if stored and stored.covers(name, name in experts)
+        ),
     )
 
 

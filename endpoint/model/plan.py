@@ -24,6 +24,7 @@ from endpoint.model.sources import (
     find_source,
     holds_no_model,
     is_hub_id,
+    refuse_gguf,
 )
 from endpoint.model.tokenizer import (
     NoProcessorError,
@@ -102,7 +103,7 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
     sources = [source, base] if source.is_adapter else [source]
     config = load_config(source, base, settings)
     auto_class = auto_class_for(config, base, settings)
-    precision = choose_precision(config, base.location, settings, own.get(OWN_ADAPTER))
+    precision = choose_precision(config, base, settings, own.get(OWN_ADAPTER))
 
     tokenizer_source = next(filter(has_tokenizer, sources), None)
     if tokenizer_source is None:
@@ -187,6 +188,7 @@ def _choose_source(path: str, settings: Settings) -> tuple[str, Source]:
     if path and settings.model and not source.holds_model:
         name, source = settings.model, find_source(settings.model, settings.revision)
     if not source.holds_model:
+        refuse_gguf(name, source.files)
         raise holds_no_model(
             name, "point at a model or an adapter, or name one with the model setting (ENDPOINT_MODEL)"
         )
@@ -207,6 +209,7 @@ def find_base(adapter: Source, settings: Settings) -> Source:
         raise SetupError(
             f"the base of the adapter {adapter.location!r} is missing: {error}; {remedy}"
         ) from None
+    refuse_gguf(name, base.files)
     if MODEL_CONFIG not in base.files or (base.is_adapter and not base.weight_files):
         raise SetupError(f"the base {name!r} of the adapter {adapter.location!r} is no full model; {remedy}")
     return base
@@ -214,6 +217,7 @@ def find_base(adapter: Source, settings: Settings) -> Source:
 
 def load_config(source: Source, base: Source, settings: Settings) -> Any:
     """`source` is `base`, or an adapter over it."""
+    refuse_gguf(base.location, base.files)
     saved = base.json(MODEL_CONFIG)
     # A LoRA of the original LLaVA brings the config, since its base may be a text model.
     llava = next((each for each in (source, base) if is_original_llava(each.json(MODEL_CONFIG))), None)

@@ -3,7 +3,6 @@
 import glob
 import logging
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,8 @@ from endpoint.errors import SetupError
 from endpoint.model import compat
 from endpoint.model.adapters.saved import SavedAdapter
 from endpoint.model.llava import PROJECTORS, OriginalLlavaConfig
+from endpoint.model.prequantized import BITSANDBYTES, Capability, Prequantized, read_prequantized
+from endpoint.model.sources import Source
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,6 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
 }
 _DEVICE_MAPS = ("balanced", "balanced_low_0", "sequential")
-_BITSANDBYTES = ("4bit", "8bit")
 # Types of model, by how their names start, whose activations grow past float16's largest number.
 _OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma4", "t5gemma", "glm4", "gpt_oss")
 # The files through which NVIDIA's driver offers its GPUs.
@@ -41,8 +41,9 @@ class Precision:
     dtype: torch.dtype
     # "none", "4bit", "8bit", or the method of a checkpoint that was quantized in another way.
     quantization: str
-    # Whether the files are already quantized, so that loading must not do it again.
-    prequantized: bool
+    # Set if the files are already quantized, so that loading must not do it again.
+    prequantized: Prequantized | None
+    capability: Capability
 
     @property
     def dtype_name(self) -> str:
@@ -75,13 +76,16 @@ class Precision:
 
 
 def choose_precision(
-    config: Any, location: str, settings: Settings, adapter: SavedAdapter | None
+    config: Any, base: Source, settings: Settings, adapter: SavedAdapter | None
 ) -> Precision:
     """`adapter` is the one that the deployment points at."""
     device = _device(settings.device)
     on_gpu = device in ("auto", *_DEVICE_MAPS) or device.startswith("cuda")
-    stored = _stored_quantization(config)
-    wanted = choose_quantization(config, settings, adapter, on_gpu)
+    location, prequantized = base.location, read_prequantized(base)
+    if prequantized and prequantized.fault:
+        raise SetupError(f"{location!r} cannot be loaded: {prequantized.fault}")
+    stored = prequantized and prequantized.method
+    wanted = choose_quantization(prequantized, settings, adapter, on_gpu)
     original = f"set {'base_model' if adapter else 'model'} to the unquantized original"
     remedy = original if stored else "set quantization to none"
     if stored and wanted != stored:
@@ -95,25 +99,28 @@ def choose_precision(
             f"was begun with {adapter.start}, whose change to the base can only be repeated on unquantized "
             f"weights; {remedy}"
         )
-    if wanted in _BITSANDBYTES and not on_gpu and not compat.QUANTIZES_ON_CPU:
+    if wanted in BITSANDBYTES and not on_gpu and not compat.QUANTIZES_ON_CPU:
         subject = f"{location!r} is stored in {wanted}, which" if stored else f"quantization {wanted!r}"
         raise SetupError(
             f"{subject} needs a CUDA GPU under transformers {compat.VERSION}; use a GPU, install "
             f"transformers 5, or {remedy}"
         )
     dtype = named_dtype(settings.dtype)
+    capability = torch.cuda.get_device_capability(device if "cuda" in device else 0) if on_gpu else None
     if dtype is None:
-        dtype = torch.float32 if device == "cpu" else gpu_dtype(config, wanted, _has_bfloat16(device))
+        dtype = torch.float32 if device == "cpu" else gpu_dtype(config, wanted, capability)
     if dtype == torch.float16 and _overflows_float16(config):
         log.warning("%s models can overflow in float16; leave dtype at auto", config.model_type)
-    return Precision(device, dtype, wanted, stored is not None)
+    return Precision(device, dtype, wanted, prequantized, capability)
 
 
-def choose_quantization(config: Any, settings: Settings, adapter: SavedAdapter | None, on_gpu: bool) -> str:
+def choose_quantization(
+    stored: Prequantized | None, settings: Settings, adapter: SavedAdapter | None, on_gpu: bool
+) -> str:
     if settings.quantization != "auto":
         return settings.quantization
-    if stored := _stored_quantization(config):
-        return stored
+    if stored:
+        return stored.method
     # An adapter that changes its base was trained on what that change left of the exact weights.
     return "4bit" if on_gpu and adapter and not adapter.start else "none"
 
@@ -143,8 +150,10 @@ def named_device(setting: str) -> str:
     return name
 
 
-def gpu_dtype(config: Any, quantization: str, has_bfloat16: bool) -> torch.dtype:
+def gpu_dtype(config: Any, quantization: str, capability: Capability) -> torch.dtype:
     """What `auto` means on a GPU."""
+    # Older GPUs, such as the T4, only emulate it.
+    has_bfloat16 = capability is None or capability >= (8, 0)
     dtype = _DTYPES.get(str(compat.stored_dtype(config)).removeprefix("torch."), torch.float32)
     if dtype == torch.float32 and quantization == "none":
         return dtype
@@ -155,28 +164,6 @@ def gpu_dtype(config: Any, quantization: str, has_bfloat16: bool) -> torch.dtype
 
 def _overflows_float16(config: Any) -> bool:
     return any(each.model_type.startswith(_OVERFLOW_FLOAT16) for each in (config, config.get_text_config()))
-
-
-def _has_bfloat16(device: str) -> bool:
-    if not torch.cuda.is_available():
-        return True
-    # Older GPUs, such as the T4, only emulate it.
-    major, _ = torch.cuda.get_device_capability(device if device.startswith("cuda") else 0)
-    return major >= 8
-
-
-def _stored_quantization(config: Any) -> str | None:
-    return quantization_method(getattr(config, "quantization_config", None))
-
-
-def quantization_method(options: Mapping[str, Any] | None) -> str | None:
-    """What a checkpoint's `quantization_config` says that its weights are stored in."""
-    if not options:
-        return None
-    for name in _BITSANDBYTES:
-        if options.get(f"load_in_{name}"):
-            return name
-    return str(options.get("quant_method", "unknown"))
 
 
 def _device(setting: str) -> str:

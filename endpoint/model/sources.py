@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -96,6 +96,7 @@ def find_source(name: str, revision: str | None = None) -> Source:
     folder = Path(name).expanduser()
     if os.path.isdir(folder):
         return Source(os.path.abspath(folder), _files_in(folder))
+    refuse_gguf(name, [name] if os.path.exists(folder) or not is_hub_id(name) else [])
     if os.path.exists(folder):
         raise SetupError(f"{name!r} is a file; give the folder that holds it")
     if not is_hub_id(name):
@@ -105,6 +106,14 @@ def find_source(name: str, revision: str | None = None) -> Source:
     except Exception as error:
         return _from_cache(name, revision, error)
     return Source(name, frozenset(file.rfilename for file in info.siblings or ()), revision, info.sha)
+
+
+def refuse_gguf(name: str, files: Collection[str]) -> None:
+    if any(file.lower().endswith(".gguf") for file in files) and not any(map(_WEIGHTS.fullmatch, files)):
+        raise SetupError(
+            f"{name!r} is in GGUF, llama.cpp's format, which is not served; use the model that it was made "
+            "from, with quantization = 4bit if it must be as small"
+        )
 
 
 def holds_no_model(name: str, remedy: str) -> SetupError:

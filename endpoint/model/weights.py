@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -31,11 +32,14 @@ from endpoint.model.llava import OriginalLlava, OriginalLlavaConfig
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import count_weights
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, fit_to_adapters, plan_load
+from endpoint.model.prequantized import expand_now
 from endpoint.model.sources import Source, explained
 from endpoint.model.tokenizer import tokenizer_digest
 from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_SCALE = re.compile(r"(.+)\.(weight_scale\w*|scale_weight|scales)")
 
 
 def load_model(path: str, settings: Settings) -> LoadedModel:
@@ -151,10 +155,14 @@ def _attach_adapters(
 
 def _load_base(plan: LoadPlan, settings: Settings, own: AdapterWeights | None) -> Any:
     precision = plan.precision
+    if precision.prequantized:
+        precision.prequantized.require_packages(plan.base.location)
+        if precision.prequantized.stays_quantized(precision.capability):
+            precision.prequantized.use_kernels(plan.config)
     weight_bytes = 0.0
     if precision.device == "auto" or precision.quantization != "none":
         counts = count_weights(plan.auto_class, plan.config, settings.trust_remote_code)
-        weight_bytes = counts.size(precision.dtype.itemsize, precision.quantization)
+        weight_bytes = counts.size(precision.dtype.itemsize, precision.quantization, precision.capability)
         if warning := counts.left_unquantized(precision.quantization):
             log.warning("%s", warning)
     with _without_adapter(plan.base) as location:
@@ -178,6 +186,14 @@ def _load_base(plan: LoadPlan, settings: Settings, own: AdapterWeights | None) -
             f"{plan.base.location!r} lacks {len(missing)} weights of {type(model).__name__}, such as "
             f"{missing[0]}; it is incomplete, or not a model that generates text"
         )
+    owners = dict(model.named_modules())
+    for key in report["unexpected_keys"]:
+        if (scale := _SCALE.fullmatch(key)) and scale[1] in owners:
+            raise SetupError(
+                f"{plan.base.location!r} holds quantized weights whose scales were not read, such as {key}; "
+                "its config.json needs its quantization_config, or else use the original model"
+            )
+    expand_now(model)
     if plan.precision.prequantized and plan.precision.quantization in ("4bit", "8bit"):
         _cast_unquantized(model, plan.precision.dtype)
     # peft 0.15 takes any device map to mean that there is a GPU.

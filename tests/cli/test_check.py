@@ -97,6 +97,65 @@ def test_experts_that_4bit_leaves_whole_are_said_and_counted(check, tmp_path):
     assert report["memory"].startswith("about 6.5 MB")
 
 
+def weights_in(**scheme):
+    return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": scheme}}}
+
+
+# 6,979,321,856 weights are in the blocks' linear layers, and the other 1,050,939,392 take 2.1 GB.
+@pytest.mark.parametrize(
+    ("options", "size", "on_l4", "on_a100"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 128}, "awq, 5.7 GB", "awq", "awq"),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1}, "gptq, 9.1 GB", "gptq", "gptq"),
+        ({"quant_method": "fp8"}, "fp8, 9.1 GB, and 16.1 GB on a GPU that expands", "fp8", "bfloat16"),
+        ({"quant_method": "fp8", "modules_to_not_convert": ["mlp"]}, "fp8, 14.7 GB", "fp8", "bfloat16"),
+        (
+            weights_in(type="float", num_bits=8, strategy="channel"),
+            "9.1 GB",
+            "compressed-tensors",
+            "bfloat16",
+        ),
+        (weights_in(type="int", num_bits=4, group_size=128), "5.7 GB, and 16.1 GB", "bfloat16", "bfloat16"),
+    ],
+)
+def test_quantized_weights_have_their_true_size(check, tmp_path, options, size, on_l4, on_a100):
+    write_config(tmp_path, LLAMA_8B | {"quantization_config": options})
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    _, report = check("--model", tmp_path, "--no-weights")
+    gpus = {line.split()[0]: line.partition("GB  ")[2] for line in report["GPUs"].splitlines()}
+    assert size in report["memory"]
+    assert (gpus["nvidia-l4"].partition(":")[0], gpus["nvidia-a100"].partition(":")[0]) == (on_l4, on_a100)
+    assert ("does not fit" in gpus["nvidia-t4"]) == ("bits" not in options)
+
+
+@pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 does not know gpt-oss")
+def test_gpt_oss_120b_fits_one_a100_in_mxfp4(check, tmp_path):
+    write_config(tmp_path, {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}})
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    _, report = check("--model", tmp_path, "--no-weights")
+    assert "stored in mxfp4, 65.2 GB" in report["memory"]
+    assert "add kernels to requirements.txt" in report["hosts"]
+    assert "--instance-type nvidia-a100 --instance-size x1" in report["deploy"]
+
+
+def test_two_a100s_are_offered_where_no_single_gpu_will_do(check, tmp_path):
+    write_config(
+        tmp_path, LLAMA_8B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 72}
+    )
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    _, report = check("--model", tmp_path, "--no-weights")
+    assert "--instance-type nvidia-a100 --instance-size x2" in report["deploy"]
+
+
+@pytest.mark.parametrize("form", ["file", "folder", "with a config"])
+def test_gguf_is_named(check, tmp_path, form):
+    (file := tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    if form == "with a config":
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    status, report = check("--model", file if form == "file" else tmp_path)
+    assert status == 1 and "is in GGUF" in report["error"]
+
+
 def test_a_prompt_is_run_under_the_grammar(check, tiny_folder):
     status, report = check(
         "--model", tiny_folder, "--prompt", "hi", "--regex", "[01]{40}", "--max-new-tokens", 3

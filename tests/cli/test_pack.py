@@ -259,7 +259,8 @@ OWN_CODE = {"AutoConfig": "own.Config"}
             True,
         ),
         ({"quantization_config": {"bits": 4}}, [], "names no quant_method", False),
-        ({"quantization_config": {"quant_method": "awq"}}, [], "only if you add the package for awq", True),
+        ({"quantization_config": {"quant_method": "awq"}}, [], "only if you add autoawq to", True),
+        ({"quantization_config": {"quant_method": "modelopt"}}, [], "NVIDIA ModelOpt", False),
         ({"quantization_config": {"load_in_4bit": True}}, [], "container can load it\n", True),
     ],
 )

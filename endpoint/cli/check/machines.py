@@ -22,7 +22,7 @@ class Machine:
     count: int
     # Of each GPU, as the platform's price list gives it.
     gigabytes: int
-    has_bfloat16: bool = True
+    capability: tuple[int, int]
 
     @property
     def name(self) -> str:
@@ -33,22 +33,23 @@ class Machine:
         return f"--accelerator gpu --instance-type {self.instance_type} --instance-size x{self.count}"
 
 
-_T4 = Machine("nvidia-t4", 1, 14, has_bfloat16=False)
-USUAL_MACHINE = Machine("nvidia-l4", 1, 24)
+_T4 = Machine("nvidia-t4", 1, 14, (7, 5))
+USUAL_MACHINE = Machine("nvidia-l4", 1, 24, (8, 9))
 # Each list is in the order of price.
 _SINGLE_GPUS = (
     _T4,
     USUAL_MACHINE,
-    Machine("nvidia-a10g", 1, 24),
-    Machine("nvidia-l40s", 1, 48),
-    Machine("nvidia-a100", 1, 80),
-    Machine("nvidia-h200", 1, 141),
+    Machine("nvidia-a10g", 1, 24, (8, 6)),
+    Machine("nvidia-l40s", 1, 48, (8, 9)),
+    Machine("nvidia-a100", 1, 80, (8, 0)),
+    Machine("nvidia-h200", 1, 141, (9, 0)),
 )
 _SEVERAL_GPUS = (
-    Machine("nvidia-l40s", 4, 48),
-    Machine("nvidia-a100", 4, 80),
-    Machine("nvidia-a100", 8, 80),
-    Machine("nvidia-h200", 8, 141),
+    Machine("nvidia-a100", 2, 80, (8, 0)),
+    Machine("nvidia-l40s", 4, 48, (8, 9)),
+    Machine("nvidia-a100", 4, 80, (8, 0)),
+    Machine("nvidia-a100", 8, 80, (8, 0)),
+    Machine("nvidia-h200", 8, 141, (9, 0)),
 )
 
 
@@ -99,10 +100,12 @@ class MemoryNeeds:
         return fit.context >= min(self.context, _USEFUL_CONTEXT)
 
     def _on(self, machine: Machine) -> Fit:
-        quantization = choose_quantization(self.config, self.settings, self.adapter, on_gpu=True)
-        dtype = named_dtype(self.settings.dtype) or gpu_dtype(self.config, quantization, machine.has_bfloat16)
-        precision = str(dtype).removeprefix("torch.") if quantization == "none" else quantization
-        weights = self.weights.size(dtype.itemsize, quantization)
+        stored = self.weights.prequantized
+        quantization = choose_quantization(stored, self.settings, self.adapter, on_gpu=True)
+        dtype = named_dtype(self.settings.dtype) or gpu_dtype(self.config, quantization, machine.capability)
+        is_float = quantization == "none" or (stored and not stored.stays_quantized(machine.capability))
+        precision = str(dtype).removeprefix("torch.") if is_float else quantization
+        weights = self.weights.size(dtype.itemsize, quantization, machine.capability)
         free = machine.count * (machine.gigabytes - _CUDA_GB) * 1e9
         if weights > SHARE_FOR_WEIGHTS * free:
             return Fit(machine, precision, 0, 0)

@@ -11,6 +11,7 @@ from endpoint.cli.check.report import Report
 from endpoint.cli.check.trial import try_model
 from endpoint.model.memory import WeightCounts, cached_numbers, count_weights
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
+from endpoint.model.prequantized import BITSANDBYTES
 from endpoint.model.sources import Source, explained
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
@@ -33,6 +34,8 @@ def check_model(
     needed = _describe_memory(plan, counts, context, report)
     own = plan.adapters[OWN_ADAPTER] if plan.source.is_adapter else None
     _describe_placement(plan, MemoryNeeds(plan.config, counts, context, own, settings), report)
+    if plan.precision.prequantized:
+        plan.precision.prequantized.require_packages(plan.base.location)
     untried = "the engine path" + " and the adapter's effect" * bool(plan.adapters)
     if not weights:
         report.fact("not tried", f"{untried}: the weights were not read")
@@ -99,12 +102,18 @@ def _describe_prompts(plan: LoadPlan, settings: Settings, report: Report) -> Non
 def _describe_memory(plan: LoadPlan, counts: WeightCounts, context: int, report: Report) -> float:
     """Returns the bytes that the weights take here."""
     itemsize = plan.precision.dtype.itemsize
-    here = counts.size(itemsize, plan.precision.quantization)
+    here = counts.size(itemsize, plan.precision.quantization, plan.precision.capability)
     on_gpu = (
         f"on a GPU, {_size(counts.size(2, 'none'))} in 16 bits or {_size(counts.size(2, '4bit'))} in 4bit"
     )
     if counts.fused_experts:
         on_gpu += ", which leaves the experts in 16 bits"
+    if (stored := counts.prequantized) and stored.method not in BITSANDBYTES:
+        on_gpu = f"stored in {stored.method}, {_size(counts.stored_size(2))}"
+        if stored.bytes_per_weight is None:
+            on_gpu = f"stored in {stored.method}, which is counted as if it were 16 bits"
+        elif not stored.stays_quantized(None):
+            on_gpu += f", and {_size(2 * counts.total)} on a GPU that expands it to 16 bits"
     lines = [f"about {_size(here)} for {counts.total:,} parameters", on_gpu]
     if numbers := cached_numbers(plan.config):
         lines.append(f"plus {_size(numbers * itemsize * context)} of keys and values for each full context")

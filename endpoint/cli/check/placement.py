@@ -12,7 +12,8 @@ from endpoint.cli.check.hosts import HF_SERVE, TOOLKIT, Host, has_own_code
 from endpoint.cli.check.machines import USUAL_MACHINE, MemoryNeeds
 from endpoint.model import compat
 from endpoint.model.llava import is_original_llava
-from endpoint.model.precision import named_device, named_dtype, quantization_method
+from endpoint.model.precision import named_device, named_dtype
+from endpoint.model.prequantized import Prequantized, read_prequantized
 from endpoint.model.sources import ADAPTER_CONFIG, MODEL_CONFIG, Source
 from endpoint.settings import Settings
 
@@ -30,7 +31,7 @@ hf endpoints deploy {name} --repo {repo} --framework custom \\
 _CPU_CORES = (4, 8, 16)
 _BYTES_PER_CORE = 2e9
 # Weights that are stored in any other way need a package that no image has.
-_BUILT_IN_QUANTIZATION = (None, "4bit", "8bit", "fp8", "mxfp4")
+_BUILT_IN_QUANTIZATION = ("4bit", "8bit", "fp8")
 # The types of model that generate text under the installed transformers.
 _TYPES_KNOWN_HERE = {
     *modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -46,26 +47,31 @@ class Placement:
     obstacles: dict[Host, str | None]
     # None if the model's size is not known.
     needs: MemoryNeeds | None
-    # How the base's weights are stored, if they are quantized.
-    stored: str | None
+    stored: Prequantized | None
     # Why not even this project's own image can be expected to load it.
     fault: str | None
 
     def hosts(self) -> str:
         if self.fault:
             return f"none is known to load it: {self.fault}"
-        can_load = "can load it"
-        if self.stored not in _BUILT_IN_QUANTIZATION:
-            can_load += f" only if you add the package for {self.stored} weights to requirements.txt"
         lines = []
         for host, obstacle in self.obstacles.items():
+            can_load = self._can_load(old_stack=host is TOOLKIT)
             if obstacle:
                 lines.append(f"{host.name} cannot load it: {obstacle}")
             elif host is HF_SERVE:
                 lines.append(f"{host.name} {can_load}, given the variable TRUST_REMOTE_CODE=1")
             else:
                 lines.append(f"{host.name} {can_load}")
-        return "\n".join([*lines, f"this project's own image {can_load}"])
+        return "\n".join([*lines, f"this project's own image {self._can_load(old_stack=False)}"])
+
+    def _can_load(self, old_stack: bool) -> str:
+        if self.stored is None or self.stored.method in _BUILT_IN_QUANTIZATION:
+            return "can load it"
+        # Without that package, MXFP4 weights are expanded to four times their size.
+        names = ("kernels",) if self.stored.method == "mxfp4" else self.stored.packages(old_stack)
+        packages = " and ".join(names) or f"the package for {self.stored.method} weights"
+        return f"can load it only if you add {packages} to requirements.txt"
 
     def gpus(self) -> str | None:
         if self.needs is None:
@@ -103,16 +109,16 @@ def place(
         host: host.obstacle(config, adapter_configs, settings.trust_remote_code)
         for host in (TOOLKIT, HF_SERVE)
     }
-    stored = quantization_method(config.get("quantization_config"))
+    stored = read_prequantized(base) if base else None
     is_quantized = settings.quantization in ("4bit", "8bit") or stored is not None
     if is_quantized and _needs_cpu(settings) and not obstacles[TOOLKIT]:
         obstacles[TOOLKIT] = f"its transformers {TOOLKIT.transformers} quantizes only on a GPU"
     return Placement(settings, obstacles, needs, stored, _fault(config, stored, settings))
 
 
-def _fault(config: Mapping[str, Any], stored: str | None, settings: Settings) -> str | None:
-    if stored == "unknown":
-        return "its quantization_config names no quant_method, as in MLX's files; use the original model"
+def _fault(config: Mapping[str, Any], stored: Prequantized | None, settings: Settings) -> str | None:
+    if stored and stored.fault:
+        return stored.fault
     model_type = config.get("model_type")
     if not model_type or is_original_llava(config) or model_type in _TYPES_KNOWN_HERE | HF_SERVE.model_types:
         return None

@@ -1,6 +1,7 @@
 """The linear layer: weights in any storage, a LoRA for each token, and a kernel to multiply them."""
 
 import ctypes
+import re
 import sys
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,8 @@ from endpoint.layers.router import RoutedLayer, Router, by_number, numbered, rou
 
 # One layer's LoRA in float32: `down` is [rank, inputs], and `up` is [rank, outputs] times the scale.
 Factors = tuple[Tensor, Tensor]
+# Where the classes of quantized linear layers are defined.
+_QUANTIZERS = ("bitsandbytes.", "gptqmodel.", "awq.", "transformers.integrations.")
 
 
 class Linear(RoutedLayer):
@@ -40,7 +43,13 @@ class Linear(RoutedLayer):
         layer: Any = self.base_layer
         if self.matrix or hasattr(layer, "_hf_hook") or device_of(layer).type != "cpu":
             return
-        if type(layer) is not nn.Linear:
+        # compressed-tensors gives a plain layer a forward, or hooks, that round or rotate its inputs.
+        if (
+            type(layer) is not nn.Linear
+            or "forward" in vars(layer)
+            or layer._forward_pre_hooks
+            or layer._forward_hooks
+        ):
             self.matrix = quantized.native_matrix(layer)
         elif type(layer.weight) is nn.Parameter and layer.weight.numel():
             self.matrix = Matrix.lossless(layer.weight, layer.bias)
@@ -102,8 +111,8 @@ def linear_sizes(module: Any) -> tuple[int, int] | None:
     if kind is Conv1D:
         return module.weight.shape[0], module.nf
     # Other subclasses, such as the routers of mixtures of experts, may return anything.
-    is_known = kind.__module__.startswith("bitsandbytes") or kind.__name__ == "FalconLinear"
-    if kind is nn.Linear or (is_known and isinstance(module, nn.Linear)):
+    is_known = kind is nn.Linear or kind.__name__ == "FalconLinear" or kind.__module__.startswith(_QUANTIZERS)
+    if is_known and hasattr(module, "in_features") and not re.search("Embedding|Grouped", kind.__name__):
         return module.in_features, module.out_features
     return None
 

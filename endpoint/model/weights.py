@@ -25,8 +25,8 @@ from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.model.adapters.saved import AdapterWeights
 from endpoint.model.bitsandbytes_fixes import (
+    keep_activations_whole,
     keep_stored_layout,
-    steady_8bit_layers,
 )
 from endpoint.model.llava import OriginalLlava, OriginalLlavaConfig
 from endpoint.model.loaded import LoadedModel
@@ -72,9 +72,8 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     model = _load_base(plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None)
     device = _input_device(model)
     keep_stored_layout(model)
+    keep_activations_whole(model)
     native_off = _why_not_native(device, plan.precision.dtype, settings)
-    if plan.precision.quantization == "8bit":
-        steady_8bit_layers(model)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")

@@ -157,9 +157,6 @@ def _differ(distance: float, where: str) -> UnavailableError:
 def rounding(loaded: LoadedModel) -> float:
     """How far rounding alone may move the logits. The C kernels do float32 arithmetic on any weights."""
     kinds = {type(module).__name__ for module in loaded.model.modules()}
-    if "Linear8bitLt" in kinds:
-        # It rounds activations to 8 bits. SmolLM2 moves by 0.2, and by over 0.5 if given wrong positions.
-        return 0.35
     is_exact = "Linear4bit" not in kinds and loaded.facts["quantization"] in ("none", "4bit", "8bit")
     return 5e-4 if loaded.dtype == torch.float32 and is_exact else 0.1
 

@@ -106,6 +106,19 @@ def test_a_model_that_calls_that_layer_is_quantized_as_it_was_in_training(tmp_pa
 
 
 @pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")
+@needs_cpu_quantization
+@pytest.mark.parametrize("native", ["auto", "off"])
+def test_8bit_rows_do_not_depend_on_the_other_rows(tmp_path, native):
+    model = tiny.make_model()
+    # This token's activations have an outlier, which LLM.int8 would treat apart in every row.
+    model.get_input_embeddings().weight.data[50, 3] = 100
+    loaded = load(tiny.save(tmp_path, model), quantization="8bit", native=native)
+    rows = torch.tensor([[10, 20, 30, 40], [50, 50, 50, 50]])
+    expected = logits(lora.dequantized(tmp_path, "8bit"), rows[:1])
+    assert_close(logits(loaded.model, rows[:1]), expected)
+    assert_close(logits(loaded.model, rows)[:1], expected)
+
+
 def test_only_a_hybrids_attention_layers_keep_keys():
     model = tiny.make_model("lfm2", layer_types=["conv", "full_attention"])
     assert cached_numbers(model.config) * 2 == cached_numbers(tiny.make_model().config) == 2 * 2 * 2 * 16

@@ -108,15 +108,14 @@ def test_adapters_that_cannot_mix_take_turns(base, tmp_path, config):
 
 
 @needs_cpu_quantization
-@pytest.mark.parametrize(("quantization", "tolerance"), [("4bit", 1e-4), ("8bit", 0.1)])
-def test_dora_reads_quantized_weights_rightly(tiny_folder, tmp_path, caplog, quantization, tolerance):
+@pytest.mark.parametrize("quantization", ["4bit", "8bit"])
+def test_dora_reads_quantized_weights_rightly(tiny_folder, tmp_path, quantization):
     """Against the dequantized base, since on some processors plain peft misreads them too."""
     adapter, ids = lora.save(tmp_path, tiny_folder, use_dora=True), torch.arange(10, 40)[None]
     plain = peft.PeftModel.from_pretrained(lora.dequantized(tiny_folder, quantization), adapter).eval()
     with EndpointHandler(adapter, device="cpu", quantization=quantization) as handler, torch.no_grad():
         found, expected = handler.service.loaded.model(ids).logits, plain(ids).logits
-    assert (found - expected).norm() < tolerance * expected.norm()
-    assert "will be cast" not in caplog.text
+    assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from endpoint.values import canonical_name
 
 # Parsing a larger body would hold up the proxy's other requests.
 _MAX_BODY_BYTES = 4_000_000
-_PROMPTS = ("inputs", "messages", "prompt", "input")
+_PROMPTS = ("inputs", "messages", "prompt", "input", "state")
 _SETUP = (
     "instructions",
     "text",

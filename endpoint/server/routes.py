@@ -7,9 +7,9 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from endpoint.dialects import fauxpilot, llava, root, tgi
+from endpoint.dialects import fauxpilot, llava, root, systemone, tgi
 from endpoint.dialects.exchange import Fault, Json, Wire
-from endpoint.dialects.openai import chat, completions, envelope, responses
+from endpoint.dialects.openai import chat, completions, decisions, envelope, responses
 from endpoint.server import admin, openapi, tokens
 from endpoint.server.body import parse_body, read_body
 from endpoint.server.faults import Refusal, encode
@@ -106,6 +106,18 @@ async def text_completions(request: Request) -> Response:
 async def create_response(request: Request) -> Response:
     """Answers a conversation of items. Nothing is stored, so each request holds all of it."""
     return _generation(request, responses.WIRE, responses.parse)
+
+
+@router.post("/v1/decisions", tags=["Decisions"], openapi_extra=openapi.DECISION)
+async def create_decision(request: Request) -> Response:
+    """Answers typed questions about an input, with a probability for each label. Nothing is generated."""
+    return _generation(request, envelope.WIRE, decisions.parse)
+
+
+@router.post("/v1/systemone", tags=["Decisions"], openapi_extra=openapi.SYSTEM_ONE)
+async def system_one(request: Request) -> Response:
+    """The same in the shapes of transformers' decision pipeline."""
+    return _generation(request, systemone.WIRE, systemone.parse)
 
 
 @router.get("/v1/models", tags=["OpenAI"])

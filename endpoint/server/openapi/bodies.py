@@ -2,7 +2,8 @@
 
 from endpoint.dialects.exchange import Json
 from endpoint.request.options import Dialect, options_of
-from endpoint.request.value_types import INTEGER, STRING, Schema, array, described, either, record
+from endpoint.request.questions import PARTS, QUESTIONS
+from endpoint.request.value_types import INTEGER, STRING, Schema, array, described, either, mapping, record
 
 
 def _options(dialect: Dialect) -> dict[str, Schema]:
@@ -63,6 +64,44 @@ RESPONSE = _body(
     "input",
     input=described(either(STRING, array(_ITEM)), "The whole conversation, as nothing is stored"),
     **_options("responses"),
+)
+_JSON_OR_TEXT = {"type": ["string", "object", "array"]}
+_CALL_ITEM = record(
+    "type",
+    "call_id",
+    type={"enum": ["function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"]},
+    **dict.fromkeys(("call_id", "name", "arguments", "input"), STRING),
+    output=PARTS,
+)
+DECISION = _body(
+    {
+        "input": "I was charged twice.",
+        "questions": [{"type": "predicate", "instructions": "Is it about money?"}],
+    },
+    "input",
+    "questions",
+    input=either(STRING, array(either(record("role", "content", role=STRING, content=PARTS), _CALL_ITEM))),
+    questions=QUESTIONS.schema,
+    **_options("decisions"),
+)
+_CRITERIA = described({"type": ["object", "array"]}, "Each option with its description, or a list of levels")
+SYSTEM_ONE = _body(
+    {
+        "state": "I was charged twice.",
+        "questions": {"money": {"type": "noul", "instructions": "About money?"}},
+    },
+    "state",
+    "questions",
+    state=_JSON_OR_TEXT,
+    questions=mapping(
+        record(
+            "type", type={"enum": ["noul", "choice", "score"]}, instructions=_JSON_OR_TEXT, criteria=_CRITERIA
+        )
+    ),
+    assets=described(
+        mapping(record("data_base64", data_base64=STRING)), "Images, by the text that stands for each"
+    ),
+    **_options("decisions"),
 )
 WORKER = _body(
     {"prompt": "USER: Hello ASSISTANT:", "max_new_tokens": 16, "stop": "</s>"},

@@ -49,15 +49,11 @@ class Grammar:
         warnings: tuple[str, ...] = (),
         schema: Schema | None = None,
         named_tokens: frozenset[int] = frozenset(),
-        revision: int = 1,
         quoting: Quoting | None = None,
     ) -> None:
         self.schema = schema
         self.quoting = quoting
         self.warnings = warnings
-        # What aligned sampling learns holds only for the masks that it was learned under, so a state file
-        # records this. It rises for just those grammars whose masks a release changes.
-        self.revision = revision
         self.text_tokens = language.text_tokens
         self._language = language
         self._table = language.table
@@ -205,15 +201,7 @@ class GrammarCache(SizedCache[Grammar]):
         text_tokens = _mentioned_tokens(self._table.vocabulary, mentions)
         guard = self._guard if Mark.ONCE in lark else None
         language = Language(program, self._table, settings.max_mask_time, text_tokens, KeyOrders(lark), guard)
-        revision = 2 if text_tokens or _changed_in_revision_2(constraint, lark) else 1
-        return Grammar(language, warnings, schema, named, revision, quoting), size
-
-
-def _changed_in_revision_2(constraint: Constraint, lark: str) -> bool:
-    """Key order, sets, formats and the meaning of \\s. The bound on digits binds too late to matter."""
-    if constraint.kind == "json":
-        return "%if" in lark or Mark.ONCE in lark or bool(re.search(r'"format"|\\[sS]', constraint.source))
-    return constraint.kind == "regex" and bool(re.search(r"\\S|\[\^.*\\s", constraint.source))
+        return Grammar(language, warnings, schema, named, quoting), size
 
 
 def _mentioned_tokens(vocabulary: Vocabulary, mentions: Iterable[str]) -> frozenset[int]:

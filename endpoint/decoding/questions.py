@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from endpoint.decoding.logits import Floats, Ids
+from endpoint.decoding.logits import Ids
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask, TokenPath
 
@@ -138,9 +138,11 @@ class Findings(Protocol):
     def draw(self) -> int | None:
         """The next of the survey's draws, or None if no token is possible."""
 
+    @property
     def mass(self) -> float:
         """The log of the total weight that the draws come from."""
 
+    @property
     def likeliest(self) -> Ids:
         """The legal tokens for a new trie node."""
 
@@ -156,6 +158,7 @@ class Findings(Protocol):
         It is a sum of what is left. A subtraction would cancel when little is.
         """
 
+    @property
     def top(self) -> Ranking: ...
 
 
@@ -169,5 +172,3 @@ class Survey(Question[Findings]):
     draws: int = 1
     # Called with the mask, as late as the sampler can, because other samples change the trie meanwhile.
     steer: Callable[[TokenMask | None], Steering] = Steering
-    # Set by a sampler on the host, so that a further question about this path takes no further step.
-    logits: Floats | None = None

@@ -31,7 +31,6 @@ def answer(question: Question[Any], logits: Floats) -> None:
     if isinstance(question, Draw):
         question.answer = _draw(question, _OwnOdds(logits))
     elif isinstance(question, Survey):
-        question.logits = logits
         question.answer = _WholeFindings(question, _OwnOdds(logits))
     elif isinstance(question, Score):
         own = _OwnOdds(logits)
@@ -107,6 +106,7 @@ class LegalOdds:
         self.vector = legal
         self.logprob = logprob
 
+    @property
     def likeliest(self) -> Ids:
         return best(self.vector, LISTED_AT_FIRST)
 
@@ -146,8 +146,10 @@ class _WholeFindings(LegalOdds):
     def draw(self) -> int | None:
         return draw(self._weights, self._rng.random)
 
+    @property
     def mass(self) -> float:
         return log_sum(self._weights)
 
+    @property
     def top(self) -> Ranking:
         return self._own.top(self._task.logprobs, self._task.drawable)

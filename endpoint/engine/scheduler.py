@@ -1,6 +1,7 @@
 """Which tokens run in a step. No tensors here."""
 
 import itertools
+import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -223,7 +224,7 @@ class Scheduler:
         known = len(job.prompt.ids) + len(earlier)
         added = path.after(len(earlier))
         if draft := sequence.tokens[known:]:
-            accepted = _common_length(draft, added)
+            accepted = len(list(itertools.takewhile(bool, map(operator.eq, draft, added))))
             self.accepted_draft_tokens += accepted
             # The last token has to run again, because its logits are wanted.
             self._tree.release(sequence, keep=known + min(accepted, len(added) - 1))
@@ -239,13 +240,6 @@ class Scheduler:
                     if self._tree.allocate(first):
                         return
         raise AssertionError("a sequence is longer than the pool")
-
-
-def _common_length(first: list[int], second: list[int]) -> int:
-    length = 0
-    while length < min(len(first), len(second)) and first[length] == second[length]:
-        length += 1
-    return length
 
 
 def _chains(job: Job) -> Chains:

@@ -83,7 +83,7 @@ def _numbers(question: Question[Any]) -> list[float]:
         return [answer.token, answer.logprob, *np.ravel(answer.top), *(answer.record or ())]
     assert isinstance(question, Survey)
     draws = [answer.draw() for _ in range(question.draws)]
-    tokens = [*answer.likeliest().tolist(), *(token for token in draws if token is not None)]
+    tokens = [*answer.likeliest.tolist(), *(token for token in draws if token is not None)]
     listed = np.array([*tokens, *question.steer(question.mask).tokens], np.intp)
-    odds = [*map(answer.legal, tokens), *map(answer.logprob, tokens), *np.ravel(answer.top())]
-    return [*tokens, *odds, answer.mass(), answer.unlisted(listed)]
+    odds = [*map(answer.legal, tokens), *map(answer.logprob, tokens), *np.ravel(answer.top)]
+    return [*tokens, *odds, answer.mass, answer.unlisted(listed)]

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from endpoint.decoding import reference
 from endpoint.decoding.aligned.trie import Cursor, Trie
 from endpoint.decoding.logits import take_uniforms
 from endpoint.decoding.mask import never_rejecting, stream_sample
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.protocol import Decoder, ask
-from endpoint.decoding.questions import Draw, Outcome, Steering, Survey
+from endpoint.decoding.questions import Draw, Outcome, Steering
 from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask
@@ -53,24 +52,18 @@ def _advance(
         findings = yield from ask(survey)
         cursor.observe(findings)
         if (token := findings.draw()) is not None:
-            outcome = Outcome(token, findings.logprob(token), findings.top())
+            outcome = Outcome(token, findings.logprob(token), findings.top)
         else:
             allowed = outbox.remaining(sample, survey.mask)
             if allowed is None or allowed.empty:
                 return False
             # Truncation or the token limit left no valid ending. The bounds now steer later samples away.
-            outcome = yield from _draw_masked(survey, allowed)
+            uniforms = take_uniforms(rng, allowed.size)
+            draw = Draw(task=task, path=survey.path, mask=allowed, output=survey.output, uniforms=uniforms)
+            outcome = yield from ask(draw)
         cursor.take(outcome.token, findings)
         sample.push(*outcome)
     if sample.reason:
         cursor.end(valid=sample.accepted)
         cursor.settle()
     return True
-
-
-def _draw_masked(survey: Survey, allowed: TokenMask) -> Decoder[Outcome]:
-    uniforms = take_uniforms(survey.rng, allowed.size)
-    question = Draw(task=survey.task, path=survey.path, mask=allowed, output=survey.output, uniforms=uniforms)
-    if survey.logits is not None:
-        reference.answer(question, survey.logits)
-    return ask(question)

@@ -103,8 +103,8 @@ def _survey(outbox: Outbox, group: list[_Particle], rng: np.random.Generator) ->
 
 
 def _extend(group: list[_Particle], findings: Findings) -> None:
-    mass = findings.mass()
-    top = findings.top()
+    mass = findings.mass
+    top = findings.top
     ended = set()
     for particle in group:
         sample, cursor = particle.sample, particle.cursor

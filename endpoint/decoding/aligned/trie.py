@@ -120,7 +120,7 @@ class Cursor:
         """Records the legal tokens' log-probabilities here, if this prefix is new."""
         if self._lost or self.node is not None:
             return
-        tokens = findings.likeliest()
+        tokens = findings.likeliest
         rest = findings.unlisted(tokens)
         if rest is None or not self._trie.grow(NODE_BYTES + EDGE_BYTES * len(tokens)):
             self._lost = True

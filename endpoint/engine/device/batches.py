@@ -1,6 +1,7 @@
 """One batch for each kind of question. Making it starts the device's work, and `finish` reads the results."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -135,7 +136,7 @@ class SurveyBatch:
                 token, legal_logprob, own_logprob = drawn[draw]
                 known[int(token)] = legal_logprob, own_logprob
             question.answer = Summary(
-                draws=[int(token) for token, _, _ in drawn[first_draw : first_draw + question.draws]],
+                draws=(int(token) for token, _, _ in drawn[first_draw : first_draw + question.draws]),
                 mass=float(arrays["mass"][row]),
                 likeliest=likeliest[legal > IMPOSSIBLE],
                 known=known,
@@ -146,54 +147,36 @@ class SurveyBatch:
             first_draw += question.draws
 
 
+@dataclass
 class Summary:
     """The findings of a survey, from the few numbers that left the device."""
 
-    def __init__(
-        self,
-        *,
-        draws: list[int],
-        mass: float,
-        likeliest: Ids,
-        known: Mapping[int, tuple[float, float]],
-        listed: Ids,
-        rest: float,
-        top: Ranking,
-    ) -> None:
-        """`known` gives `legal` and `logprob`. `rest` is of the legal tokens neither known nor `listed`."""
-        self._draws = iter(draws)
-        self._mass = mass
-        self._likeliest = likeliest
-        self._known = known
-        self._listed = listed
-        self._rest = rest
-        self._top = top
+    draws: Iterator[int]
+    mass: float
+    likeliest: Ids
+    # Some tokens' `legal` and `logprob`.
+    known: Mapping[int, tuple[float, float]]
+    listed: Ids
+    # Of the legal tokens that are neither known nor listed.
+    rest: float
+    top: Ranking
 
     def draw(self) -> int | None:
-        token = next(self._draws)
-        return token if self._mass > IMPOSSIBLE else None
-
-    def mass(self) -> float:
-        return self._mass
-
-    def likeliest(self) -> Ids:
-        return self._likeliest
+        token = next(self.draws)
+        return token if self.mass > IMPOSSIBLE else None
 
     def legal(self, token: int) -> float:
-        return self._known[token][0] if token in self._known else IMPOSSIBLE
+        return self.known[token][0] if token in self.known else IMPOSSIBLE
 
     def logprob(self, token: int) -> float:
-        return self._known[token][1]
+        return self.known[token][1]
 
     def unlisted(self, listed: Ids) -> float | None:
-        now, before = set(listed.tolist()), set(self._listed.tolist())
-        if not before <= now or not now - before <= self._known.keys():
+        now, before = set(listed.tolist()), set(self.listed.tolist())
+        if not before <= now or not now - before <= self.known.keys():
             return None  # Another request has changed the node since the survey.
-        left = [legal for token, (legal, _) in self._known.items() if token not in now]
-        return log_sum(np.array([self._rest, *left]))
-
-    def top(self) -> Ranking:
-        return self._top
+        left = [legal for token, (legal, _) in self.known.items() if token not in now]
+        return log_sum(np.array([self.rest, *left]))
 
 
 def _alternatives(own: Tensor, questions: Sequence[Draw | Survey]) -> dict[str, Tensor]:

@@ -72,17 +72,16 @@ def chosen(questions: Sequence[Draw], logits: Tensor) -> Tensor:
     ruled_out = forbidden([question.mask for question in questions], logits)
     scores = penalized(logits, questions)
     if ruled_out is not None:
+        scores = without(scores, ruled_out)
         # The grammar outranks a model that rules out every legal token, and `min_new_tokens`.
-        legal = logits.clamp(min=LEAST_LOGIT).masked_fill_(ruled_out, IMPOSSIBLE)
-        if scores is not logits:
-            scores = without(scores, ruled_out)
-            legal = torch.where(scores.amax(1, keepdim=True) == IMPOSSIBLE, legal, scores)
-        scores = legal
+        legal = without(logits.clamp(min=LEAST_LOGIT), ruled_out)
+        scores = torch.where(scores.amax(1, keepdim=True) == IMPOSSIBLE, legal, scores)
     options = [question.task.sampling for question in questions]
     samples = np.array([bool(each.do_sample) for each in options])
     if not samples.any():
         return scores.argmax(1)
-    tokens = drawn(warped(scores, options), np.array([question.uniforms for question in questions]))
+    uniforms = np.array([question.uniforms for question in questions])
+    tokens = drawn(warped(scores, options), uniforms, torch.arange(len(scores), device=scores.device))
     return tokens if samples.all() else torch.where(upload(samples, scores.device), tokens, scores.argmax(1))
 
 
@@ -170,47 +169,25 @@ def _atypical(scores: Tensor, mass: Tensor) -> Tensor:
     return distance > ranked.gather(1, _first_reaching(odds.gather(1, order), mass))
 
 
-def _in_blocks(weights: Tensor) -> Tensor:
-    """[row, block, id in the block]. A running sum over a whole row is slow on a device too."""
-    if padding := -weights.shape[1] % BLOCK:
-        weights = torch.nn.functional.pad(weights, (0, padding))
-    return weights.reshape(len(weights), -1, BLOCK)
-
-
 def _search(totals: Tensor, target: Tensor) -> Tensor:
     return torch.searchsorted(totals, target).clamp_(max=totals.shape[1] - 1)
 
 
 def _first_reaching(weights: Tensor, target: Tensor) -> Tensor:
     """[row, 1]: the first place at which the running sum of the weights reaches `target`."""
-    blocks = _in_blocks(weights)
-    sums = blocks.sum(2, dtype=torch.float64)
-    totals = sums.cumsum(1)
-    block = _search(totals, target)
-    place = _search(_running_sum(blocks, block), target - (totals - sums).gather(1, block))
-    return place.add_(block, alpha=BLOCK).clamp_(max=weights.shape[1] - 1)
+    return _search(weights.cumsum(1, dtype=torch.float64), target)
 
 
-def _running_sum(blocks: Tensor, block: Tensor) -> Tensor:
-    """Within one block of each row."""
-    return blocks.take_along_dim(block.unsqueeze(2), dim=1).squeeze(1).cumsum(1, dtype=torch.float64)
-
-
-def drawn(logs: Tensor, uniforms: NDArray[np.float64], rows: Tensor | None = None) -> Tensor:
-    """A token in proportion to exp(logs) for each pair of uniform numbers, from each row or from `rows`.
+def drawn(logs: Tensor, uniforms: NDArray[np.float64], rows: Tensor) -> Tensor:
+    """A token in proportion to exp(logs) for each pair of uniform numbers, from its entry of `rows`.
 
     The highest of a row's `logs` should be near 0.
     """
     first, second = upload(np.ascontiguousarray(1 - uniforms.T[:, :, None]), logs.device).unbind()
-    blocks = _in_blocks(logs.exp())
-    totals = blocks.sum(2).cumsum(1, dtype=torch.float64)
-    if rows is not None:
-        totals = totals[rows]
+    blocks = torch.nn.functional.pad(logs.exp(), (0, -logs.shape[1] % BLOCK)).view(len(logs), -1, BLOCK)
+    totals = blocks.sum(2).cumsum(1, dtype=torch.float64)[rows]
     block = _search(totals, first * totals[:, -1:])
-    if rows is None:
-        totals = _running_sum(blocks, block)
-    else:
-        totals = blocks[rows, block[:, 0]].cumsum(1, dtype=torch.float64)
+    totals = blocks[rows, block[:, 0]].cumsum(1, dtype=torch.float64)
     place = _search(totals, second * totals[:, -1:])
     # A row of NaN must not lead to an index outside it, which would be fatal on a GPU.
     return place.add_(block, alpha=BLOCK).clamp_(max=logs.shape[1] - 1).view(-1)

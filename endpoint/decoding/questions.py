@@ -116,6 +116,11 @@ class Draw(Question[Outcome]):
     # From the sample's own generator: one picks a block of ids, and the other an id within it.
     uniforms: tuple[float, float] = (0.0, 0.0)
 
+    @property
+    def reports(self) -> bool:
+        """Whether its answer may need the model's own log-probabilities."""
+        return self.task.scored or (self.task.records and self.mask is not None)
+
     def goes_on(self) -> bool:
         """Whether it is answered, and its sample is likely to ask what follows that token."""
         task = self.task

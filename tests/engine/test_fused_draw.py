@@ -13,7 +13,7 @@ from endpoint.decoding.logits import take_uniforms
 from endpoint.decoding.questions import Draw
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask
-from endpoint.engine.device import choice
+from endpoint.engine.device import choice, operations
 from endpoint.engine.device.torch_sampler import TorchSampler
 from endpoint.request import Sampling
 
@@ -58,11 +58,17 @@ def _interpreter():
         interpreter.speed_up()
 
 
+def numbers(questions):
+    answers = [question.answer for question in questions]
+    return [number for each in answers for number in (each.token, each.logprob, *(each.record or ()))]
+
+
 def draws(size, logits, masks, seed):
     """Each option under each mask, by the kernel and by NumPy."""
     rng, vocabulary = np.random.default_rng(seed), choice.BareVocabulary(size)
     tasks = [
-        Task(vocabulary, (), Sampling(**{"do_sample": True} | each), 9, 0, logprobs=0) for each in OPTIONS
+        Task(vocabulary, (), Sampling(**{"do_sample": True} | each), 9, 0, logprobs=0, records=True)
+        for each in OPTIONS
     ]
     questions = [
         Draw(task=task, path=EMPTY_PATH, mask=mask, uniforms=take_uniforms(rng, size))
@@ -71,10 +77,10 @@ def draws(size, logits, masks, seed):
     ]
     row = torch.from_numpy(logits).to(DEVICE)
     TorchSampler(fused.fused_draw).answer([(question, row) for question in questions])
-    found = [question.answer.token for question in questions]
+    found = numbers(questions)
     for question in questions:
         reference.answer(question, logits)
-    return found, [question.answer.token for question in questions]
+    return found, pytest.approx(numbers(questions), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +95,7 @@ def test_it_draws_what_numpy_does(size, spread, decimals):
     assert found == expected
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_grammar_outranks_the_model_and_min_new_tokens():
     logits = np.linspace(0, 3, 300, dtype=np.float32)
     logits[270:273] = -np.inf
@@ -105,7 +112,7 @@ def test_a_row_that_is_not_finite_gives_a_token_of_the_vocabulary(value):
         for each in ({}, {"do_sample": True, "top_p": 0.5})
     ]
     questions = [Draw(task=task, path=EMPTY_PATH) for task in tasks]
-    tokens = fused.fused_draw(questions, torch.full((2, 300), value, device=DEVICE)).tolist()
+    tokens = fused.fused_draw(questions, torch.full((2, 300), value, device=DEVICE))[:, 0].tolist()
     assert all(0 <= token < 300 for token in tokens)
 
 
@@ -117,7 +124,7 @@ def test_it_compiles_for_real_cards():
 
 def test_it_serves_only_if_it_passes_its_check(monkeypatch, caplog):
     assert choice.checked_kernel(DEVICE, 1000) is fused.fused_draw
-    for broken in (lambda questions, logits: logits.argmax(1), None):
+    for broken in (lambda questions, logits: operations.chosen(questions, -logits), None):
         monkeypatch.setattr(fused, "fused_draw", broken)
         assert choice.checked_kernel(DEVICE, 1000) is None
     assert "draws other tokens" in caplog.text

@@ -30,29 +30,20 @@ Arrays = Mapping[str, NDArray[np.float64]]
 class DrawBatch:
     def __init__(self, questions: Sequence[Draw], logits: Tensor, choose: operations.Choose) -> None:
         self._questions = questions
-        tokens = choose(questions, logits)
-        self.results = {"token": tokens}
-        records = any(each.task.records and each.mask is not None for each in questions)
-        if records or any(each.task.scored for each in questions):
-            own = logits.log_softmax(1)
-            self.results["logprob"] = own.gather(1, tokens.long()[:, None])[:, 0]
-            self.results |= _alternatives(own, questions)
-            if records:
-                ruled_out = forbidden([each.mask for each in questions], logits)
-                self.results["favourite_logprob"], self.results["favourite"] = own.max(1)
-                self.results["legal_mass"] = without(own, ruled_out).logsumexp(1)
+        self.results = {"drawn": choose(questions, logits)}
+        if any(question.task.logprobs for question in questions):
+            self.results |= _alternatives(logits.log_softmax(1), questions)
 
     def finish(self, arrays: Arrays) -> None:
-        tokens = arrays["token"].astype(np.intp).tolist()
-        for row, (question, token) in enumerate(zip(self._questions, tokens, strict=True)):
-            task, mask = question.task, question.mask
+        for row, (question, numbers) in enumerate(
+            zip(self._questions, arrays["drawn"].tolist(), strict=True)
+        ):
+            task, mask, token = question.task, question.mask, int(numbers[0])
             record = None
-            if task.records and mask is not None and (favourite := int(arrays["favourite"][row])) not in mask:
-                legal_mass = min(0.0, float(arrays["legal_mass"][row]))
-                record = StepRecord(legal_mass, favourite, float(arrays["favourite_logprob"][row]))
+            if task.records and mask is not None and (favourite := int(numbers[3])) not in mask:
+                record = StepRecord(min(0.0, numbers[2]), favourite, numbers[4])
             if task.scored or record:
-                top = _ranking(arrays, row, task.logprobs)
-                question.answer = Outcome(token, float(arrays["logprob"][row]), top, record)
+                question.answer = Outcome(token, numbers[1], _ranking(arrays, row, task.logprobs), record)
             else:
                 question.answer = Outcome(token)
 

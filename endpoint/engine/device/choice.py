@@ -45,7 +45,7 @@ def checked_kernel(device: torch.device, size: int) -> Choose | None:
     logits = torch.from_numpy(4 * rng.standard_normal((len(_TRIED), size), np.float32)).to(device)
     questions = [
         Draw(
-            task=Task(BareVocabulary(size), (), sampling, 1, 0),
+            task=Task(BareVocabulary(size), (), sampling, 1, 0, records=True),
             path=EMPTY_PATH,
             mask=TokenMask.of(rng.random(size) < 0.5),
             uniforms=(rng.random(), rng.random()),
@@ -55,8 +55,9 @@ def checked_kernel(device: torch.device, size: int) -> Choose | None:
     try:
         from endpoint.engine.device.fused import fused_draw
 
+        agrees = fused_draw(questions, logits).isclose(chosen(questions, logits), rtol=0, atol=1e-3).all(1)
         # Rounding may move one random number across the edge between two tokens.
-        if (fused_draw(questions, logits) != chosen(questions, logits)).sum() <= 1:
+        if (~agrees).sum() <= 1:
             return fused_draw
         reason = "draws other tokens"
     except Exception as error:

@@ -25,18 +25,19 @@ def fused_draw(questions: Sequence[Draw], logits: Tensor) -> Tensor:
         temperature, top_k, top_p, floor, typical_p = operations.warpers(options, size)
         if typical_p < 1:
             return operations.chosen(questions, logits)
-        table.append((temperature if options.do_sample else 0, top_k, top_p, floor, *question.uniforms))
+        temperature = temperature if options.do_sample else 0
+        table.append((temperature, top_k, top_p, floor, *question.uniforms, question.reports))
     logits = logits.contiguous()
     blocks = max(16, 1 << ((size - 1) // BLOCK).bit_length())
     stride = triton.cdiv(size, BLOCK) * BLOCK
-    tokens = logits.new_empty(rows, dtype=torch.float64)
+    out = logits.new_empty(rows, 5, dtype=torch.float64)
     draw_tokens[(rows,)](
         logits,
         operations.penalized(logits, questions),
         operations.packed([question.mask for question in questions], logits),
         operations.upload(np.array(table, np.float64), logits.device),
         logits.new_empty(rows, stride + blocks),
-        tokens,
+        out,
         SIZE=size,
         STRIDE=stride,
         BLOCK=BLOCK,
@@ -45,4 +46,4 @@ def fused_draw(questions: Sequence[Draw], logits: Tensor) -> Tensor:
         WIDTH=_WIDTH,
         num_warps=_WARPS,
     )
-    return tokens
+    return out

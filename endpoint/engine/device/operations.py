@@ -15,7 +15,7 @@ from endpoint.decoding.reference import LEAST_LOGIT
 from endpoint.decoding.tokens import TokenMask
 from endpoint.request import Sampling
 
-# The token of each question, from its row of logits.
+# From each question's row of logits: its token and, if it `reports`, its log-probability and `StepRecord`.
 Choose = Callable[[Sequence[Draw], Tensor], Tensor]
 
 _NO_IDS: Ids = np.zeros(0, np.intp)
@@ -36,10 +36,9 @@ def flat_ids(ids_by_row: Sequence[Ids], like: Tensor) -> Tensor:
 
 def packed(masks: Sequence[TokenMask | None], like: Tensor) -> Tensor:
     """The masks' bits as [row, byte]."""
-    width = -(-like.shape[1] // 8)
-    everything = np.full(width, 255, np.uint8)
+    everything = np.full(-(-like.shape[1] // 8), 255, np.uint8)
     bits = np.concatenate([everything if mask is None else mask.bits for mask in masks])
-    return upload(bits.reshape(-1, width), like.device)
+    return upload(bits.reshape(len(masks), -1), like.device)
 
 
 def forbidden(masks: Sequence[TokenMask | None], like: Tensor) -> Tensor | None:
@@ -70,6 +69,16 @@ def normalized(scores: Tensor) -> Tensor:
 
 def chosen(questions: Sequence[Draw], logits: Tensor) -> Tensor:
     ruled_out = forbidden([question.mask for question in questions], logits)
+    tokens = _tokens(questions, logits, ruled_out)
+    if not any(question.reports for question in questions):
+        return tokens[:, None]
+    own = logits.log_softmax(1)
+    logprobs, (highest, favourites) = own.gather(1, tokens[:, None])[:, 0], own.max(1)
+    columns = tokens, logprobs, without(own, ruled_out).logsumexp(1), favourites, highest
+    return torch.stack([column.double() for column in columns], 1)
+
+
+def _tokens(questions: Sequence[Draw], logits: Tensor, ruled_out: Tensor | None) -> Tensor:
     scores = penalized(logits, questions)
     if ruled_out is not None:
         scores = without(scores, ruled_out)

@@ -15,14 +15,18 @@ def _tile(start, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def _legal(scores, bits, at, SIZE: tl.constexpr):
+    byte = tl.load(bits + (at >> 3), at < SIZE, 0).to(tl.int32)
+    return tl.where((byte >> (at & 7)) & 1 != 0, scores, float("-inf"))
+
+
+@triton.jit
 def _copy_legal(source, bits, out, least, SIZE: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr):
     """Makes what the mask forbids impossible, and nothing else lower than `least`. Returns the highest."""
     peaks = tl.full([WIDTH], float("-inf"), tl.float32)
     for start in range(0, SIZE, DEPTH * WIDTH):
         at = _tile(start, DEPTH, WIDTH)
-        scores = tl.maximum(tl.load(source + at, at < SIZE, 0.0), least)
-        byte = tl.load(bits + (at >> 3), at < SIZE, 0).to(tl.int32)
-        scores = tl.where((byte >> (at & 7)) & 1 != 0, scores, float("-inf"))
+        scores = _legal(tl.maximum(tl.load(source + at, at < SIZE, 0.0), least), bits, at, SIZE)
         tl.store(out + at, scores, at < SIZE)
         peaks = tl.maximum(peaks, tl.max(scores, 0))
     tl.debug_barrier()
@@ -91,13 +95,39 @@ def _pick(weights, uniform, COUNT: tl.constexpr):
 
 
 @triton.jit
+def _report(logits, bits, token, out, SIZE: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr):
+    """The model's own log-probabilities of the token and the mask, and its favourite with that one's."""
+    peaks = tl.full([WIDTH], -1e30, tl.float32)
+    legal_peaks = tl.full([WIDTH], -1e30, tl.float32)
+    for start in range(0, SIZE, DEPTH * WIDTH):
+        at = _tile(start, DEPTH, WIDTH)
+        own = tl.load(logits + at, at < SIZE, float("-inf"))
+        peaks = tl.maximum(peaks, tl.max(own, 0))
+        legal_peaks = tl.maximum(legal_peaks, tl.max(_legal(own, bits, at, SIZE), 0))
+    peak, legal_peak = tl.max(peaks, 0), tl.max(legal_peaks, 0)
+    sums, legal_sums = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
+    best = tl.full([WIDTH], SIZE - 1, tl.int32)
+    for start in range(0, SIZE, DEPTH * WIDTH):
+        at = _tile(start, DEPTH, WIDTH)
+        own = tl.load(logits + at, at < SIZE, float("-inf"))
+        sums += tl.sum(tl.exp(own - peak), 0)
+        legal_sums += tl.sum(tl.exp(_legal(own, bits, at, SIZE) - legal_peak), 0)
+        best = tl.minimum(best, tl.min(tl.where(own == peak, at, SIZE), 0))
+    total = tl.log(tl.sum(sums, 0))
+    tl.store(out, (tl.load(logits + token) - peak - total).to(tl.float64))
+    tl.store(out + 1, (legal_peak - peak + tl.log(tl.sum(legal_sums, 0)) - total).to(tl.float64))
+    tl.store(out + 2, tl.min(best, 0).to(tl.float64))
+    tl.store(out + 3, (-total).to(tl.float64))
+
+
+@triton.jit
 def draw_tokens(
     logits,
     penalized,
     masks,
     table,
     scratch,
-    tokens,
+    out,
     SIZE: tl.constexpr,
     STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -107,14 +137,15 @@ def draw_tokens(
 ):
     """Draws as decoding/logits.py does: a block of ids, and then an id in it. Grid: (rows,).
 
-    A row of `table` is the temperature (0 for greedy), top-k, top-p, the log of min-p and two uniform
-    numbers. A row of `scratch` has room for `STRIDE` scores, and for the sum of each of `BLOCKS` blocks.
+    A row of `table` is the temperature (0 for greedy), top-k, top-p, the log of min-p, two uniform
+    numbers, and whether to report. A row of `scratch` has room for `STRIDE` scores, and for the sum of each
+    of `BLOCKS` blocks. A row of `out` is the token, and then the four numbers of `_report`.
     """
     row = tl.program_id(0).to(tl.int64)
     scores = scratch + row * (STRIDE + BLOCKS)
     sums = scores + STRIDE
     bits = masks + row * ((SIZE + 7) // 8)
-    table += row * 6
+    table += row * 7
     peak = _copy_legal(penalized + row * SIZE, bits, scores, float("-inf"), SIZE, DEPTH, WIDTH)
     if peak == float("-inf"):
         # The grammar outranks a model that rules out every legal token, and `min_new_tokens`.
@@ -147,4 +178,7 @@ def draw_tokens(
         block = _pick(tl.load(sums + every, every * BLOCK < SIZE, 0.0), tl.load(table + 4), BLOCKS)
         own = _warped(scores, block * BLOCK + tl.arange(0, BLOCK), peak, scale, SIZE)
         token = block * BLOCK + _pick(tl.where(own >= floor, tl.exp(own), 0.0), tl.load(table + 5), BLOCK)
-    tl.store(tokens + row, tl.minimum(token, SIZE - 1).to(tl.float64))
+    token = tl.minimum(token, SIZE - 1)
+    tl.store(out + row * 5, token.to(tl.float64))
+    if tl.load(table + 6) != 0:
+        _report(logits + row * SIZE, bits, token, out + row * 5 + 1, SIZE, DEPTH, WIDTH)

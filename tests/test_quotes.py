@@ -138,9 +138,11 @@ def test_no_mask_leads_to_a_dead_end(model, schema):
         ("ZOE MULLER", "Zoë Müller"),
         ("a known sum", "a known\nsum"),
         ("it's fine", "it\u2019s fine"),
-        ("1200.50", "1,200.50"),
+        ("1200.5", "1,200.50"),
         ("refund", "refunded"),
         ("She refunded $1,200.50", "She was refunded $1,200.50"),
+        ("Müller, Zoë", "Zoë Müller"),
+        ("March 3", "3 March"),
         ("Ms Zoë Müller", "Zoë Müller"),
         ("我们明天要去北京", "我们明天去北京"),
         *((absent, None) for absent in ["", "N/A", "unknown", "none", "null", "Barack Obama"]),
@@ -175,6 +177,11 @@ def test_a_field_that_must_quote_what_is_not_there_is_warned_of(model):
     assert json.loads(reply.samples[0].finished.generated_text) in SOURCE
     (warning,) = reply.ended.warnings
     assert warning.startswith("quotes: the model wrote 'Barack Obama'")
+
+
+def test_a_draft_that_rambles_on_keeps_its_start(model):
+    wanted = {"a": "$1,200.50" + "".join(f"; total {number}" for number in range(30))}
+    assert quoted(model, record(a=OR_NULL), wanted)[0]["a"].startswith("$1,200.50")
 
 
 def test_lengths_move_the_end_of_a_quote(model):

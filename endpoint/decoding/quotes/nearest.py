@@ -20,6 +20,8 @@ _CELLS_BETWEEN_PAUSES = 400_000
 # This similar, a draft is the stretch with a slip of the pen.
 _SLIP = 0.9
 _LOOSELY = 0.5
+# In characters. A longer draft is taken to have the source's order.
+_LONGEST_REORDERED = 40
 
 
 class Nearest(NamedTuple):
@@ -27,6 +29,8 @@ class Nearest(NamedTuple):
     end: int
     # Whether it says what the draft says. If not, the source has nothing like the draft.
     is_meant: bool
+    # Longer quotes that may be meant instead, which only the model can tell.
+    wider: tuple[str, ...] = ()
 
 
 def nearest(source: Source, draft: str) -> Generator[None, None, Nearest]:
@@ -48,13 +52,59 @@ def nearest(source: Source, draft: str) -> Generator[None, None, Nearest]:
         if (cells := cells + len(row)) > _CELLS_BETWEEN_PAUSES:
             cells = 0
             yield
-    last = np.where(source.may_end, row + skipped, _NEVER)
-    end = int(last.argmin())
-    distance, start = divmod(int(last[end]), 1 << _START_BITS)
+    totals = np.where(source.may_end, row + skipped, _NEVER)
+    end = int(totals.argmin())
+    distance, start = divmod(int(totals[end]), 1 << _START_BITS)
     similarity = 1 - distance / max(1, int(wanted_costs.sum() + costs[start:end].sum()))
+    if start >= end or similarity < _LOOSELY or similarity >= _SLIP:
+        return Nearest(start, end, start < end and similarity >= _SLIP)
+    first, last, wider = _gathered(source, start, end, draft)
     # Letters alone would take "unknown" for "known", and "none" for "one".
-    shares_words = similarity >= _LOOSELY and _shared(draft, source.text[start:end]) > _LOOSELY
-    return Nearest(start, end, start < end and (similarity >= _SLIP or shares_words))
+    words, shared = _words(draft), _words(source.text[first:last])
+    is_meant = sum(len(word) for word in words if _is_among(word, shared)) > _LOOSELY * sum(map(len, words))
+    return Nearest(first, last, is_meant, wider)
+
+
+def _gathered(source: Source, start: int, end: int, draft: str) -> tuple[int, int, tuple[str, ...]]:
+    """The stretch with the words beside it that the draft has in another order, as dates and names do.
+
+    If there are any, its edges are in doubt, and it also gives the quotes that have one more word.
+    """
+    if len(draft) > _LONGEST_REORDERED:
+        return start, end, ()
+    text = source.text
+    present = _words(text[start:end])
+    missing = [word for word in _words(draft) if not _is_among(word, present)]
+    starts = np.flatnonzero(source.may_start[:start])[: -_LONGEST_REORDERED - 1 : -1].tolist()
+    ends = source.ends[source.ends > end][:_LONGEST_REORDERED].tolist()
+    # The edges of the words on each side, the nearest first.
+    before = [
+        (edge, words[0]) for edge in starts if text[edge].isalnum() and (words := _words(text[edge:start]))
+    ]
+    after = [
+        (edge, words[-1]) for edge in ends if text[edge - 1].isalnum() and (words := _words(text[end:edge]))
+    ]
+    first, earlier = _reach(start, before, missing)
+    last, later = _reach(end, after, missing)
+    if (first, last) == (start, end):
+        return start, end, ()
+    if text[last - 1] == "," and source.may_end[last - 1]:
+        last -= 1  # That of "Kowalczyk, Marta" has met one after "Marta Kowalczyk".
+    return first, last, tuple({text[earlier:last]: None, text[first:later]: None})
+
+
+def _reach(edge: int, beyond: list[tuple[int, str]], missing: list[str]) -> tuple[int, int]:
+    """The edge past the missing words, between which one other word may stand, and the edge after that."""
+    skipped: list[int] = []
+    for further, word in beyond:
+        if _is_among(word, missing):
+            missing[:] = [other for other in missing if not _is_among(other, [word])]
+            edge, skipped = further, []
+        elif skipped:
+            break
+        else:
+            skipped = [further]
+    return edge, (*skipped, edge)[0]
 
 
 def _folded(points: NDArray[np.uint32]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
@@ -76,19 +126,17 @@ def _plain(character: str) -> str:
     return _ALIKE.get(unicodedata.category(character), base if is_accented else character)
 
 
-def _shared(draft: str, stretch: str) -> float:
-    """The share of the draft's letters that are in words of the stretch, whatever their endings."""
-    ours, theirs = _words(draft), set(_words(stretch))
-
-    def is_shared(word: str) -> bool:
-        pairs = (sorted((word, other), key=len) for other in theirs if other[0] == word[0])
-        return word in theirs or any(
-            long.startswith(short) and (len(short) > 3 or short.isdigit()) for short, long in pairs
-        )
-
-    return sum(len(word) for word in ours if is_shared(word)) / max(1, sum(map(len, ours)))
+def _is_among(word: str, words: list[str]) -> bool:
+    """Whatever their endings, as in "refunded" and "15th"."""
+    pairs = (sorted((word, other), key=len) for other in words if other[0] == word[0])
+    return word in words or any(
+        long.startswith(short) and (long[len(short)].isalpha() if short.isdigit() else len(short) > 3)
+        for short, long in pairs
+    )
 
 
 def _words(text: str) -> list[str]:
-    words = ("".join(filter(str.isalnum, map(_plain, chunk))) for chunk in chunks_of(text))
-    return [word for word in words if word]
+    """Without the punctuation and the zeros that spell one number in several ways."""
+    chunks = (chunk.rstrip("0") if "." in chunk else chunk for chunk in chunks_of(text))
+    words = ("".join(filter(str.isalnum, map(_plain, chunk))) for chunk in chunks)
+    return [word.lstrip("0") or "0" for word in words if word]

@@ -6,19 +6,19 @@ takes any string for it. A draft that is in the source is kept, at no cost in pa
 The sample itself takes only what its own grammar allows.
 """
 
-import json
+import math
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from endpoint.decoding.mask import MaskedWalk
 from endpoint.decoding.outbox import Outbox
-from endpoint.decoding.protocol import Decoder
-from endpoint.decoding.questions import Outcome, Pause
+from endpoint.decoding.protocol import Decoder, ask_all
+from endpoint.decoding.questions import Outcome, Pause, Score
 from endpoint.decoding.quotes.nearest import Nearest, nearest
+from endpoint.decoding.quotes.strings import DELIMITER, Written, before_comma, before_opener
 from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
 from endpoint.grammar.matcher import Matcher
@@ -28,14 +28,11 @@ from endpoint.values import shown
 # Any string may go on like this, but no quote starts so, and it cannot stand between strings. Asking the
 # two grammars about it tells where a quote starts and ends in every notation.
 _PROBE = b" ~\xef\xbf\xbf"
-# In every notation, what opens or closes a string ends with one of these.
-_DELIMITER = re.compile(rb"""["'>]""")
-_OPENER = re.compile(rb"""(["']|(<[^<>]*)?>)\Z""")
-_CLOSER = re.compile(rb"""(["']|\n?<[^<>]*>)\Z""")
-_COMMA = re.compile(rb"(,\s*)?\Z")
 _BETWEEN_ITEMS = re.compile(rb"\s*(,\s*(<[^<>]*)?)?")
 # A draft is given up once it is unlike the source, which is looked at after each run of this many tokens.
 _PATIENCE = 48
+# A draft that agrees with the source for this long does not do so by chance.
+_TELLING_BYTES = 8
 _MOST_INVENTED_ITEMS = 3
 _MOST_ENDS_TRIED = 32
 
@@ -102,10 +99,10 @@ class QuotingWalk(MaskedWalk):
     def _has_final_token(self) -> bool:
         """A quote may yet change, and an item may be left out together with its comma."""
         if self._opened is None and not self._invented:
-            final = _before(_COMMA, self._text)
+            final = before_comma(self._text)
         else:
-            start = self._invented[0][0] if self._invented else _before(_OPENER, self._text[: self._opened])
-            final = _before(_COMMA, self._text[: max(start, 0)])
+            start = self._invented[0][0] if self._invented else before_opener(self._text[: self._opened])
+            final = before_comma(self._text[: max(start, 0)])
         return bool(self._drafted) and len(self._drafted[0][1]) <= final
 
     def _extend(self, outcome: Outcome) -> tuple[int, int] | None:
@@ -115,7 +112,7 @@ class QuotingWalk(MaskedWalk):
         vocabulary = self._task.vocabulary
         is_marker = token in vocabulary.special and token not in self._task.ending_tokens
         piece = vocabulary.pieces[token] if is_marker else draft.matcher.text_of(token)
-        cuts = [len(piece)] if is_marker else [found.end() for found in _DELIMITER.finditer(piece)]
+        cuts = [len(piece)] if is_marker else [found.end() for found in DELIMITER.finditer(piece)]
         before = draft.matcher.copy() if cuts else draft.matcher
         draft.push(token)
         offset = len(self._text)
@@ -140,56 +137,73 @@ class QuotingWalk(MaskedWalk):
         """Ends a draft that the budget has cut, or that rambles."""
         is_cut = self._draft.sample.reason is not None
         if is_cut or len(self._drafted) % _PATIENCE == 0:
-            found = yield from self._nearest(self._content(start, len(self._text)))
+            found = yield from self._nearest(Written.at(self._text, start, None).value)
             if is_cut or not found.is_meant:
                 yield from self._mend(start, None)
 
     def _mend(self, start: int, end: int | None) -> Decoder[None]:
         """Settles the quote whose content begins at `start`. `end` is past its closer, if it has one."""
         text = self._text
-        opener = _before(_OPENER, text[:start])
-        stop = len(text) if end is None else start + _before(_CLOSER, text[start:end])
-        tail = b"" if end is None else text[end:]
-        content = self._content(start, stop)
+        string = Written.at(text, start, end)
+        opener = start - len(string.opener)
         lead = text[: self._invented[0][0] if self._invented else opener]
-        # Between tags, null is written as a string would be.
-        nulls = [lead + b"null", text[:start] + b"null" + text[stop:end]][: 2 if text[start - 1] == 62 else 1]
-        if content == "null" and self._replace(nulls, tail):
+        tail = b"" if end is None else text[end:]
+        nulls = [lead + null for null in string.nulls()]
+        if string.value == "null" and self._replace(nulls, tail):
             return
         if end is not None and not self._invented and self._takes(self._spelled(text[:end])):
             return
-        found = yield from self._nearest(content)
+        found = yield from self._nearest(string.value)
         if found.is_meant:
-            is_raw = text[start - 1 : start] == b">"
-            opening = text[opener:start] + b"\n" * text.startswith(b"\n", start) if is_raw else b'"'
-            closing = b"" if end is None else text[stop:end] if is_raw else b'"'
-            spellings = [
-                opening
-                + (quote if is_raw else json.dumps(quote, ensure_ascii=False)[1:-1]).encode()
-                + closing
-                for quote in self._quotes_like(found)
-            ]
-            # In a set, a part of an earlier item is not what the model meant by repeating it.
-            is_repeat = end is not None and spellings[0] in self.sample.data
-            wanted = spellings[:1] if is_repeat else spellings
-            if self._replace([lead + spelling for spelling in wanted], tail, follow=end is not None):
+            spellings = [string.holding(quote) for quote in self._quotes_like(found)]
+            if end is not None and spellings[0] in self.sample.data:
+                # In a set, a part of an earlier item is not what the model meant by repeating it.
+                del spellings[1:]
+            texts = [lead + spelling for spelling in spellings]
+            if found.wider and end is not None:
+                wider = [lead + string.holding(quote) for quote in found.wider]
+                texts.insert(0, (yield from self._likeliest([texts[0], *wider])))
+            if self._replace(texts, tail, follow=end is not None):
                 return
+        elif (
+            end is None
+            and len(string.content) > _TELLING_BYTES
+            and self._takes(self._spelled(text[: start + _TELLING_BYTES]))
+        ):
+            # The model did not know where to stop. The mask stops it where the source does.
+            self._redraft(self._spelled(text), follow=False)
+            return
         elif self._replace(nulls, tail):
             return
         if not self._takes(self._spelled(_closed(lead))):
-            self._warn(content)
-            self._redraft(self._spelled(lead + text[opener:start]), follow=False)
+            self._warn(string.value)
+            self._redraft(self._spelled(lead + text[opener:]), follow=False)
         elif end is None:
             self._redraft(self._spelled(_closed(lead)))
         else:
             self._invented.append((opener, end))
             self._end_list()
 
+    def _likeliest(self, texts: list[bytes]) -> Decoder[bytes]:
+        """Of those that the sample can take. If it can take none, the first."""
+        task, sample = self._task, self.sample
+        logprobs = {texts[0]: -math.inf}
+        for text in texts:
+            outcomes = self._spelled(text)
+            if len(sample.steps) + len(outcomes) <= task.max_new_tokens and self._takes(outcomes):
+                tokens = [outcome.token for outcome in outcomes]
+                steps = [
+                    Score(path=sample.path.then(*tokens[:place]), tokens=[token], mask=task.drawable)
+                    for place, token in enumerate(tokens)
+                ]
+                logprobs[text] = sum(scores.logprobs[0] for scores in (yield from ask_all(steps)))
+        return max(logprobs, key=logprobs.__getitem__)
+
     def _end_list(self) -> None:
         """Takes the invented items out, if no further quote is going to follow them."""
         lead, tail = self._text[: self._invented[0][0]], self._text[self._invented[-1][1] :]
         if tail.lstrip().startswith(b"]"):
-            text = lead[: _before(_COMMA, lead)] + tail
+            text = lead[: before_comma(lead)] + tail
         elif len(self._invented) >= _MOST_INVENTED_ITEMS or self._draft.sample.reason is not None:
             text = _closed(lead)
         elif self._opened is not None or _BETWEEN_ITEMS.fullmatch(tail):
@@ -212,14 +226,6 @@ class QuotingWalk(MaskedWalk):
         place = int(np.searchsorted(ends, found.end))
         for end in (*ends[place::-1], *ends[place + 1 : place + _MOST_ENDS_TRIED]):
             yield self._source.text[found.start : end]
-
-    def _content(self, start: int, stop: int) -> str:
-        content = self._text[start:stop].decode(errors="ignore")
-        if self._text[start - 1 : start] != b">":
-            # It may be cut inside an escape, or be Python's. The search overlooks a few backslashes.
-            with suppress(ValueError):
-                content = json.loads('"' + content.replace("\\'", "'") + '"', strict=False)
-        return content.strip()
 
     def _nearest(self, content: str) -> Decoder[Nearest]:
         search = nearest(self._source, content)
@@ -266,12 +272,6 @@ class QuotingWalk(MaskedWalk):
             )
 
 
-def _before(ending: re.Pattern[bytes], text: bytes) -> int:
-    """The length of `text` without the ending, if it has it."""
-    found = ending.search(text)
-    return found.start() if found else len(text)
-
-
 def _closed(lead: bytes) -> bytes:
     """A list, ended before the item that follows `lead`."""
-    return lead[: _before(_COMMA, lead)] + b"]"
+    return lead[: before_comma(lead)] + b"]"

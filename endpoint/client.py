@@ -6,7 +6,7 @@ import re
 import uuid
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from huggingface_hub import AsyncInferenceClient
@@ -52,6 +52,8 @@ class ToolCallProgress:
 @dataclass(frozen=True)
 class Complete:
     stop_reason: StopReason
+    # Under a schema with quotes: each one's `start` and `end` in the source, by JSON Pointer.
+    quotes: Mapping[str, Mapping[str, int]] = field(default_factory=dict, hash=False)
 
 
 ChatEvent = Start | TextProgress | ToolCallProgress | Complete
@@ -108,6 +110,7 @@ class Client:
                         for event in reply.delta(choice.delta.content, choice.delta.tool_calls or ()):
                             yield event
                         finish_reason = choice.finish_reason or finish_reason
+                        reply.quotes |= choice.get("quotes") or {}
         for event in reply.finish(finish_reason):
             yield event
 
@@ -126,6 +129,7 @@ class Client:
                         for event in reply.delta(text, ()):
                             yield event
                     finish_reason = output.details.finish_reason if output.details else finish_reason
+                    reply.quotes |= output.get("quotes") or {}
         for event in reply.finish(finish_reason):
             yield event
 
@@ -144,6 +148,7 @@ class _PartialCall:
 
 class _DeltaReader:
     def __init__(self, has_tools: bool) -> None:
+        self.quotes: dict[str, Mapping[str, int]] = {}
         self._has_tools = has_tools
         self._calls: dict[int, _PartialCall] = {}
         self._tagged = False
@@ -190,7 +195,7 @@ class _DeltaReader:
                 "parsed" if parsed else "failed", index, "" if parsed else call.text, parsed
             )
         natural: StopReason = "end_of_message" if self._calls else "end_of_turn"
-        yield Complete("out_of_tokens" if cut_off else self._stop_reason or natural)
+        yield Complete("out_of_tokens" if cut_off else self._stop_reason or natural, self.quotes)
 
 
 _TAGGED_CALL = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)

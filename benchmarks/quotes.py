@@ -53,9 +53,7 @@ def main():
     grammars = GrammarCache(Vocabulary(tokenizer, len(tokenizer), [tokenizer.eos_token_id]), Settings())
     constraint = schema_constraint(SCHEMA, "grammar")
     draft = grammars.get(constraint)
-    print(
-        "| Source | Compiling (ms) | Every mask of a reply | Mending a misquote | In all |\n|---|---|---|---|---|"
-    )
+    print("| Source | Compiling (ms) | A reply's masks | Mending a misquote | In all |\n|" + "---|" * 5)
     for label, text in sources(args.characters).items():
         source, cutting = timed(Source, text)
         grammar, compiling = timed(grammars.quoting, constraint, source, draft)

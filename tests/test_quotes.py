@@ -146,6 +146,7 @@ def test_no_mask_leads_to_a_dead_end(model, schema):
         ("Ms Zoë Müller", "Zoë Müller"),
         ("我们明天要去北京", "我们明天去北京"),
         *((absent, None) for absent in ["", "N/A", "unknown", "none", "null", "Barack Obama"]),
+        ("zoe.muller@mail.com", None),
     ],
 )
 def test_a_draft_becomes_the_stretch_that_it_meant(model, wanted, meant):

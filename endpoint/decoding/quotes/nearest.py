@@ -60,9 +60,18 @@ def nearest(source: Source, draft: str) -> Generator[None, None, Nearest]:
         return Nearest(start, end, start < end and similarity >= _SLIP)
     first, last, wider = _gathered(source, start, end, draft)
     # Letters alone would take "unknown" for "known", and "none" for "one".
-    words, shared = _words(draft), _words(source.text[first:last])
-    is_meant = sum(len(word) for word in words if _is_among(word, shared)) > _LOOSELY * sum(map(len, words))
-    return Nearest(first, last, is_meant, wider)
+    return Nearest(first, last, _shared(draft, source.text[first:last]) > _LOOSELY, wider)
+
+
+def _shared(draft: str, stretch: str) -> float:
+    """The share of the draft's letters that are in words of the stretch."""
+    theirs = _words(stretch)
+    shared = 0
+    for words in map(_words, draft.split()):
+        # What is written as one counts as one, or an invented ann.lee@example.com would pass for Ann Lee.
+        if all(_is_among(word, theirs) for word in words if len(word) > 1 and word.isalpha()):
+            shared += sum(len(word) for word in words if _is_among(word, theirs))
+    return shared / max(1, sum(map(len, _words(draft))))
 
 
 def _gathered(source: Source, start: int, end: int, draft: str) -> tuple[int, int, tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """The jobs of a decision, which together give the events of one request."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ from endpoint.decoding.protocol import Decoder
 from endpoint.engine.job import Job
 from endpoint.events import Ended, Event, Failed, Finished, Started
 from endpoint.model.adapters.registry import Lease
+
+log = logging.getLogger(__name__)
 
 
 class DecisionJobs:
@@ -66,7 +69,10 @@ class DecisionJobs:
             self._has_failed = True
             for job in self.jobs:
                 job.cancelled = True
-            self._emit(Failed(error=error))
+            try:
+                self._emit(Failed(error=error))
+            except Exception:
+                log.exception("a failure could not be delivered")
 
     def _release(self) -> None:
         self._unreleased -= 1

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 from endpoint.decisions import wording
 from endpoint.decisions.content import input_of
@@ -18,6 +19,7 @@ from endpoint.model.decision_config import CONFIG, DecisionConfig
 from endpoint.model.loaded import LoadedModel
 from endpoint.prompt.prompt import Prompter
 from endpoint.prompt.variables import asks_to_think
+from endpoint.prompt.vision import PER_TOKEN
 from endpoint.request import Question, Request, State
 from endpoint.settings import Settings
 
@@ -64,7 +66,7 @@ class Decider:
             digest = _digest(setup, about, question.labels, _images_of(question, about))
             yield Asked(query, digest, trained.temperature(question))
 
-    def _of_any_model(self, request: Request, lease: Lease) -> Iterator[Asked]:
+    def _of_any_model(self, request: Request, lease: Lease) -> Iterable[Asked]:
         system, state = input_of(request, keeps_system=True)
 
         def queries(state: State, questions: Sequence[Question]) -> list[Query]:
@@ -76,27 +78,40 @@ class Decider:
             system,
             (wording.user_turn("", ""), wording.OPENING, wording.EMPTY_INPUTS, PRIOR_SMOOTHING),
         )
+        found = []
+        unknown = []
         for question, query in zip(request.questions, queries(state, request.questions), strict=True):
             worded = wording.worded(question)
             digest = _digest(setup, question.kind, question.labels, worded, _images_of(question, worded))
-            if question.kind == "predicate":
-                yield Asked(query, digest)
-                continue
-            key = lease.fingerprint, request.cache_salt, digest
-            if (prior := self._priors.get(key)) is not None:
-                yield Asked(query, digest, prior=prior)
-            else:
-                empty = [each for text in wording.EMPTY_INPUTS for each in queries(State(text), [question])]
-                yield Asked(query, digest, empty=empty, prior_key=key)
+            found.append(asked := Asked(query, digest))
+            # No is the right answer to most predicates about an empty input, so it shows no bias.
+            if question.kind != "predicate":
+                asked.prior_key = lease.fingerprint, request.cache_salt, digest
+                asked.prior = self._priors.get(asked.prior_key)
+                if asked.prior is None:
+                    unknown.append((question, asked))
+        for text in wording.EMPTY_INPUTS if unknown else ():
+            empty = queries(State(text), [question for question, _ in unknown])
+            for (_, asked), query in zip(unknown, empty, strict=True):
+                asked.empty = (*asked.empty, query)
+        return found
 
     def _fitting(self, queries: Iterable[Query]) -> Iterator[Query]:
-        """Refuses at the first that is too long, before the others are made."""
+        """Refuses at the first that is too much, before the others are made."""
+        pixels: dict[str, dict[str, Any]] = {}
         for query in queries:
+            prompt = query.prompt
             if query.length > self._context:
                 reason = f"has {query.length} tokens with a question and its longest label"
                 reason += f", too many for a context of {self._context}; shorten them"
                 raise RequestError("inputs", reason, "context_length_exceeded")
-            yield query
+            # Prompts with the same images keep one copy of them.
+            own = {name: part for name, part in prompt.media.items() if name not in PER_TOKEN}
+            media = {**prompt.media, **pixels.setdefault(prompt.media_digest, own)}
+            if len(pixels) > (most := self._settings.max_images) + 1:
+                reason = f"show more sets of images than max_images, which is {most}; ask fewer at once"
+                raise RequestError("questions", reason)
+            yield replace(query, prompt=replace(prompt, media=media))
 
     def _check_size(self, request: Request) -> None:
         limit = self._settings.max_prompt_chars

@@ -70,6 +70,9 @@ def parse(payload: object, settings: Settings) -> Payload:
     if "questions" in options:
         if stream:
             raise RequestError("stream", "the answers to questions come all at once; remove it")
+        if (total := len(prompts) * len(options["questions"])) > settings.max_samples:
+            reason = f"{total} answers in all are over the limit of {settings.max_samples}"
+            raise RequestError("questions", f"{reason}; split the batch or raise max_samples")
         # The deployment's style is one of texts, and answers have none.
         style = options.get("response_style", "generated_text")
         if style != "generated_text":

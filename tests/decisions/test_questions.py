@@ -202,6 +202,7 @@ def test_the_digest_follows_all_that_the_numbers_depend_on(handler):
         ({"questions": [choice("a", 1)]}, "questions[0].choices[1].value"),
         ({"questions": [score("a", "b" * 501)]}, "questions[0].levels[1].label"),
         ({"questions": [PREDICATE | {"instructions": "a" * 1_000_001}]}, "questions"),
+        ({"inputs": ["a"] * 100, "questions": [PREDICATE] * 100}, "questions"),
         ({"inputs": "fox " * 2000}, "inputs"),
         ({"grammar": 'root ::= "a"'}, "grammar"),
         ({"enable_thinking": True}, "enable_thinking"),

@@ -45,6 +45,8 @@ class ChoiceOdds:
     valid_probability: float
     # Only if a limit ended the search early: the least and the most that each probability can be.
     bounds: Mapping[str, tuple[float, float]] | None = None
+    # With a calibration: whether the answer passes its threshold.
+    accepted: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import endpoint
+from endpoint.calibration import Asking, read_calibration
 from endpoint.decisions.decision import Decision
 from endpoint.decisions.jobs import DecisionJobs
 from endpoint.decisions.plan import Decider
@@ -34,6 +35,7 @@ from endpoint.model.loaded import LoadedModel
 from endpoint.model.weights import load_model
 from endpoint.prepare import Capacity, Prepared, Preparer, check_totals
 from endpoint.probabilities.answer import answer, check_probabilities, scores_choices
+from endpoint.probabilities.asking import asking_of
 from endpoint.probabilities.words import WordBreaks
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
@@ -65,8 +67,11 @@ def _load(path: str, settings: Settings) -> LoadedModel:
 class Service:
     def __init__(self, path: str, settings: Settings) -> None:
         self.settings = settings
+        self.calibration = read_calibration(settings.calibration) if settings.calibration else None
         self.loaded = _load(path, settings)
         loaded = self.loaded
+        if self.calibration:
+            self.calibration.check(loaded.fingerprints.values(), loaded.facts)
         self.prompter = Prompter(
             loaded.tokenizer, loaded.processor, loaded.model.config, settings, loaded.facts.get("images_need")
         )
@@ -123,6 +128,8 @@ class Service:
                 emit = _emitter(item, deliver)
                 seconds = request.max_time or min(self.settings.max_time, self.settings.max_time_limit)
                 if isinstance(planned, Decision):
+                    if self.calibration:
+                        planned.calibrate(self.calibration, lease.fingerprint)
                     jobs += DecisionJobs(planned, lease, request.cache_salt, ready_at + seconds, emit).jobs
                 else:
                     jobs.append(self._job(planned, lease, emit, trie, ready_at + seconds))
@@ -188,6 +195,13 @@ class Service:
         with self.loaded.adapters.lease(request.adapter) as lease:
             return self._setup(prepared, prepared.task, lease)
 
+    def askings(self, request: Request) -> list[Asking]:
+        """What a calibration knows each of a request's questions by, or its choices."""
+        if not request.questions:
+            return [self._asking(self._prepare(request))]
+        with self.loaded.adapters.lease(request.adapter) as lease:
+            return self._decider.plan(request, lease).askings()
+
     def call(self, function: Callable[[], Result]) -> Result:
         """Runs `function` on the model thread, between two steps, and waits for its result."""
         return self._engine.call(function).result()
@@ -206,6 +220,7 @@ class Service:
             **self.loaded.facts,
             **self.loaded.adapters.info(),
             "takes_images": self.loaded.processor is not None,
+            "calibration": str(self.calibration) if self.calibration else None,
             **self.preparer.info(),
             **self._engine.backend.info(),
             "max_input_tokens": self.context_length - 1,
@@ -237,14 +252,26 @@ class Service:
         check_probabilities(request)
         return self.preparer.prepare(request)
 
+    def _asking(self, prepared: Prepared) -> Asking:
+        thought, thinking = prepared.thought, None
+        if thought and thought.budget != 0:
+            thinking = (
+                thought.budget,
+                {name: part for name, part in vars(prepared.task.sampling).items() if part},
+            )
+        return asking_of(prepared.request, self.prompter, thinking)
+
     def _job(self, prepared: Prepared, lease: Lease, emit: Emit, trie: Trie | None, deadline: float) -> Job:
         if trie is not None:
             prepared = prepared.for_saved_trie()
         task = replace(prepared.task, deadline=deadline)
+        calibrated = None
+        if self.calibration and scores_choices(prepared.request):
+            calibrated = self.calibration.find(lease.fingerprint, self._asking(prepared))
 
         def answer_with_trie(task: Task, emit: Emit) -> Decoder[None]:
             with self._trie_for(prepared, task, lease, trie) as learned:
-                yield from answer(prepared.request, task, learned, emit)
+                yield from answer(prepared.request, task, learned, emit, calibrated)
 
         def emit_counted(event: Event) -> None:
             emit(replace(event, cached_tokens=job.cached_tokens or 0) if isinstance(event, Ended) else event)

@@ -56,6 +56,7 @@ class Settings:
     revision: str | None = None
     trust_remote_code: bool = False
     chat_template: str | None = None
+    calibration: str | None = field(default=None, kw_only=True)
     quantization: Literal["auto", "none", "4bit", "8bit"] = "auto"
     device: str = "auto"
     dtype: str = "auto"
@@ -168,7 +169,7 @@ def _from_file(file: Path) -> dict[str, Any]:
         candidate = file.parent / value
         return str(candidate) if os.path.exists(candidate) else value
 
-    for name in found.keys() & {"model", "base_model", "chat_template", "adapter_folder"}:
+    for name in found.keys() & {"model", "base_model", "chat_template", "calibration", "adapter_folder"}:
         found[name] = beside_file(found[name])
     if "adapters" in found:
         found["adapters"] = {name: beside_file(path) for name, path in found["adapters"].items()}

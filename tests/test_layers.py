@@ -13,7 +13,7 @@ PLAIN = {"errors", "events", "files", "json_text", "request", "settings", "value
 # A part may import the parts in the rows above its own.
 LAYERS = [
     PLAIN,
-    {"grammar", "dialects", "client", "affinity"},
+    {"grammar", "dialects", "client", "affinity", "calibration"},
     {"decoding", "kernels"},
     {"layers"},
     {"model", "processors"},
@@ -28,7 +28,7 @@ LAYERS = [
 ]
 ROW = {part: row for row, parts in enumerate(LAYERS) for part in parts}
 # These must start quickly, or run where no model does.
-WITHOUT_TORCH = PLAIN | {"dialects", "client", "affinity", "grammar"}
+WITHOUT_TORCH = PLAIN | {"dialects", "client", "affinity", "grammar", "calibration"}
 # A web framework would break the stock Inference Endpoints host.
 WEB = {"fastapi", "starlette", "uvicorn", "pydantic", "ray"}
 WITH_WEB = {"server", "cli", "affinity"}

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import endpoint
 from endpoint.cli import generate, serve
 from endpoint.cli.bench import command as bench
+from endpoint.cli.calibrate import command as calibrate
 from endpoint.cli.check import command as check
 from endpoint.cli.evaluation import command as evaluation
 from endpoint.cli.pack import command as pack
@@ -17,6 +18,7 @@ from endpoint.errors import GenerationError, RequestError, SetupError
 _COMMANDS = {
     "generate": generate,
     "eval": evaluation,
+    "calibrate": calibrate,
     "serve": serve,
     "check": check,
     "pack": pack,

@@ -74,6 +74,6 @@ def _entries(args: argparse.Namespace, job: JobOptions, notes: Notes) -> list[En
 
 
 def _form(args: argparse.Namespace) -> Form:
-    if args.output or args.input or args.details or args.probabilities:
+    if args.output or args.input or args.details or args.probabilities or args.questions or args.calibration:
         return flags.output_form(args)
     return "text"

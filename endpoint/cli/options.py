@@ -18,6 +18,7 @@ _HELP = {
     "dtype": "such as bfloat16",
     "template": "chat or raw",
     "alignment": "mask, asap, exact or smc",
+    "calibration": "a file from `endpoint calibrate`, which marks each answer accepted or not",
     "max_new_tokens": "the most tokens in a sample",
     "max_time": "the most seconds for a request",
 }

@@ -5,6 +5,7 @@ So the input is prefilled once, with its images, and a recurrent model keeps its
 """
 
 import math
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from endpoint.calibration import Asking, CalibratedQuestion, Calibration
 from endpoint.decisions.scoring import Query, score_labels
 from endpoint.decoding.protocol import Decoder, TimeUp, gather
 from endpoint.decoding.tokens import EMPTY_PATH, common_length
@@ -59,6 +61,7 @@ class Asked:
     # If the prior has yet to be found: the question about each empty input, and where to keep the result.
     empty: Sequence[Query] = ()
     prior_key: Hashable = None
+    calibrated: CalibratedQuestion | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,13 @@ class Decision:
         self.prompt_tokens = sum(len(each.query.prompt.ids) for each in asked)
         self.warnings = tuple(dict.fromkeys(text for each in asked for text in each.query.prompt.warnings))
 
+    def askings(self) -> list[Asking]:
+        return [Asking(each.digest) for each in self._asked]
+
+    def calibrate(self, calibration: Calibration, fingerprint: str) -> None:
+        for each in self._asked:
+            each.calibrated = calibration.find(fingerprint, Asking(each.digest))
+
     def parts(self) -> list[Part]:
         own = [each.query for each in self._asked]
         parts = [self._part(group, len(group), lambda query: True) for group in self._grouped(own)]
@@ -98,7 +108,11 @@ class Decision:
                 each.prior = _prior([self._logprobs[id(query)] for query in each.empty])
                 self._priors.put(each.prior_key, each.prior)
             scores = np.array(self._logprobs[id(each.query)]) / each.temperature - np.array(each.prior or 0.0)
-            answers.append(LabelOdds.of(scores.tolist(), each.digest))
+            odds = LabelOdds.of(scores.tolist(), each.digest)
+            if each.calibrated:
+                shares, accepted = each.calibrated.decide(odds.probabilities)
+                odds = LabelOdds.of(np.log(shares + sys.float_info.min).tolist(), each.digest, accepted)
+            answers.append(odds)
         return tuple(answers)
 
     def doubts(self) -> tuple[str, ...]:

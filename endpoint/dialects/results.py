@@ -39,6 +39,10 @@ def _valid_probability(finished: Finished) -> float | None:
     return finished.choices.valid_probability if finished.choices else None
 
 
+def _accepted(finished: Finished) -> bool | None:
+    return finished.choices.accepted if finished.choices else None
+
+
 def _bounds(finished: Finished) -> Json | None:
     if finished.choices is None or not finished.choices.bounds:
         return None
@@ -78,6 +82,7 @@ RESULTS = (
     Result("probabilities", _probabilities, mapping(NUMBER), "Of each choice, given that the reply is one"),
     Result("valid_probability", _valid_probability, NUMBER, "That the model writes a choice by itself"),
     Result("probability_bounds", _bounds, mapping(_INTERVAL), "For each choice, if scoring was cut short"),
+    Result("accepted", _accepted, BOOLEAN, "With a calibration: the choice passes its threshold"),
     Result("fields", _fields, mapping(_FIELD), "The odds of each scalar of a JSON reply, by JSON Pointer"),
     Result("quotes", _quotes, mapping(_SPAN), "Where each quote is in the source, by JSON Pointer"),
 )

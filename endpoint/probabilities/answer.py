@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from endpoint.calibration import CalibratedQuestion
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.decoding.decode import decode
 from endpoint.decoding.protocol import Decoder
@@ -33,12 +34,18 @@ def scores_choices(request: Request) -> bool:
     return request.probabilities and request.constraint is not None and request.constraint.kind == "choice"
 
 
-def answer(request: Request, task: Task, trie: Trie | None, emit: Callable[[Event], None]) -> Decoder[None]:
+def answer(
+    request: Request,
+    task: Task,
+    trie: Trie | None,
+    emit: Callable[[Event], None],
+    calibrated: CalibratedQuestion | None = None,
+) -> Decoder[None]:
     """Emits the samples and then `Ended`."""
     if request.constraint is None or task.token_grammar:
         return decode(task, trie, emit)
     if scores_choices(request):
-        return score_choices(task, request.constraint.source, emit)
+        return score_choices(task, request.constraint.source, emit, calibrated)
     look_for_conflict = ConflictReview(task)
 
     def review(sample: SampleState) -> Decoder[None]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from endpoint.calibration import CalibratedQuestion
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.protocol import Decoder, TimeUp, ask_all
 from endpoint.decoding.questions import Score
@@ -20,7 +21,9 @@ from endpoint.probabilities.search import MOST_PREFIXES, Search
 _CUT_SHORT = "the probabilities are not settled, and probability_bounds says how far off each may be"
 
 
-def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Decoder[None]:
+def score_choices(
+    task: Task, source: str, emit: Callable[[Event], None], calibrated: CalibratedQuestion | None = None
+) -> Decoder[None]:
     """Emits the likeliest choice as the one sample, with the odds of all, and then `Ended`.
 
     `source` is the JSON list of the choices.
@@ -31,12 +34,14 @@ def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Dec
     reason: FinishReason = "length"
     try:
         yield from search.run()
-        sample = _winner(labels, names, search)
+        odds = _odds(names, search, calibrated)
+        sample = _winner(labels, names, search, odds)
         yield from _add_logprobs(task, sample)
         if search.total < LITTLE:
             yield from ConflictReview(task).examine(sample, 0)
     except TimeUp:
-        sample = _winner(labels, names, search)
+        odds = _odds(names, search, calibrated)
+        sample = _winner(labels, names, search, odds)
         reason = "time"
     warnings = list(sample.warnings)
     if sample.reason is None:
@@ -44,7 +49,6 @@ def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Dec
     if not search.is_settled:
         sample.reason = reason
         warnings.append(f"{_limit(search, reason)}; {_CUT_SHORT}")
-    odds = _odds(names, search)
 
     def emit_with_odds(event: Event) -> None:
         if isinstance(event, Finished):
@@ -55,12 +59,12 @@ def score_choices(task: Task, source: str, emit: Callable[[Event], None]) -> Dec
     emit(Ended(warnings=tuple(warnings)))
 
 
-def _winner(labels: Labels, names: list[str], search: Search) -> SampleState:
+def _winner(labels: Labels, names: list[str], search: Search, odds: ChoiceOdds) -> SampleState:
     """The likeliest choice and the end token, or an empty sample if none was reached."""
     task = labels.task
     if not search.found_any:
         return SampleState(task)
-    choice = int(search.shares().argmax())
+    choice = names.index(next(iter(odds.probabilities)))
     pieces = task.vocabulary.pieces
     tokens = labels.likeliest[choice][1].after(len(task.start))
     text = names[choice].encode()
@@ -100,11 +104,17 @@ def _limit(search: Search, reason: FinishReason) -> str:
     return "max_new_tokens: some ways to write the choices need more tokens"
 
 
-def _odds(names: list[str], search: Search) -> ChoiceOdds:
+def _odds(names: list[str], search: Search, calibrated: CalibratedQuestion | None) -> ChoiceOdds:
     shares = search.shares()
+    # Odds that a limit left unsettled are not what was calibrated.
+    accepted = False if calibrated else None
+    if calibrated and search.is_settled and search.found_any:
+        shares, accepted = calibrated.decide(shares)
     order = np.argsort(-shares, kind="stable").tolist()
     bounds = None
     if not search.is_settled:
         least, most = search.bounds()
         bounds = {names[choice]: (float(least[choice]), float(most[choice])) for choice in order}
-    return ChoiceOdds({names[choice]: float(shares[choice]) for choice in order}, search.total, bounds)
+    return ChoiceOdds(
+        {names[choice]: float(shares[choice]) for choice in order}, search.total, bounds, accepted
+    )

@@ -23,7 +23,7 @@ LABEL_KEYS = ("line", "item", "adapter")
 _PAYLOAD_KEYS = {"inputs", "parameters", *options_of("handler")}
 _REPLY_KEYS = {"index", "generated_text", "finish_reason", "valid", "logprob", "alignment", "tool_calls"}
 _REPLY_KEYS |= {"warnings", "details", "reasoning_content", "probabilities", "valid_probability", "fields"}
-_REPLY_KEYS |= {"probability", "probability_bounds", *LABEL_KEYS}
+_REPLY_KEYS |= {"probability", "probability_bounds", "answers", "usage", "accepted", "quotes", *LABEL_KEYS}
 
 
 @dataclass(frozen=True)

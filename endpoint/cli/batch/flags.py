@@ -1,4 +1,4 @@
-"""The flags that `generate` and `eval` share, and what they mean."""
+"""The flags that `generate`, `eval` and `calibrate` share, and what they mean."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from endpoint.cli import options
+from endpoint.cli.batch.answers import read_questions
 from endpoint.cli.batch.entries import JobOptions
 from endpoint.cli.batch.output import Form
 from endpoint.cli.batch.runner import FOREVER
@@ -46,6 +47,7 @@ def add_flags(parser: argparse.ArgumentParser, *, needs_input: bool) -> None:
 
     request = parser.add_argument_group("requests")
     request.add_argument("--system", metavar="TEXT", help="a system message before each prompt")
+    request.add_argument("--questions", metavar="FILE.json", help="a list of questions to ask of each prompt")
     request.add_argument("-n", help="how many samples")
     request.add_argument("--distinct", action="store_true", default=None, help="no two samples are the same")
     request.add_argument("--details", action="store_true", default=None, help="add tokens to the output")
@@ -85,6 +87,10 @@ def job_options(args: argparse.Namespace) -> tuple[str, JobOptions]:
         settings = replace(settings, max_time=FOREVER)
     chosen: dict[str, Any] = {name: getattr(args, name) for name in (*_VALUES, *_SWITCHES, *_OTHERS)}
     chosen["grammar"] = options.constraint_from(args)
+    if args.questions is not None:
+        chosen["questions"] = read_questions(args.questions)
+    if args.calibration and args.choice and args.probabilities is None:
+        chosen["probabilities"] = True
     if args.chat_template_kwargs is not None:
         chosen["chat_template_kwargs"] = parse_json("--chat-template-kwargs", args.chat_template_kwargs)
     if args.stop_token_ids is not None:
@@ -99,7 +105,7 @@ def output_form(args: argparse.Namespace) -> Form:
 
 
 def refuse_one_file_twice(args: argparse.Namespace, *others: str | None) -> None:
-    names = (args.input, args.output, args.grammar, args.schema, *others)
+    names = (args.input, args.output, args.grammar, args.schema, args.questions, args.calibration, *others)
     files = [os.path.realpath(name) for name in names if name]
     if len(set(files)) < len(files):
         raise RequestError("--output", "one file is named twice, and would be overwritten; name another")

@@ -49,9 +49,11 @@ _ALWAYS_DIGESTED: dict[type, str] = {
 
 
 def job_digest(entries: Sequence[Entry], service: "Service") -> str:
-    """Changes with any prompt, option, kept cell or weight."""
+    """Changes with any prompt, option, kept cell, weight or calibration."""
     settings = [getattr(service.settings, name) for name in _DEFINING_SETTINGS]
     digest = hashlib.sha256(ascii(settings).encode())
+    if service.calibration:
+        digest.update(service.calibration.as_json().encode())
     weights = service.loaded.fingerprints
     default = service.loaded.adapters.default
     for entry in entries:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from endpoint.cli.batch.entries import Entry, Record
 from endpoint.cli.batch.notes import Notes, say
 from endpoint.cli.batch.output import Output
 from endpoint.dialects import handler
+from endpoint.dialects.answers import decision
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Finished, Reply, Sample, Started, Token
 
@@ -234,13 +235,21 @@ class _Runner:
         entry = pending.entry
         for index in indexes:
             assert pending.reply is not None
-            item = handler.render_sample(
-                entry.call, entry.request, pending.reply, pending.finished.pop(index)
-            )
+            sample = pending.finished.pop(index)
+            if entry.request.questions:
+                item = decision(entry.request.questions, replace(pending.reply, samples=[sample]))
+            else:
+                item = handler.render_sample(entry.call, entry.request, pending.reply, sample)
+            if self._service.calibration and not any(
+                "accepted" in each for each in item.get("answers", [item])
+            ):
+                self._warn(
+                    entry, "the calibration was fitted on another question or adapter, and is not applied"
+                )
             self._write(entry.label | {"index": index} | entry.kept | item)
             if item.get("valid") is False:
                 self._warn(entry, f"a sample ended by {item['finish_reason']} and is not valid")
-            elif item["finish_reason"] in ("length", "time"):
+            elif item.get("finish_reason") in ("length", "time"):
                 self._warn(entry, f"a sample ended by {item['finish_reason']}")
 
     def _warn(self, entry: Entry, *warnings: str) -> None:

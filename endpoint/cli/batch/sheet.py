@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from endpoint.cli.batch.answers import fields_of
 from endpoint.cli.batch.entries import free_name
 from endpoint.cli.batch.sinks import replacing
 
@@ -20,7 +21,9 @@ def write_sheet(path: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) 
     plain: dict[str, None] = {}
     computed: dict[str, None] = {}
     for record in records():
-        plain |= dict.fromkeys(key for key in record if key not in ("probabilities", "fields"))
+        plain |= dict.fromkeys(
+            key for key in record if key not in ("probabilities", "fields", "answers", "usage")
+        )
         computed |= dict.fromkeys(_odds(record))
     titles = [free_name(name, plain) if name in computed else name for name in plain]
     # Excel reads UTF-8 only after a byte order mark.
@@ -33,7 +36,7 @@ def write_sheet(path: Path, records: Callable[[], Iterable[Mapping[str, Any]]]) 
 
 
 def _odds(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A cell for each choice's probability, and for each field and its probability."""
+    """A cell for each choice's probability, and for each field or question and its probability."""
     cells: dict[str, Any] = {}
     if odds := record.get("probabilities"):
         cells["probability"] = odds.get(record["generated_text"])
@@ -41,6 +44,8 @@ def _odds(record: Mapping[str, Any]) -> dict[str, Any]:
     for pointer, found in record.get("fields", {}).items():
         cells[pointer or "/"] = found["value"]
         cells[f"probability {pointer or '/'}"] = found["probability"]
+    for name, found in fields_of(record.get("answers", ())).items():
+        cells |= {name if key == "value" else f"{key} {name}": value for key, value in found.items()}
     return cells
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 
+from endpoint.calibration import read_calibration
 from endpoint.cli import options
 from endpoint.cli.check.report import Report
 from endpoint.request import Request
@@ -29,6 +30,9 @@ def run(args: argparse.Namespace) -> int:
             from endpoint.cli.check.grammar import check_grammar
 
             check_grammar(constraint, next(filter(None, names), "--regex"), settings, report)
+    if settings.calibration:
+        with report.section():
+            report.fact("calibration", str(read_calibration(settings.calibration)))
     if path or settings.model or settings.base_model or args.prompt is not None or not constrained:
         from endpoint.cli.check.model import check_model
 

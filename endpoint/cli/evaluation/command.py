@@ -2,11 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from endpoint.cli.batch import flags
 from endpoint.cli.batch.entries import Entry, JobOptions, Record
@@ -15,10 +16,13 @@ from endpoint.cli.batch.output import open_output
 from endpoint.cli.batch.rows import read_rows
 from endpoint.cli.batch.runner import run_entries
 from endpoint.cli.batch.sinks import refuse_to_erase, require_stdout, writing
-from endpoint.cli.evaluation.judging import judge
-from endpoint.cli.evaluation.labels import Example, LabelColumn, examples_from, label_columns
+from endpoint.cli.evaluation.judging import RowOutcome, judge
+from endpoint.cli.evaluation.labels import Example, examples_from, label_columns
 from endpoint.errors import RequestError, SetupError
 from endpoint.request import Request
+
+if TYPE_CHECKING:
+    from endpoint.cli.calibrate.promises import Promise
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,12 +40,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _check(args)
+    check(args)
     path, job = flags.job_options(args)
-    columns = label_columns(flags.names_in(args.expected))
     with ExitStack() as stack:
         notes = stack.enter_context(closing(Notes()))
-        examples = _read_examples(args, job, columns, notes)
+        examples = read_examples(args, job, notes)
         if not examples:
             return 1
         output = stack.enter_context(
@@ -55,27 +58,34 @@ def run(args: argparse.Namespace) -> int:
 
         service = stack.enter_context(closing(Service(path, job.settings)))
         info = service.info()
-        names = flags.names_in(args.compare) or [args.adapter_id or info["default_adapter"]]
-        _check_names(names, info["adapters"])
+        names = adapter_names(args, info)
         # A row's entries are neighbours, so every adapter is in every batch.
-        entries = [_for_adapter(example.entry, name) for example in examples for name in names]
+        entries = [for_adapter(example.entry, name) for example in examples for name in names]
         records: list[Record] = []
         run_entries(service, entries, output, notes, collect=records.append)
         outcomes = judge(examples, names, records, notes)
 
     scores = {name: score(outcomes[name]) for name in names}
-    as_data = {name: asdict(scores[name]) for name in names}
-    print(json.dumps(as_data, indent=2) if args.json else as_text(scores))
+    print(json.dumps(scores, indent=2, default=asdict) if args.json else as_text(scores))
     if args.report:
-        from endpoint.cli.evaluation.report import as_html
-
-        page = as_html(Path(args.input).name, info["model_id"], outcomes, scores)
-        with writing(args.report):
-            Path(args.report).write_text(page, encoding="utf-8", errors="backslashreplace")
+        write_report(args, info["model_id"], outcomes)
     return int(notes.failed)
 
 
-def _check(args: argparse.Namespace) -> None:
+def write_report(
+    args: argparse.Namespace,
+    model: str,
+    outcomes: Mapping[str, Sequence[RowOutcome]],
+    promises: Sequence["Promise"] = (),
+) -> None:
+    from endpoint.cli.evaluation.report import as_html
+
+    page = as_html(Path(args.input).name, model, outcomes, promises)
+    with writing(args.report):
+        Path(args.report).write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def check(args: argparse.Namespace) -> None:
     """What would otherwise fail only after the model has answered every row."""
     require_stdout()
     flags.refuse_one_file_twice(args, args.report)
@@ -92,16 +102,18 @@ def _check(args: argparse.Namespace) -> None:
         raise SetupError(f"this needs {' and '.join(missing)}; run: pip install 'grammar-endpoint[eval]'")
 
 
-def _check_names(names: Sequence[str], loaded: Sequence[str]) -> None:
+def adapter_names(args: argparse.Namespace, info: Mapping[str, Any]) -> list[str]:
+    loaded = info["adapters"]
+    names = flags.names_in(args.compare) or [args.adapter_id or info["default_adapter"]]
     for name in names:
         if name not in loaded:
             remedy = f"use one of {', '.join(loaded)}, or load it with --adapters {name}=PATH"
             raise RequestError("--compare", f"{name!r} is not being served; {remedy}")
+    return names
 
 
-def _read_examples(
-    args: argparse.Namespace, job: JobOptions, columns: Sequence[LabelColumn], notes: Notes
-) -> list[Example]:
+def read_examples(args: argparse.Namespace, job: JobOptions, notes: Notes) -> list[Example]:
+    columns = label_columns(flags.names_in(args.expected))
     keep = list(dict.fromkeys([*job.keep, *(column.name for column in columns)]))
     samples = any(getattr(args, name) is not None for name in flags.SAMPLING_FLAGS)
     options = dict(job.options)
@@ -125,5 +137,5 @@ def _with_confidence(request: Request) -> Request:
     return request
 
 
-def _for_adapter(entry: Entry, name: str) -> Entry:
+def for_adapter(entry: Entry, name: str) -> Entry:
     return replace(entry, request=replace(entry.request, adapter=name), label=entry.label | {"adapter": name})

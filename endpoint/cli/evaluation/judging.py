@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from endpoint.cli.batch.answers import fields_of
 from endpoint.cli.batch.entries import Record
 from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.rows import matching
 from endpoint.cli.evaluation.labels import Example
-from endpoint.cli.evaluation.schema import listed_at, properties_of
+from endpoint.cli.evaluation.schema import constraint_of, listed_at, properties_of
 from endpoint.values import as_bool, shown
 
 # The keys that lead to a field. With none it is the whole answer.
@@ -30,6 +31,8 @@ class FieldOutcome:
     # None if there is no answer.
     found: str | None
     confidence: float | None
+    # None if the answer is not calibrated.
+    accepted: bool | None
 
     @property
     def right(self) -> bool:
@@ -79,10 +82,15 @@ def judge(
 class _RowAnswer:
     def __init__(self, example: Example, record: Record) -> None:
         self._example = example
+        if "answers" in record:
+            fields = fields_of(record["answers"])
+            text = json.dumps({name: field["value"] for name, field in fields.items()})
+            by_pointer = {pointer_of((name,)): field for name, field in fields.items()}
+            record = {"generated_text": text, "valid": True, "fields": by_pointer}
         self._record = record
         self._odds: Mapping[str, Any] = record.get("fields") or {}
-        constraint = example.entry.request.constraint
-        self._grammar = constraint.kind if constraint else None
+        self._constraint = constraint_of(example.entry.request)
+        self._grammar = self._constraint.kind if self._constraint else None
         self.value = self._parse()
 
     def _parse(self) -> Any:
@@ -98,20 +106,21 @@ class _RowAnswer:
 
     def options(self, path: KeyPath) -> list[str]:
         """The values that the grammar allows there, if they are few and known."""
-        constraint = self._example.entry.request.constraint
+        constraint = self._constraint
         if constraint and constraint.kind == "choice" and not path:
             return _choices(constraint.source)
         listed = ["null" if value is None else value for value in listed_at(constraint, path)]
         # These have the booleans too, and the values of a field that an earlier one has narrowed.
-        scored = self._odds.get(_pointer(path), {}).get("probabilities", ())
-        return [_spelt(option) for option in (*listed, *scored)]
+        scored = self._odds.get(pointer_of(path), {}).get("probabilities", ())
+        return [spelt(option) for option in (*listed, *scored)]
 
     def outcome(self, expected: Mapping[KeyPath, str]) -> RowOutcome:
         answered = self.value is not _NO_ANSWER
         fields = {}
         for path, label in expected.items():
-            found = _spelt(_at(self.value, path)) if answered else None
-            fields[_pointer(path)] = FieldOutcome(label, found, self._confidence([path]))
+            found = spelt(_at(self.value, path)) if answered else None
+            accepted = self._odds.get(pointer_of(path), self._record).get("accepted")
+            fields[pointer_of(path)] = FieldOutcome(label, found, self._confidence([path]), accepted)
         unlabelled = [path for path in _paths(self.value) if not _within(path, list(expected))]
         return RowOutcome(
             self._example,
@@ -128,14 +137,14 @@ class _RowAnswer:
             return None
         if choices := self._record.get("probabilities"):
             return choices.get(self._record["generated_text"])
-        starts = tuple(f"{_pointer(path)}/" for path in paths)
+        starts = tuple(f"{pointer_of(path)}/" for path in paths)
         factors = [odds["probability"] for at, odds in self._odds.items() if f"{at}/".startswith(starts)]
         return math.prod(factors) if factors else None
 
 
 @lru_cache(maxsize=16)
 def _choices(source: str) -> list[str]:
-    return [_spelt(choice) for choice in json.loads(source)]
+    return [spelt(choice) for choice in json.loads(source)]
 
 
 def _paths(value: Any, above: KeyPath = ()) -> Iterator[KeyPath]:
@@ -159,11 +168,11 @@ def _at(value: Any, path: KeyPath) -> Any:
     return value
 
 
-def _pointer(path: KeyPath) -> str:
+def pointer_of(path: KeyPath) -> str:
     return "".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path)
 
 
-def _spelt(value: Any) -> str:
+def spelt(value: Any) -> str:
     """Null, an absent key and an empty cell are spelt alike, as a table cannot tell them apart."""
     value = _normal(value)
     if value is None:
@@ -191,10 +200,10 @@ class _LabelReader:
         self._notes = notes
         values = [_at(answer.value, path) for answer in answers if answer.value is not _NO_ANSWER]
         self._kind = _kind_of(values)
-        self._answered = set(map(_spelt, values))
+        self._answered = set(map(spelt, values))
 
     def read(self, example: Example, options: Sequence[str]) -> str:
-        label = _spelt(_at(example.label, self._path))
+        label = spelt(_at(example.label, self._path))
         if label and self._is_unknown_field(example):
             self._warn(
                 example, " is for no field of the schema, and no answer has it, so the row is a mistake"
@@ -221,13 +230,13 @@ class _LabelReader:
         return "" if is_null else option
 
     def _is_unknown_field(self, example: Example) -> bool:
-        properties = properties_of(example.entry.request.constraint)
+        properties = properties_of(constraint_of(example.entry.request))
         if not self._path or not properties or any(self._answered):
             return False
         return self._path[0] not in properties
 
     def _warn(self, example: Example, fault: str) -> None:
-        name = f"the label of {_pointer(self._path)}" if self._path else "the label"
+        name = f"the label of {pointer_of(self._path)}" if self._path else "the label"
         self._notes.warn(example.line, name + fault)
 
 
@@ -260,9 +269,9 @@ def _typed(label: str, kind: str) -> str:
     if label == "null":
         return ""
     if kind == "true or false":
-        return _spelt(as_bool("label", label))
+        return spelt(as_bool("label", label))
     if kind == "JSON":
-        return _spelt(json.loads(label))
+        return spelt(json.loads(label))
     with suppress(ValueError):
-        return _spelt(int(label))
-    return _spelt(float(label))
+        return spelt(int(label))
+    return spelt(float(label))

@@ -7,7 +7,7 @@ from typing import Any
 from endpoint.cli.batch.entries import Entry
 from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.rows import InputRow, loose, matching
-from endpoint.cli.evaluation.schema import properties_of
+from endpoint.cli.evaluation.schema import constraint_of, properties_of
 from endpoint.errors import RequestError
 from endpoint.values import parse_json, shown
 
@@ -58,7 +58,7 @@ def examples_from(
             notes.fail(entry.line, f"{columns[0].name}: is empty, so the row is left out")
             continue
         try:
-            label = _label(columns, values, properties_of(entry.request.constraint))
+            label = _label(columns, values, properties_of(constraint_of(entry.request)))
         except RequestError as error:
             if error.field == "--expected":
                 unplaced[entry.line] = error
@@ -110,4 +110,6 @@ def _field(column: LabelColumn, properties: Sequence[str]) -> str:
     remedy = (
         f"put JSON objects in the column, or write {column.name}=FIELD with one of {', '.join(properties)}"
     )
-    raise RequestError("--expected", f"{shown(name)} is no field of the schema; {remedy}")
+    raise RequestError(
+        "--expected", f"{shown(name)} is no field of the schema and no question's name; {remedy}"
+    )

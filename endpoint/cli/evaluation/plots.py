@@ -1,4 +1,4 @@
-"""The report's two plots, as data URLs. They hold none of the user's text: the page has their legend."""
+"""The report's plots, as data URLs. They hold none of the user's text: the page names the adapters."""
 
 import base64
 import io
@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from endpoint.cli.calibrate.promises import Promise
 from endpoint.cli.evaluation.risk import Rated
 from endpoint.cli.evaluation.scores import ConfidenceBin
 
@@ -38,6 +39,26 @@ def handover_plot(series: Sequence[Rated]) -> str:
     for place, rows in enumerate(series):
         mistakes, kept = rows.counts(np.unique(rows.confidence))
         axes.plot(1 - kept / len(rows), 1 - mistakes / kept, color=colour(place), marker="o", markevery=[0])
+    return _data_url(figure)
+
+
+def coverage_plot(promise: Promise) -> str:
+    figure, axes = _frame("Coverage: the share of answers that are accepted", "Error among them")
+    rows, threshold = promise.fitted.tested, promise.question.threshold
+    thresholds = np.unique(rows.confidence)
+    mistakes, accepted = rows.counts(thresholds)
+    bounds = rows.bound(thresholds, promise.fitted.significance)
+    axes.fill_between(accepted / len(rows), mistakes / accepted, bounds, color=colour(1), alpha=0.15, lw=0)
+    axes.plot(accepted / len(rows), bounds, color=colour(1), linewidth=0.8, label="Upper bound")
+    axes.plot(
+        accepted / len(rows), mistakes / accepted, color=colour(1), linewidth=2, label="On the test rows"
+    )
+    axes.axhline(promise.max_error, color=colour(5), linestyle="--", linewidth=1, label="--max-error")
+    if threshold is not None:
+        axes.axvline(rows.counts(threshold)[1] / len(rows), color=colour(2), label="The threshold")
+    top = min(1, max(2.5 * promise.max_error, 1.5 * bounds[0]))
+    axes.set_ylim(-0.03 * top, 1.03 * top)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small", columnspacing=1)
     return _data_url(figure)
 
 

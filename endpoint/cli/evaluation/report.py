@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jinja2
 
+from endpoint.cli.calibrate.promises import Promise
 from endpoint.cli.evaluation import plots, table
 from endpoint.cli.evaluation.judging import RowOutcome
-from endpoint.cli.evaluation.scores import AdapterScores, rated
+from endpoint.cli.evaluation.scores import rated, score
 from endpoint.request import Request
 
 _MOST_CLASSES = 20
@@ -16,8 +17,9 @@ _MOST_MISTAKES = 20
 
 
 def as_html(
-    data: str, model: str, outcomes: Mapping[str, Sequence[RowOutcome]], scores: Mapping[str, AdapterScores]
+    data: str, model: str, outcomes: Mapping[str, Sequence[RowOutcome]], promises: Sequence[Promise]
 ) -> str:
+    scores = {name: score(each) for name, each in outcomes.items()}
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(prompt=_prompt, probability=table.probability, colour=plots.colour)
     template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
@@ -34,6 +36,7 @@ def as_html(
         handovers=handovers,
         handover_title=table.HANDOVER_TITLE,
         pictures=pictures,
+        promises=[(str(each), plots.coverage_plot(each)) for each in promises],
         confusions={name: _confusions(each) for name, each in outcomes.items()},
         mistakes={name: _mistakes(each) for name, each in outcomes.items()},
         most_mistakes=_MOST_MISTAKES,

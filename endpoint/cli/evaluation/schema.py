@@ -1,17 +1,29 @@
 """What a JSON Schema says of the fields that labels name, through its references and alternatives."""
 
+import json
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+from endpoint.cli.batch.answers import names_of
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.nodes import Node
 from endpoint.grammar.json_schema.reading import Reader
 from endpoint.grammar.limits import Budget
+from endpoint.request import Request
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 from endpoint.values import parse_json
+
+
+def constraint_of(request: Request) -> Constraint | None:
+    """Questions are judged as a schema with one field for each."""
+    if not request.questions:
+        return request.constraint
+    names = names_of([each.name for each in request.questions])
+    fields = {name: {"enum": each.labels} for name, each in zip(names, request.questions, strict=True)}
+    return Constraint("json", json.dumps({"properties": fields}))
 
 
 @lru_cache(maxsize=16)

@@ -33,7 +33,7 @@ class Handover:
 
 @dataclass(frozen=True)
 class FieldScores:
-    accuracy: float
+    accuracy: float | None
     calibration_error: float | None
 
 
@@ -41,11 +41,14 @@ class FieldScores:
 class AdapterScores:
     rows: int
     valid: float | None
-    cut_off: float
+    cut_off: float | None
     accuracy: float
     accuracy_interval: tuple[float, float]
-    exact_match: float
+    exact_match: float | None
     calibration_error: float | None
+    # Under a calibration: the share of its answers that are accepted, and the error among those.
+    accepted: float | None
+    accepted_error: float | None
     fields: dict[str, FieldScores]
     reliability: list[ConfidenceBin]
     # One for each of `HANDOVER_SHARES`.
@@ -55,21 +58,23 @@ class AdapterScores:
 def score(outcomes: Sequence[RowOutcome]) -> AdapterScores:
     right = stats.binomtest(sum(outcome.right for outcome in outcomes), len(outcomes))
     interval = right.proportion_ci(confidence_level=0.95, method="wilson")
-    verdicts = [outcome.valid for outcome in outcomes if outcome.valid is not None]
     fields = {}
     for pointer in filter(None, outcomes[0].fields):
         column = [outcome.fields[pointer] for outcome in outcomes]
         fields[pointer] = FieldScores(_share([each.right for each in column]), _calibration_error(column))
     has_confidence = any(outcome.confidence is not None for outcome in outcomes)
     rows = rated(outcomes)
+    answers = [field for outcome in outcomes for field in outcome.fields.values()]
     return AdapterScores(
         rows=len(outcomes),
-        valid=_share(verdicts) if verdicts else None,
+        valid=_share([outcome.valid for outcome in outcomes if outcome.valid is not None]),
         cut_off=_share([outcome.cut_off for outcome in outcomes]),
         accuracy=float(right.statistic),
         accuracy_interval=(float(interval.low), float(interval.high)),
         exact_match=_share([outcome.exact for outcome in outcomes]),
         calibration_error=_calibration_error(outcomes),
+        accepted=_share([each.accepted for each in answers if each.accepted is not None]),
+        accepted_error=_share([not each.right for each in answers if each.accepted]),
         fields=fields,
         reliability=_reliability(outcomes),
         handover=[handover(rows, share) for share in HANDOVER_SHARES] if has_confidence else [],
@@ -100,8 +105,8 @@ def handover(rows: Rated, share: float) -> Handover:
     return Handover(threshold, 1 - kept / len(rows), 1 - mistakes / kept, 1 - error_at_most)
 
 
-def _share(flags: Sequence[bool]) -> float:
-    return sum(flags) / len(flags)
+def _share(flags: Sequence[bool]) -> float | None:
+    return sum(flags) / len(flags) if flags else None
 
 
 def _reliability(outcomes: Sequence[RowOutcome | FieldOutcome]) -> list[ConfidenceBin]:

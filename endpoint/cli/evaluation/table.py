@@ -37,6 +37,9 @@ def summary(scores: Mapping[str, AdapterScores]) -> Table:
     for pointer in next(iter(scores.values())).fields:
         table.append([f"  {pointer}", *(percent(each.fields[pointer].accuracy) for each in scores.values())])
     add("calibration error", lambda each: percent(each.calibration_error))
+    if any(each.accepted is not None for each in scores.values()):
+        add("accepted", lambda each: percent(each.accepted))
+        add("  error among those", lambda each: percent(each.accepted_error))
     return table
 
 

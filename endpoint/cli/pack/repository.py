@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from endpoint.calibration import read_calibration
+from endpoint.cli.check.files import is_inside
 from endpoint.cli.pack import advice, contents
 from endpoint.cli.pack.ledger import Ledger
 from endpoint.errors import SetupError
@@ -25,6 +27,7 @@ from endpoint.settings import SECRETS, SETTINGS_FILE, Settings, load_settings
 from endpoint.values import canonical_name
 
 _CARD, _SPARE_CARD = "README.md", "model_card.md"
+_CALIBRATION = "calibration.json"
 _HANDLER, _REQUIREMENTS = "handler.py", "requirements.txt"
 
 
@@ -50,6 +53,7 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     saved = _saved_settings(folder)
     settings = saved | {name: _portable(name, value, folder) for name, value in given.items()}
     _check_model(source, settings, given)
+    carried = _carry_calibration(settings, folder)
     # Loading is what reads these two, and on a host it would fail after the billing has begun.
     named_dtype(str(settings.get("dtype") or "auto"))
     named_device(str(settings.get("device") or "auto"))
@@ -60,6 +64,7 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     if contents.PACKAGE.parent.resolve() == folder.resolve():
         # The folder's own copy is running. Were its edits in the ledger, an upgrade would undo them.
         files = {name: data for name, data in files.items() if name == _HANDLER or not ledger.is_users(name)}
+    files |= carried
     added = set[str]()
     if (folder / _REQUIREMENTS).is_file() and ledger.is_users(_REQUIREMENTS):
         added = contents.added_requirements(read_text(folder / _REQUIREMENTS))
@@ -107,6 +112,7 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     if model.holds_model:
         warnings += advice.about_weights(model)
     loaded = [os.path.relpath(model.path(name), folder) for name in model.files if _is_loaded(name)]
+    loaded += [settings["calibration"]] if settings.get("calibration") else []
     warnings += advice.about_ignored(folder, {*files, *loaded, _REQUIREMENTS, SETTINGS_FILE})
 
     conflicts = ledger.conflicts(files)
@@ -123,6 +129,28 @@ def pack(folder: Path, given: Mapping[str, Any], force: bool) -> Packed:
     here = load_settings(str(folder))
     on_host = Settings(**{name: getattr(here, name) for name in settings})
     return Packed(notes, warnings, advice.upload_exclusions(settings, folder), on_host)
+
+
+def _carry_calibration(settings: dict[str, Any], folder: Path) -> dict[str, bytes]:
+    """The file to copy in, if it is outside. Left to itself, a GPU would pick a precision that voids it."""
+    if not settings.get("calibration"):
+        return {}
+    file = folder / settings["calibration"]
+    weights = read_calibration(str(file)).weights
+    for name, value, read in (
+        ("quantization", weights.quantization, str),
+        ("dtype", weights.dtype, named_dtype),
+    ):
+        if settings.get(name, "auto") == "auto":
+            settings[name] = value
+        elif read(settings[name]) != read(value):
+            remedy = f"pack with --{name} {value}, or calibrate again with --{name} {settings[name]}"
+            raise SetupError(f"calibration: {file} was fitted on {weights}; {remedy}")
+    if file.is_relative_to(folder) and is_inside(file, folder):
+        settings["calibration"] = file.relative_to(folder).as_posix()
+        return {}
+    settings["calibration"] = _CALIBRATION
+    return {_CALIBRATION: file.read_bytes()}
 
 
 def _is_loaded(name: str) -> bool:
@@ -160,6 +188,8 @@ def _portable(name: str, value: Any, folder: Path) -> Any:
     """A flag's path starts at the working directory, and a path in endpoint.toml at the folder."""
     if name == "adapters":
         return {key: _portable("an adapter", path, folder) for key, path in value.items()}
+    if name == "calibration":
+        return os.path.abspath(os.path.expanduser(value))
     if name not in ("model", "base_model", "an adapter", "chat_template"):
         return list(value) if isinstance(value, tuple) else value
     is_template = name == "chat_template"

@@ -156,7 +156,7 @@ class Preparer:
             warnings += ('quote_from: has no effect, since no schema has a string with "format": "quote"',)
         if tools is not None:
             warnings += tools.warnings
-            task = replace(task, closer=tools.closer)
+            task = replace(task, syntax=tools.syntax)
         thought = None
         if may_think:
             task, thought = self._reasoning.plan(request, prompt, task, bool(tools and tools.writes_header))

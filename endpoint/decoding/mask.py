@@ -13,7 +13,7 @@ from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.protocol import Decoder, Questions, TimeUp, ask, together
 from endpoint.decoding.questions import Draw, Outcome, Prepare, Question, Score
 from endpoint.decoding.sample import SampleState, grammar_mask
-from endpoint.decoding.task import Closing, Task
+from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask, TokenPath
 from endpoint.grammar.spelling import takes
 
@@ -98,7 +98,8 @@ class MaskedWalk:
         self.sample = sample or SampleState(task)
         self._uniforms = _Uniforms(rng, uniforms_per_draw(task.vocabulary.size))
         self._drafter = Drafter(task)
-        self._closer = _closer_for(task)
+        closes = task.grammar and (task.json or task.syntax) and not task.stop_endings
+        self._closer = Closer(task) if closes else None
         self._was_forced = False
         # The questions that follow the drafted tokens, the next one last.
         self._ahead: list[Draw] = []
@@ -240,11 +241,3 @@ class MaskedWalk:
             sample.push(*(yield from self.with_logprob(Outcome(token))))
         if sample.reason is None:
             sample.close("length")
-
-
-def _closer_for(task: Task) -> Closing | None:
-    if task.stop_endings:
-        return None
-    if task.closer:
-        return task.closer(task)
-    return Closer(task) if task.json and task.grammar else None

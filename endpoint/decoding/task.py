@@ -1,10 +1,9 @@
 """A request as the decoders see it: tokenized, compiled, and with every default filled in."""
 
 import math
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,23 +12,26 @@ from endpoint.decoding.penalties import Penalties
 from endpoint.decoding.stops import StopEndings
 from endpoint.decoding.tokens import EMPTY_PATH, TokenMask, TokenPath
 from endpoint.grammar.grammar import Grammar
-from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request import Alignment, Sampling
 
 _NOTHING_STATED = Sampling()
 
 
-class Closing(Protocol):
-    """Follows one sample, and ends it validly before the token budget would cut it."""
+@dataclass(frozen=True)
+class Syntax:
+    """What a closer must know of a reply's format. The defaults are JSON's."""
 
-    def is_due(self, token: int) -> bool:
-        """Called for every token that is drawn. Says whether `instead_of` should look at it."""
-
-    def instead_of(
-        self, token: int, matcher: Matcher, path: TokenPath, data: bytes, room: int
-    ) -> Generator[Any, None, tuple[int, ...] | None]:
-        """A decoder. It returns the ending to write now, if after `token` none would fit in `room` tokens."""
+    string_ends: tuple[bytes, ...] = (b'"',)
+    key_end: bytes = b'"'
+    closers: tuple[bytes, ...] = (b"}", b"]")
+    # The required keys that are not written as JSON's are, each with what stands around it.
+    keys: tuple[bytes, ...] = ()
+    # The markers that are special tokens.
+    markers: Mapping[bytes, int] = field(default_factory=dict)
+    # What only the model may choose between: the names of tools, and whether to answer in place of a call.
+    tools: tuple[bytes, ...] = ()
+    may_answer: bool = False
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,8 @@ class Task:
     token_grammar: bool = False
     # The grammar is a JSON Schema.
     json: bool = False
-    # Makes each sample's closer, for a grammar that is not a JSON Schema but should also end in time.
-    closer: Callable[["Task"], Closing] | None = None
+    # For a grammar that is not a JSON Schema but should also end in time.
+    syntax: Syntax | None = None
     # Tokens that were generated after the prompt already. The grammar, the text and the budget begin after
     # them, and penalties count them.
     start: TokenPath = EMPTY_PATH

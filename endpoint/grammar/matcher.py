@@ -104,6 +104,11 @@ class Matcher:
         ahead = self._language.guard.advance(self._engine, self._place, text)
         return ahead is not None and (len(ahead.tokens) == len(text) or ahead.allows())
 
+    def allows_mark(self, text: bytes, mark: Mark) -> bool:
+        """Whether the grammar has `mark` after `text`."""
+        tokens = [*self._table.byte_tokens(text), self._table.marks[mark]]
+        return self._engine.validate_tokens(tokens) == len(tokens)
+
     def following_bytes(self) -> frozenset[int]:
         """The bytes that may come next, whether or not the model has a token for each."""
         following = self._table.bytes_among(self._attempt(self._engine_mask))
@@ -124,14 +129,9 @@ class Matcher:
         """
         if not self._language.key_orders:
             return b""
-
-        def allows(text: bytes, mark: Mark) -> bool:
-            tokens = [*self._table.byte_tokens(text), self._table.marks[mark]]
-            return self._engine.validate_tokens(tokens) == len(tokens)
-
         marks = [Mark.REQUIRED] if required else [Mark.REQUIRED, Mark.OPTIONAL]
         recent = self._table.text_of(self._fed[-_TOKENS_IN_A_KEY:])
-        return self._language.key_orders.next_key(recent, marks, allows)
+        return self._language.key_orders.next_key(recent, marks, self.allows_mark)
 
     def copy(self) -> "Matcher":
         twin = object.__new__(Matcher)

@@ -38,9 +38,7 @@ def _tokens_needed(task: Task, constraint: Constraint | None) -> int:
 
 def _shortest_text(task: Task) -> tuple[int, ...] | None:
     assert task.grammar is not None
-    closer = task.closer(task) if task.closer else Closer(task)
-    assert isinstance(closer, Closer)
-    search = closer.ending(task.grammar.matcher(), b"", b"", _LONGEST_SEARCH)
+    search = Closer(task).ending(task.grammar.matcher(), b"", b"", _LONGEST_SEARCH)
     try:
         while True:
             next(search)  # It only pauses for other requests, which this thread need not do.

@@ -76,7 +76,7 @@ class Thought:
 
     def _free_task(self) -> Task:
         task = self._task
-        free = replace(task, grammar=None, closer=None, alignment="mask", n=1, distinct=False, records=False)
+        free = replace(task, grammar=None, syntax=None, alignment="mask", n=1, distinct=False, records=False)
         if task.alignment != "mask" and task.logprobs is None:
             free = replace(free, logprobs=0)  # The aligned methods score every token.
         if not self._carries_on:

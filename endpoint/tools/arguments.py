@@ -16,7 +16,7 @@ from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
 from endpoint.tools.call_forms import built_in_argument
 from endpoint.tools.to_json import ArgumentTypes
-from endpoint.tools.writer_variants import TaggedWriter
+from endpoint.tools.writer_variants import BareKeys, TaggedWriter
 
 # With no keyword but these, `properties` lists every argument that the schema speaks of.
 _PLAIN_KEYWORDS = {
@@ -53,8 +53,6 @@ class Schemas:
         self._kept = kept
         self.warnings: list[str] = []
         self.arguments: dict[str, Schema] = {}
-        # For each tool, the keys that its schema requires at any depth.
-        self.required: dict[str, list[str]] = {}
         for place, tool in enumerate(tools.offered):
             if tools.permits(tool):
                 field = f"tools[{place}].parameters"
@@ -62,7 +60,6 @@ class Schemas:
                 self.arguments[tool.name] = self._compile(
                     json.dumps(schema, ensure_ascii=False), field, writer
                 )
-                self.required[tool.name] = list(dict.fromkeys(_required_keys(schema)))
         self.answer = None
         if answer and tools.choice == "auto":
             self.answer = self._compile(answer.source, "grammar", Writer)
@@ -83,6 +80,11 @@ class Schemas:
             found = self.arguments[call.name].quotes(call.arguments)
             yield from ((f"/{place}{pointer}", quote) for pointer, quote in found)
 
+    def required_keys(self) -> list[str]:
+        """Those that are not written as JSON's are."""
+        writers = (schema.writer for schema in self.arguments.values())
+        return [key for writer in writers if isinstance(writer, BareKeys) for key in writer.required_keys]
+
     def types_of(self, name: str) -> ArgumentTypes:
         writer = self.arguments[name].writer
         assert isinstance(writer, TaggedWriter)
@@ -102,17 +104,6 @@ class Schemas:
         check_size(text, self._settings)
         schema = Schema(text, self._settings, self._budget, writer)
         return schema, estimated_bytes(schema.pattern_count, len(text) + len(schema.lark))
-
-
-def _required_keys(schema: Any) -> Iterator[str]:
-    pending = [schema]
-    for part in pending:
-        if isinstance(part, Mapping):
-            if isinstance(part.get("required"), list):
-                yield from (key for key in part["required"] if isinstance(key, str))
-            pending += part.values()
-        elif isinstance(part, list):
-            pending += part
 
 
 def _schema_of(tool: Tool, built_ins: bool, field: str) -> dict[str, Any]:

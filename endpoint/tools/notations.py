@@ -18,6 +18,14 @@ class Tagged:
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.key_open, self.key_close, self.value_open, self.value_close)))
 
+    @property
+    def key_form(self) -> tuple[str, str]:
+        return self.key_open, self.key_close
+
+    @property
+    def string_ends(self) -> tuple[str, ...]:
+        return self.padding + self.value_close, self.value_close
+
 
 @dataclass(frozen=True)
 class Bracketed:
@@ -32,6 +40,14 @@ class Bracketed:
     @property
     def markers(self) -> tuple[str, ...]:
         return (self.quote,) if self.quote else ()
+
+    @property
+    def key_form(self) -> tuple[str, str]:
+        return "", self.assign
+
+    @property
+    def string_ends(self) -> tuple[str, ...]:
+        return (self.quote or "'",)
 
 
 Notation = Tagged | Bracketed

@@ -1,10 +1,10 @@
 """What a request's `tools` and `tool_choice` mean for its prompt, its grammar and its reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from endpoint.decoding.task import Closing, Task
+from endpoint.decoding.task import Syntax
 from endpoint.errors import RequestError
 from endpoint.grammar.cache import SizedCache
 from endpoint.grammar.json_schema.compile import Schema
@@ -16,8 +16,7 @@ from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tools
 from endpoint.settings import Settings
 from endpoint.tools.arguments import Schemas
-from endpoint.tools.call_closer import CallCloser, moves_of
-from endpoint.tools.call_forms import forms_of, markers_of
+from endpoint.tools.call_forms import forms_of, markers_of, pieces_of
 from endpoint.tools.call_grammar import CallGrammar, text_grammar
 from endpoint.tools.conversation import Conversation
 from endpoint.tools.families import GENERIC, LLAMA, PYTHON_TAG, choose_format
@@ -32,8 +31,8 @@ class ToolPlan:
     constraint: Constraint
     # Makes what turns the events of one decoder into text and calls. None if there can be no call.
     new_translator: Callable[[], Translator] | None = None
-    # Ends the reply in time, if it has to be a call or a JSON value.
-    closer: Callable[[Task], Closing] | None = None
+    # For ending the reply in time, if it has to be a call or a JSON value.
+    syntax: Syntax | None = None
     # The grammar begins with the header of the reply's message.
     writes_header: bool = False
     warnings: tuple[str, ...] = ()
@@ -111,14 +110,32 @@ class ToolUse:
         return ToolPlan(
             constraint=Constraint("lark", lark),
             new_translator=new_translator,
-            closer=None if prose else partial(CallCloser, moves_of(style, schemas, self._tokens)),
+            syntax=None if prose else self._syntax(schemas),
             writes_header=style.headers is not None,
             warnings=tuple(schemas.warnings),
             schemas=schemas,
             quoting=partial(self._plan_calls, request, tools) if schemas.quoting else None,
         )
 
+    def _syntax(self, schemas: Schemas) -> Syntax:
+        style, notation = self.format, self.format.notation
+        tails = style.calls[0].rpartition("ARGS")[2] + (style.listing[2] if style.listing else "")
+        # JSON's own punctuation always counts, for the values and the answers that are JSON.
+        return Syntax(
+            string_ends=_encoded(['"', *(notation.string_ends if notation else ())]),
+            key_end=(notation.key_form[1] if notation else '"').encode(),
+            closers=_encoded(["}", "]", ")", *pieces_of(tails)]),
+            keys=_encoded(schemas.required_keys()),
+            markers={marker.encode(): token for marker, token in self._tokens.items()},
+            tools=_encoded(schemas.arguments),
+            may_answer=schemas.answer is not None,
+        )
+
     def _compile(self, tools: Tools, answer: Constraint | None, source: Source | None = None) -> Schemas:
         return Schemas(
             tools, answer, self.format is LLAMA, self._writer, self._settings, self._schemas, source
         )
+
+
+def _encoded(texts: Iterable[str]) -> tuple[bytes, ...]:
+    return tuple(text.encode() for text in dict.fromkeys(texts))

@@ -52,10 +52,8 @@ def _python_constants(writer: Writer, values: Sequence[Any]) -> Rule:
     return [[Item(writer.terminals.define(literal(name)))] for name in names]
 
 
-class _BareKeys(Writer, Generic[AnyNotation]):
+class BareKeys(Writer, Generic[AnyNotation]):
     """Keys, and the strings that this writer writes itself, have no escapes."""
-
-    reads_as_json = False
 
     def __init__(
         self,
@@ -73,6 +71,12 @@ class _BareKeys(Writer, Generic[AnyNotation]):
         self.terminals = Terminals(budget, prefix="S")
         # The text of each terminal that has only one.
         self._names: dict[str, str] = {}
+        self.required_keys: list[str] = []
+
+    def marked_member(self, key: str, term: Term, mark: Mark) -> list[Item]:
+        if mark is Mark.REQUIRED:
+            self.required_keys.append(self._names[key].join(self._notation.key_form))
+        return super().marked_member(key, term, mark)
 
     def texts(self, texts: Sequence[str]) -> str:
         terminal = self.terminals.define(" | ".join(map(literal, texts)))
@@ -122,7 +126,7 @@ class _BareKeys(Writer, Generic[AnyNotation]):
         return self.rule(options)
 
 
-class TaggedWriter(_BareKeys[Tagged]):
+class TaggedWriter(BareKeys[Tagged]):
     """Also tells the reader of a reply which types each argument may have."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -181,8 +185,7 @@ class TaggedWriter(_BareKeys[Tagged]):
         # The greedy lexer gives the padding to the key, so that all kinds of value start at the same place.
         padding = f"{literal(notation.padding)}?" if notation.padding else ""
         items = [
-            self._marker(notation.key_open),
-            self._up_to(key, notation.key_close, then=padding),
+            self.rule([[self._marker(notation.key_open), self._up_to(key, notation.key_close, padding)]])
         ]
         if notation.value_open:
             items += [self._gap, self._marker(notation.value_open)]
@@ -192,14 +195,11 @@ class TaggedWriter(_BareKeys[Tagged]):
         return [self._gap, self._marker(self._notation.value_close)]
 
     def _term_of(self, shape: Shape, name: str) -> Term:
-        matched = {pattern for pattern in shape.patterns() if self.validator.matches(pattern, name)}
-        return shape.member(name, matched)
+        return shape.member(name, {each for each in shape.patterns() if self.validator.matches(each, name)})
 
 
-class _QuoteMarkWriter(_BareKeys[Bracketed]):
+class _QuoteMarkWriter(BareKeys[Bracketed]):
     """Bare keys at every depth, and strings between two copies of a marker."""
-
-    reads_as_json = True
 
     def member(self, key: str, term: Term) -> list[Item]:
         return [self._assigned(key, self._notation.assign), self.value(term)]
@@ -239,7 +239,7 @@ class _PythonValues(Writer):
         return self.rule([[super().quoted(content)], [Item(single)]])
 
 
-class _PythonCall(_BareKeys[Bracketed]):
+class _PythonCall(BareKeys[Bracketed]):
     """Keyword arguments."""
 
     def root(self, term: Term) -> Item:

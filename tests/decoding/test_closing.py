@@ -30,6 +30,7 @@ SCHEMAS = [
     record(a=TEXT, b={"type": "string", "minLength": 6}, c={"type": "string", "pattern": "^[a-z]+@[a-z]+$"}),
     {"type": "object", "properties": {"a": TEXT, "z": {"type": ["number", "null"]}}, "required": ["a", "z"]},
     {"type": "array", "items": {}},
+    record(a=TEXT, share={"type": "number", "exclusiveMinimum": 0}, to={"type": "string", "format": "email"}),
 ]
 
 

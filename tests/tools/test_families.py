@@ -122,6 +122,20 @@ def test_closing_never_calls_a_tool_that_the_model_did_not_name(name):
     assert made == {(), ("tide",)}
 
 
+@pytest.mark.parametrize("name", cases(["qwen2_5", "qwen3_5_nothink", "glm4moe", "lfm2", "gemma4"]))
+def test_closing_makes_up_no_optional_argument(name):
+    """Wherever the call is cut, also right after the bracket or tag that a key follows."""
+    options = {"type": "object", "properties": {"force": {"type": "boolean"}}, "additionalProperties": False}
+    properties = TIDE["parameters"]["properties"] | {"all": {"type": "boolean"}, "options": options}
+    asked = {"tools": [tool("tide", ["port", "options"], **properties)], "choice": "tide"}
+    model, found = model_of(name), []
+    for budget in range(30, 100, 5):
+        finished = model.one(FAMILIES[name].calls, max_new_tokens=budget, enable_thinking=False, **asked)
+        found += [arguments for _, arguments in calls_of(finished) if finished.finish_reason == "length"]
+    assert found
+    assert not any("all" in arguments or arguments["options"] for arguments in found)
+
+
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)
 def test_whatever_the_masks_allow_is_a_good_call(name):
     """A model with no opinion wanders through every kind of value, and has to be closed in time."""

@@ -32,9 +32,6 @@ class Writer:
     A subclass may write another syntax. A shallow copy of a writer adds to the same grammar.
     """
 
-    # Only what the matcher can read gets marks: JSON, and the dialects that repeats/place.py names.
-    reads_as_json = True
-
     def __init__(self, validator: Validator, budget: Budget, whitespace: int) -> None:
         self.validator = validator
         self.budget = budget
@@ -79,7 +76,7 @@ class Writer:
 
     def marked(self, mark: Mark | None) -> list[Item]:
         """A place where the mark may stand. It is a rule, since llguidance spends symbols on each mention."""
-        if mark is None or not self.reads_as_json:
+        if mark is None:
             return []
         if mark not in self._marks:
             self._marks[mark] = self.rule([[Item(mark.value)], []])

@@ -7,6 +7,7 @@ import pytest
 
 from endpoint import EndpointHandler
 from tests.conftest import REAL_MODEL
+from tests.masks import TOKENIZER
 
 TEXT = {"type": "string"}
 
@@ -63,6 +64,26 @@ def test_a_value_that_fits_is_left_alone(handler):
     roomy = handler(payload | {"max_new_tokens": 500})
     assert handler(payload | {"max_new_tokens": 25}) == roomy
     assert {item["finish_reason"] for item in roomy} == {"eos_token"}
+
+
+@pytest.mark.parametrize("budget", [20, 400])
+@pytest.mark.parametrize(
+    "number",
+    [
+        {"type": "integer", "minimum": 1},
+        {"type": "number"},
+        {"type": "integer", "minimum": 1, "multipleOf": 3},
+    ],
+)
+def test_json_closes_though_the_model_repeats_a_zero(handler, number, budget):
+    """With little room it is closed in time, and with more the bound on digits ends the number."""
+    schema = record(a=number, b=TEXT | {"maxLength": 1})
+    biases = {TOKENIZER.encode(text)[0]: bias for text, bias in (("a", 70), ("0", 60), ("1", 40), (".", 50))}
+    payload = {"inputs": "hi", "grammar": {"type": "json", "value": schema}, "logit_bias": biases}
+    [item] = handler(payload | {"max_new_tokens": budget, "temperature": 0})
+    jsonschema.validate(json.loads(item["generated_text"]), schema)
+    assert "000" in item["generated_text"]
+    assert item["valid"] and (budget == 20 or item["finish_reason"] == "eos_token")
 
 
 def test_when_no_ending_fits_the_text_is_not_valid(handler):

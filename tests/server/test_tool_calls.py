@@ -39,6 +39,24 @@ def test_a_demanded_call_is_valid_streamed_or_not(tiny, choice):
         assert json.loads(call.function.arguments)["city"] in ("Paris", "Rome")
 
 
+@pytest.mark.parametrize("budget", [56, 300])
+def test_a_demanded_call_has_logprobs_streamed_or_not(tiny, budget):
+    """They cover the tokens that the grammar forces, and those that close the call in time."""
+    note = {"name": "f", "parameters": {"properties": {"a": {"type": "string"}}, "required": ["a"]}}
+    choice = {"type": "function", "function": {"name": "f"}}
+    tools = [choice | {"function": note}] if budget < 100 else WEATHER
+    options = {"tools": tools, "tool_choice": choice if budget < 100 else "required", "max_tokens": budget}
+    options |= {"logprobs": True, "top_logprobs": 2, "seed": 1, "parallel_tool_calls": False}
+    whole = tiny.chat(**options).choices[0]
+    scored = whole.logprobs.content
+    chunks = [chunk.choices[0].logprobs for chunk in tiny.chat(stream=True, **options)]
+    streamed = [token for logprobs in chunks if logprobs for token in logprobs.content]
+    written = b"".join(bytes(token.bytes) for token in scored).decode()
+    assert whole.message.tool_calls[0].function.arguments in written and written.endswith("</tool_call>")
+    assert all(-50 < token.logprob < 0 and len(token.top_logprobs) == 2 for token in scored)
+    assert [token.logprob for token in streamed] == pytest.approx([t.logprob for t in scored], abs=1e-3)
+
+
 def test_llamas_built_in_call_and_its_result(scripted):
     tools = [{"type": "function", "function": {"name": "brave_search"}}]
     first = scripted.chat(tools=tools, logit_bias=starting_with("<|python_tag|>")).choices[0]

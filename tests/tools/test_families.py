@@ -8,6 +8,7 @@ import pytest
 from endpoint.errors import RequestError
 from endpoint.settings import ToolFormat
 from endpoint.tools.families import FORMATS
+from endpoint.tools.transcript import written_calls
 from tests.families import ALL, FAMILIES, FIRST, ONE_PER_TOOL_FORMAT, cases, model_of
 from tests.scripted import SAMPLED, calls_of, tool
 
@@ -123,17 +124,22 @@ def test_closing_never_calls_a_tool_that_the_model_did_not_name(name):
 
 
 @pytest.mark.parametrize("name", cases(["qwen2_5", "qwen3_5_nothink", "glm4moe", "lfm2", "gemma4"]))
-def test_closing_makes_up_no_optional_argument(name):
+def test_closing_makes_up_nothing_that_is_not_required(name):
     """Wherever the call is cut, also right after the bracket or tag that a key follows."""
     options = {"type": "object", "properties": {"force": {"type": "boolean"}}, "additionalProperties": False}
-    properties = TIDE["parameters"]["properties"] | {"all": {"type": "boolean"}, "options": options}
-    asked = {"tools": [tool("tide", ["port", "options"], **properties)], "choice": "tide"}
-    model, found = model_of(name), []
-    for budget in range(30, 100, 5):
-        finished = model.one(FAMILIES[name].calls, max_new_tokens=budget, enable_thinking=False, **asked)
-        found += [arguments for _, arguments in calls_of(finished) if finished.finish_reason == "length"]
-    assert found
-    assert not any("all" in arguments or arguments["options"] for arguments in found)
+    tools = [tool("f", ["port", "options", "z"], all=NUMBER, port=TEXT, options=options, z=TEXT)]
+    script = as_written(name, {"options": {}, "port": "Bergen and Oslo", "z": "na " * 50})
+    asked = {"tools": tools, "choice": "f", "enable_thinking": False}
+    model = model_of(name)
+    least = len(model.tokenizer.encode(as_written(name, {"options": {}, "port": "", "z": ""})))
+    replies = [
+        model.one(script, max_new_tokens=budget, **asked) for budget in range(least - 8, least + 16, 2)
+    ]
+    found = [arguments for finished in replies for _, arguments in calls_of(finished)]
+    assert len({arguments["port"] for arguments in found}) > 2
+    for arguments in found:
+        assert ("all" in arguments, arguments["options"]) == (False, {})
+        assert "Bergen and Oslo".startswith(arguments["port"]) and ("na " * 50).startswith(arguments["z"])
 
 
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)
@@ -182,6 +188,46 @@ def xml(**values):
 def test_the_schema_decides_what_unquoted_text_is(name, schema, written, value):
     finished = model_of(name).one(xml(x=written), tools=[tool("f", x=schema)])
     assert calls_of(finished) == [("f", {"x": value})]
+
+
+AWKWARD = ["}", 'if (a) { b("}"); }}', '{"a": 1}', "]}\n</function>", "{"]
+
+
+def as_written(name, *calls):
+    style = next(style for style in FORMATS if style.name == FAMILIES[name].tool_format)
+    parts = written_calls(style, [{"name": "f", "arguments": arguments} for arguments in calls])
+    return "".join(getattr(part, "text", part) for part in parts)
+
+
+@pytest.mark.parametrize("name", cases(["qwen3_5_nothink", "glm4moe", "gemma4", "lfm2", "qwen2_5"]))
+@pytest.mark.parametrize("schema", [TEXT, {"type": ["string", "null"]}])
+def test_brackets_in_a_string_are_text_streamed_or_not(name, schema):
+    """`one` also checks that the streamed pieces add up to each call."""
+    arguments = {f"x{number}": text for number, text in enumerate(AWKWARD)}
+    tools = [tool("f", **dict.fromkeys(arguments, schema))]
+    finished = model_of(name).one(as_written(name, arguments), tools=tools, enable_thinking=False)
+    assert calls_of(finished) == [("f", arguments)]
+
+
+@pytest.mark.parametrize(
+    "name", cases(["qwen3_5_nothink", "glm4moe", "gemma4", "lfm2", "qwen2_5", "mistral", "mistral_list"])
+)
+def test_each_call_of_one_tool_keeps_its_own_values(name):
+    """A set holds within one call, and a key that one call has is not owed by the next."""
+    calls = [{"x": "Oslo", "y": ["a", "b"]}, {"y": ["a"]}, {"x": "Oslo }"}, {"x": "Oslo }"}]
+    tools = [tool("f", x=TEXT, y={"type": "array", "items": TEXT, "uniqueItems": True})]
+    finished = model_of(name).one(as_written(name, *calls), tools=tools, enable_thinking=False)
+    assert calls_of(finished) == [("f", arguments) for arguments in calls]
+    assert len({call.id for call in finished.tool_calls}) == len(calls)
+
+
+@pytest.mark.parametrize("name", cases(["qwen3_5_nothink", "gemma4", "lfm2", "qwen2_5"]))
+@pytest.mark.parametrize(("choice", "budget"), [("f", 90), ("auto", 250)])
+def test_a_call_ends_though_the_model_repeats_a_digit(name, choice, budget):
+    endless = as_written(name, {"x": 10**300})
+    options = {"choice": choice, "max_new_tokens": budget, "enable_thinking": False}
+    ((_, arguments),) = calls_of(model_of(name).one(endless, tools=[tool("f", x=NUMBER)], **options))
+    assert re.fullmatch("10+[0-9]?", str(arguments["x"]))
 
 
 @pytest.mark.parametrize("name", cases(["qwen3_5_nothink"]))

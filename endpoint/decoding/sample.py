@@ -161,7 +161,8 @@ class SampleState:
                 self.reason = "stop_sequence"
                 return ""
             if task.skip_special_tokens:
-                return ""
+                # The marker of a call must not overtake text that is held back for a stop string.
+                return self._flush() if task.token_grammar else ""
             piece = spelled
         self.data += piece
         text = self._reply.add(piece)

@@ -17,7 +17,6 @@ from endpoint.tools.to_json import (
     BracketedReader,
     CodeReader,
     JsonReader,
-    Malformed,
     StringReader,
     TaggedReader,
 )
@@ -192,14 +191,10 @@ class CallParser:
         return len(held.rstrip(SPACES))
 
     def _read_body(self, call: _CallSoFar) -> bool:
-        try:
-            length, arguments = call.reader.read(self._held)
-        except Malformed:
-            self._give_back(call)
-            return True
+        length, arguments = call.reader.read(self._held)
         call.written.append(self._take(length))
         self._send(call, arguments)
-        return bool(length or arguments)
+        return bool(length or arguments) or call.reader.done
 
     def _read_tail(self, call: _CallSoFar) -> bool:
         end = max(_match(self._held, tail) for tail in call.form.tails)

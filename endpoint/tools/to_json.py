@@ -11,11 +11,8 @@ from endpoint.tools.notations import Tagged
 SPACES = " \t\r\n"
 
 
-class Malformed(Exception):
-    """The text is not arguments in this notation."""
-
-
 class ArgumentReader(Protocol):
+    # Also after text that is no arguments. What has been read is then no JSON, and the call is given back.
     done: bool
 
     def read(self, text: str) -> tuple[int, str]:
@@ -59,7 +56,8 @@ class JsonReader:
         if self._cursor is START and (blank := _blank_length(text)):
             return blank, ""
         if self._cursor is START and text[0] != self._opening:
-            raise Malformed
+            self.done = True
+            return 0, ""
         data = text.encode()
         used = 0
         written = ""
@@ -67,7 +65,6 @@ class JsonReader:
             written += self._as_json(step, data[used : step.end])
             used, self._cursor = step.end, step.cursor
             is_whole = step.cursor.phase is Phase.AFTER_VALUE and not step.cursor.brackets
-            # After an error, what has been read is no JSON, and the call is given back.
             self.done = is_whole or step.lexeme is Lexeme.ERROR
             if self.done:
                 break
@@ -170,7 +167,8 @@ class TaggedReader:
         if opening and (blank := _blank_length(text)):
             return blank, ""
         if not opening.startswith(text[: len(opening)]):
-            raise Malformed
+            self.done = True
+            return 0, ""
         # One more character shows whether there is padding.
         if len(text) <= len(opening):
             return 0, ""

@@ -11,24 +11,6 @@ from endpoint.tools.parser import CallParser, Delta
 class _Reading:
     parser: CallParser
     shown: list[str] = field(default_factory=list)
-    # The bytes of tokens whose text has not come yet, because it may be the start of a stop string.
-    awaited: bytes = b""
-    # Special tokens have no text, so each waits here with its place in `awaited`.
-    markers: list[tuple[int, str]] = field(default_factory=list)
-
-    def with_markers(self, text: str, last: bool = False) -> str:
-        """`text` with the markers that were written up to its end, each in its place."""
-        encoded = text.encode()
-        # Decoding may drop a leading space, so the text need not start where the bytes do.
-        start = self.awaited.find(encoded)
-        end = len(self.awaited) if start < 0 else start + len(encoded)
-        due = [marker for marker in self.markers if last or marker[0] <= end]
-        self.markers = [(place - end, name) for place, name in self.markers[len(due) :]]
-        self.awaited = self.awaited[end:]
-        for place, name in reversed(due):
-            cut = max(place - start, 0)
-            encoded = encoded[:cut] + name.encode() + encoded[cut:]
-        return encoded.decode(errors="replace")
 
 
 @dataclass
@@ -50,12 +32,9 @@ class Translator:
         sample = self._samples[event.index]
         if isinstance(event, Finished):
             return self._finish(self._samples.pop(event.index), event)
-        if isinstance(event, Token) and event.token.id in self.markers:
-            sample.markers.append((len(sample.awaited), self.markers[event.token.id]))
-        elif isinstance(event, Token) and not event.token.special:
-            sample.awaited += event.token.piece
-        pieces = sample.parser.feed(sample.with_markers(event.text))
-        events = _events(sample, event, pieces)
+        # A special token has no text of its own.
+        marker = self.markers.get(event.token.id, "") if isinstance(event, Token) else ""
+        events = _events(sample, event, sample.parser.feed(event.text + marker))
         if isinstance(event, Text):
             return events
         if events and isinstance(events[0], Text):
@@ -64,10 +43,7 @@ class Translator:
 
     def _finish(self, sample: _Reading, event: Finished) -> list[Event]:
         parser = sample.parser
-        # A stop string removes what follows it, markers included.
-        rest = sample.with_markers("", last=event.finish_reason != "stop_sequence")
-        pieces = parser.feed(rest) + parser.finish(event.finish_reason == "eos_token")
-        events = _events(sample, event, pieces)
+        events = _events(sample, event, parser.finish(event.finish_reason == "eos_token"))
         text = "".join(sample.shown)
         valid = None
         if parser.failed or parser.calls:

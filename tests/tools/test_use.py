@@ -206,11 +206,9 @@ def test_a_cut_off_call_comes_back_as_text(style, length):
 
 
 def test_a_special_marker_keeps_its_place_behind_text_held_for_a_stop_string():
-    setup = Setup("hermes-special")
-    ids = setup.tokenizer.encode("Hi" + CALL, add_special_tokens=False)
-    held = "Hi" + CALL.replace("<tool_call>", "").replace("</tool_call>", "")
-    events = [*(setup.token(token, "") for token in ids), Text(index=0, text=held)]
-    assert summary(translated(setup.plan(), events)) == ("Hi", [("weather", {"city": "Oslo"})], True)
+    """Both "Hi" and the line break before the closing marker could begin a stop string."""
+    finished = Setup("hermes-special").one("Hi" + CALL, tools=TOOLS, stop=("Hi there", "\n\n", "_call"))
+    assert summary(finished) == ("Hi", [("weather", {"city": "Oslo"})], True)
 
 
 @pytest.mark.parametrize("style", ["generic", "hermes-special", "llama3"])

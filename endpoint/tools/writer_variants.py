@@ -4,23 +4,20 @@ These give the JSON Schema compiler another syntax, so every keyword holds just 
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.compile import WriterFactory, shape_rule
 from endpoint.grammar.json_schema.shapes import Shape, Term
-from endpoint.grammar.json_schema.validation import Validator
-from endpoint.grammar.json_schema.writing import Writer
+from endpoint.grammar.json_schema.writing import Productions, Writer
 from endpoint.grammar.lark import literal
-from endpoint.grammar.limits import Budget
 from endpoint.grammar.rules import Item, Rule
 from endpoint.grammar.terminals import Terminals
 from endpoint.grammar.token_table import Mark
 from endpoint.tools.notations import Bracketed, Notation, Tagged
 from endpoint.values import shown
 
-AnyWriter = TypeVar("AnyWriter", bound=Writer)
 AnyNotation = TypeVar("AnyNotation", bound=Notation)
 
 _ANY = "/(?s:.*)/"
@@ -40,14 +37,8 @@ def writer_for(notation: Notation | None, tokens: Mapping[str, int]) -> WriterFa
     return partial(_QuoteMarkWriter if notation.quote else _PythonCall, notation, tokens)
 
 
-def _beside(writer: Writer, kind: type[AnyWriter]) -> AnyWriter:
-    """A writer of another syntax that adds to the same grammar."""
-    other = object.__new__(kind)
-    other.__dict__.update(writer.__dict__)
-    return other
-
-
-def _python_constants(writer: Writer, values: Sequence[Any]) -> Rule:
+def _python_constants(writer: Writer, keys: tuple[Hashable, ...]) -> Rule:
+    values = [writer.solver.values[key] for key in keys]
     names = [repr(value) for value in values if value is None or isinstance(value, bool)]
     return [[Item(writer.terminals.define(literal(name)))] for name in names]
 
@@ -55,20 +46,10 @@ def _python_constants(writer: Writer, values: Sequence[Any]) -> Rule:
 class BareKeys(Writer, Generic[AnyNotation]):
     """Keys, and the strings that this writer writes itself, have no escapes."""
 
-    def __init__(
-        self,
-        notation: AnyNotation,
-        tokens: Mapping[str, int],
-        validator: Validator,
-        budget: Budget,
-        whitespace: int,
-    ) -> None:
-        super().__init__(validator, budget, whitespace)
+    def __init__(self, notation: AnyNotation, tokens: Mapping[str, int], productions: Productions) -> None:
+        super().__init__(productions, Terminals(productions.budget, prefix="S"))
         self._notation = notation
         self._tokens = tokens
-        self._json_terminals = self.terminals
-        self.more_terminals.append(self.terminals)
-        self.terminals = Terminals(budget, prefix="S")
         # The text of each terminal that has only one.
         self._names: dict[str, str] = {}
         self.required_keys: list[str] = []
@@ -92,12 +73,6 @@ class BareKeys(Writer, Generic[AnyNotation]):
         content = self.content(shape)
         return [[self.quoted(content)]] if content else []
 
-    def _json_writer(self, kind: type[AnyWriter]) -> AnyWriter:
-        """For the values, whose strings have JSON's escapes."""
-        writer = _beside(self, kind)
-        writer.terminals = self._json_terminals
-        return writer
-
     def _key(self, key: str, made_up: str, end: str) -> str:
         """A terminal for those of the keys that can be told from the `end` behind them."""
         if key not in self._names:
@@ -107,9 +82,6 @@ class BareKeys(Writer, Generic[AnyNotation]):
             reason = f"the name {shown(name)} cannot be written in this model's tool format; rename it"
             raise RequestError("grammar", reason)
         return key
-
-    def _assigned(self, key: str, assign: str) -> Item:
-        return Item(self.terminals.define(f'{self._key(key, _BARE_KEY, assign)} {literal(assign)} " "?'))
 
     def _marker(self, marker: str) -> Item:
         options = [[Item(self.terminals.define(literal(marker)))]]
@@ -131,6 +103,9 @@ class TaggedWriter(BareKeys[Tagged]):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        # A value that is no string is JSON.
+        self._values = Writer(self.productions)
+        self.comma = self.rule([[]])
         self._gap = Item(self.terminals.define(_GAP), 0, 1)
         self._shapes: list[Shape] = []
         self._only_text: dict[str, bool] = {}
@@ -145,8 +120,6 @@ class TaggedWriter(BareKeys[Tagged]):
         )
 
     def root(self, term: Term) -> Item:
-        self._values = self._json_writer(Writer)
-        self.comma = self.rule([[]])
         self._shapes = list(self.solver.solve(term))
         for name in {name for shape in self._shapes for name in shape.names()}:
             terms = [self._term_of(shape, name) for shape in self._shapes]
@@ -163,7 +136,7 @@ class TaggedWriter(BareKeys[Tagged]):
             if shape.kind == "string":
                 options += shape_rule(self, shape)
                 continue
-            constants = _python_constants(self, [self.solver.values[each] for each in shape.values or ()])
+            constants = _python_constants(self, shape.values or ())
             options.append([self.rule(shape_rule(self._values, shape) + constants), *self._value_end()])
         return self._tagged(key, [self.rule(options)])
 
@@ -198,19 +171,28 @@ class TaggedWriter(BareKeys[Tagged]):
         return shape.member(name, {each for each in shape.patterns() if self.validator.matches(each, name)})
 
 
-class _QuoteMarkWriter(BareKeys[Bracketed]):
-    """Bare keys at every depth, and strings between two copies of a marker."""
+class _BracketedWriter(BareKeys[Bracketed]):
+    @cached_property
+    def _values(self) -> Writer:
+        return self
 
     def member(self, key: str, term: Term) -> list[Item]:
-        return [self._assigned(key, self._notation.assign), self.value(term)]
+        return [self._assigned(key), self._values.value(term)]
 
     def constant_member(self, name: str, value: Any) -> list[Item]:
-        return [self._assigned(self.texts([name]), self._notation.assign), *self.constant(value)]
+        return [self._assigned(self.texts([name])), *self._values.constant(value)]
+
+    def _assigned(self, key: str) -> Item:
+        assign = self._notation.assign
+        return Item(self.terminals.define(f'{self._key(key, _BARE_KEY, assign)} {literal(assign)} " "?'))
+
+
+class _QuoteMarkWriter(_BracketedWriter):
+    """Bare keys at every depth, and strings between two copies of a marker."""
 
     def constants(self, keys: tuple[Hashable, ...]) -> Rule:
         # Gemma 4's template writes null as None.
-        values = [self.solver.values[key] for key in keys]
-        return super().constants(keys) + _python_constants(self, values)
+        return super().constants(keys) + _python_constants(self, keys)
 
     def constant(self, value: Any) -> list[Item]:
         return [self.quoted(self.texts([value]))] if isinstance(value, str) else super().constant(value)
@@ -227,7 +209,7 @@ class _PythonValues(Writer):
         values = [self.solver.values[key] for key in keys]
         if isinstance(values[0], str):
             return [[self.quoted(self.texts(values))]]
-        return super().constants(keys) + _python_constants(self, values)
+        return super().constants(keys) + _python_constants(self, keys)
 
     def string(self, shape: Shape) -> Rule:
         # A string with no constraint may also hold double quotes and line breaks as they are.
@@ -239,18 +221,12 @@ class _PythonValues(Writer):
         return self.rule([[super().quoted(content)], [Item(single)]])
 
 
-class _PythonCall(BareKeys[Bracketed]):
+class _PythonCall(_BracketedWriter):
     """Keyword arguments."""
 
-    def root(self, term: Term) -> Item:
-        self._values = self._json_writer(_PythonValues)
-        return self.value(term)
+    @cached_property
+    def _values(self) -> Writer:
+        return _PythonValues(self.productions)
 
     def enclosed(self, brackets: str, contents: Rule, may_be_empty: bool, mark: Mark | None = None) -> Rule:
         return super().enclosed(self._notation.brackets, contents, may_be_empty)
-
-    def member(self, key: str, term: Term) -> list[Item]:
-        return [self._assigned(key, self._notation.assign), self._values.value(term)]
-
-    def constant_member(self, name: str, value: Any) -> list[Item]:
-        return [self._assigned(self.texts([name]), self._notation.assign), *self._values.constant(value)]

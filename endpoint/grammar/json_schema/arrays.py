@@ -44,7 +44,7 @@ def array_rule(writer: Writer, shape: Shape) -> Rule:
     if unique and is_uniform and (contents := _set_of_few_values(writer, shape, size)) is not None:
         return writer.enclosed("[]", contents, may_be_empty)
     opening_mark = None
-    item_mark = Mark.AGAIN if writer.has_sets else None
+    item_mark = Mark.AGAIN if writer.productions.has_sets else None
     if unique:
         _check_set(writer, shape, unique, size, alike)
         opening_mark = Mark.MANY if is_uniform and is_endless(writer, shape.item(0)) else Mark.FEW

@@ -16,7 +16,7 @@ from endpoint.grammar.json_schema.reading import Reader
 from endpoint.grammar.json_schema.shapes import Condition, Quote, Shape, Unenforceable, term_of
 from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.json_schema.validation import Validator, read_json
-from endpoint.grammar.json_schema.writing import Writer
+from endpoint.grammar.json_schema.writing import Productions, Writer
 from endpoint.grammar.lark import quantifier
 from endpoint.grammar.limits import Budget
 from endpoint.grammar.loops import loops_for_tails
@@ -24,7 +24,7 @@ from endpoint.grammar.rules import Item, Rule, prune, survey
 from endpoint.settings import Settings
 from endpoint.values import parse_json
 
-WriterFactory = Callable[[Validator, Budget, int], Writer]
+WriterFactory = Callable[[Productions], Writer]
 
 
 class Schema:
@@ -40,12 +40,14 @@ class Schema:
     ) -> None:
         """Without a `source`, a quote may be any string."""
         self._validator = Validator(source)
-        self.writer = writer(self._validator, budget, settings.json_whitespace)
         try:
             reader = Reader(parse_json("grammar", text), settings, budget)
             patterns = self._prepare_patterns(reader, budget)
             self._root = reader.root
-            self.writer.has_sets = reader.uses("uniqueItems")
+            productions = Productions(
+                self._validator, budget, settings.json_whitespace, reader.uses("uniqueItems")
+            )
+            self.writer = writer(productions)
             self.has_quotes = reader.uses("quote")
             self.lark = _write(self.writer, Condition(reader.root), settings)
         except RecursionError:
@@ -54,7 +56,7 @@ class Schema:
         self.listed_values = tuple(value for value in listed if not isinstance(value, dict | list))
         # The texts that the schema spells out.
         self.mentions = (json.dumps(listed, ensure_ascii=False), *patterns)
-        self.warnings = (*reader.warnings, *self.writer.warnings)
+        self.warnings = (*reader.warnings, *dict.fromkeys(productions.warnings))
         self.pattern_count = self._validator.pattern_count
 
     def _prepare_patterns(self, reader: Reader, budget: Budget) -> list[str]:
@@ -104,12 +106,13 @@ def shape_rule(writer: Writer, shape: Shape) -> Rule:
 
 
 def _write(writer: Writer, root: Condition, settings: Settings) -> str:
+    productions = writer.productions
     start = writer.root(term_of([root])).symbol
     assert isinstance(start, int)
-    for author, term, number in writer.unwritten:
+    for author, term, number in productions.unwritten:
         for shape in writer.solver.solve(term):
-            writer.rules[number] += shape_rule(author, shape)
-    rules = prune(writer.rules)
+            productions.rules[number] += shape_rule(author, shape)
+    rules = prune(productions.rules)
     if not rules[start] and writer.validator.source is not None:
         raise RequestError("quote_from", "has no stretch that the schema's quotes allow; let them be null")
     if not rules[start]:
@@ -118,7 +121,7 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
         )
     unordered = {
         number: elements.keeping(lambda item: isinstance(item.symbol, int) and bool(rules[item.symbol]))
-        for number, elements in writer.unordered.items()
+        for number, elements in productions.unordered.items()
         if rules[number]
     }
     for number, elements in unordered.items():
@@ -140,7 +143,7 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
             continue
         alternatives = (" ".join(map(atom, items)) or '""' for items in rules[number])
         lines.append(f"r{number}: {' | '.join(dict.fromkeys(alternatives))}")
-    for terminals in (*writer.more_terminals, writer.terminals):
+    for terminals in productions.terminals:
         lines += terminals.definitions("\n".join(lines))
-    comments = dict.fromkeys(map(order_comment, writer.key_orders))
+    comments = dict.fromkeys(map(order_comment, productions.key_orders))
     return "\n".join([lines[0], *comments, *lines[1:]])

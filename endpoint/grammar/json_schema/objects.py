@@ -76,7 +76,7 @@ def _object(writer: Writer, shape: Shape, needs_unnamed: bool) -> Rule:
     else:
         contents = _uncounted(writer, members, unnamed, needs_unnamed)
     if named:
-        writer.key_orders.append(list(named))
+        writer.productions.key_orders.append(list(named))
     if len(named) > 1 or (named and classes):
         elements = Unordered(
             writer.comma,
@@ -90,7 +90,7 @@ def _object(writer: Writer, shape: Shape, needs_unnamed: bool) -> Rule:
             extra_waits=not (needs_unnamed or any(shape.all(Others))),
         )
         if not elements.fits:
-            writer.warn(_fixed_order_warning(shape, len(named)))
+            writer.productions.warnings.append(_fixed_order_warning(shape, len(named)))
         contents = writer.any_order(elements, contents)
     may_be_empty = not (required or size.least or needs_unnamed)
     return writer.enclosed("{}", contents, may_be_empty, _variety_of_keys(writer, shape) if classes else None)

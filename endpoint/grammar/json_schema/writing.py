@@ -25,37 +25,49 @@ _SPELLED_CHARACTER = (
 _QUOTE = literal('"')
 
 
-class Writer:
-    """Each JSON token is a lexeme, which is safe with a greedy lexer because punctuation follows each.
+class Productions:
+    """One schema's grammar so far. Writers of several syntaxes may add to it."""
 
-    A string symbol in these rules is a Lark atom. Whitespace belongs to the punctuation beside it.
-    A subclass may write another syntax. A shallow copy of a writer adds to the same grammar.
-    """
-
-    def __init__(self, validator: Validator, budget: Budget, whitespace: int) -> None:
+    def __init__(self, validator: Validator, budget: Budget, whitespace: int, has_sets: bool) -> None:
         self.validator = validator
         self.budget = budget
         self.solver = Solver(validator, budget)
-        self.terminals = Terminals(budget, in_json=True)
+        self.whitespace = whitespace
+        # Whether the schema has uniqueItems anywhere. Arrays that allow repeats then have to say so.
+        self.has_sets = has_sets
         self.rules: list[Rule] = []
-        self.more_terminals: list[Terminals] = []
+        self.terminals: list[Terminals] = []
         self.unwritten: list[tuple[Writer, Term, int]] = []
         # The rules that are written out as lists in any order, once it is known which elements are possible.
         self.unordered: dict[int, Unordered] = {}
         self.key_orders: list[list[str]] = []
-        # Whether the schema has uniqueItems anywhere. Arrays that allow repeats then have to say so.
-        self.has_sets = False
         self.warnings: list[str] = []
-        self._numbers: dict[tuple[type, Term], int] = {}
+
+
+class Writer:
+    """Each JSON token is a lexeme, which is safe with a greedy lexer because punctuation follows each.
+
+    A string symbol in these rules is a Lark atom. Whitespace belongs to the punctuation beside it.
+    A subclass may write another syntax.
+    """
+
+    def __init__(self, productions: Productions, terminals: Terminals | None = None) -> None:
+        self.productions = productions
+        self.validator = productions.validator
+        self.budget = productions.budget
+        self.solver = productions.solver
+        self.terminals = terminals or Terminals(self.budget, in_json=True)
+        productions.terminals.append(self.terminals)
+        self._rules: dict[Term, Item] = {}
         self._marks: dict[Mark, Item] = {}
-        self._space = rf"[ \t\n\r]{{0,{whitespace}}}" if whitespace else ""
+        self._space = rf"[ \t\n\r]{{0,{productions.whitespace}}}" if productions.whitespace else ""
         self.comma = self._punctuation(f"{self._space},{self._space}")
         self.colon = self._punctuation(f"{self._space}:{self._space}")
 
     def rule(self, alternatives: Rule) -> Item:
         self.budget.check()
-        self.rules.append(alternatives)
-        return Item(len(self.rules) - 1)
+        self.productions.rules.append(alternatives)
+        return Item(len(self.productions.rules) - 1)
 
     def root(self, term: Term) -> Item:
         """The rule for the whole text."""
@@ -63,16 +75,10 @@ class Writer:
 
     def value(self, term: Term) -> Item:
         """The rule for a term, to be written later so that recursion in the schema causes none here."""
-        key = (type(self), term)
-        if key not in self._numbers:
-            self._numbers[key] = len(self.rules)
-            self.unwritten.append((self, term, len(self.rules)))
-            self.rule([])
-        return Item(self._numbers[key])
-
-    def warn(self, warning: str) -> None:
-        if warning not in self.warnings:
-            self.warnings.append(warning)
+        if term not in self._rules:
+            self.productions.unwritten.append((self, term, len(self.productions.rules)))
+            self._rules[term] = self.rule([])
+        return self._rules[term]
 
     def marked(self, mark: Mark | None) -> list[Item]:
         """A place where the mark may stand. It is a rule, since llguidance spends symbols on each mention."""
@@ -95,7 +101,7 @@ class Writer:
         if not elements.fits:
             return fixed_order
         item = self.rule(fixed_order)
-        self.unordered[len(self.rules) - 1] = elements
+        self.productions.unordered[len(self.productions.rules) - 1] = elements
         return [[item]]
 
     def enclosed(self, brackets: str, contents: Rule, may_be_empty: bool, mark: Mark | None = None) -> Rule:
@@ -119,7 +125,7 @@ class Writer:
         if not isinstance(value, dict | list):
             return [Item(self.terminals.define(_spellings(value)))]
         if isinstance(value, list):
-            repeatable = self.marked(Mark.AGAIN if self.has_sets else None)
+            repeatable = self.marked(Mark.AGAIN if self.productions.has_sets else None)
             elements = [self.rule([self.constant(item) + repeatable]) for item in value]
         else:
             elements = [self.rule([self.constant_member(*member)]) for member in value.items()]

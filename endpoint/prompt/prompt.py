@@ -163,8 +163,11 @@ class Prompter:
         if rendering.lost:
             roles = " and ".join(dict.fromkeys(rendering.lost))
             count = len(rendering.lost)
-            warning = f"messages: the model's chat template leaves out the text of {count} {roles} message(s)"
-            prompt = replace(prompt, warnings=(warning,))
+            reason = f"the model's chat template leaves out the text of {count} {roles} message(s)"
+            # Templates drop the model's own earlier words on purpose. It cannot do without anyone else's.
+            if roles != "assistant":
+                raise RequestError("messages", f"{reason}; send it as one message, or set chat_template")
+            prompt = replace(prompt, warnings=(f"messages: {reason}",))
         return prompt
 
     def _from_text(self, request: Request, text: str) -> Prompt:

@@ -119,10 +119,18 @@ def test_a_template_that_needs_the_name_of_a_result_gets_that_of_its_call():
     assert prepared.warnings == ()
 
 
-def test_a_message_that_no_arrangement_saves_is_reported():
+def test_a_users_message_that_no_arrangement_saves_is_refused():
     model = Scripted(tiny.make_tokenizer("{{ messages[-1].content }}"))
+    with pytest.raises(RequestError, match="leaves out the text of 2 user and assistant"):
+        model.prepare(said("user", "assistant", "user"))
+
+
+def test_an_earlier_reply_that_the_template_drops_is_reported():
+    model = Scripted(
+        tiny.make_tokenizer("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}")
+    )
     (warning,) = model.prepare(said("user", "assistant", "user")).warnings
-    assert "leaves out the text of 2 user and assistant" in warning
+    assert "leaves out the text of 1 assistant" in warning
 
 
 VARIABLES = Scripted(tiny.make_tokenizer("{{ enable_thinking }}|{{ reasoning_effort }}|{{ tone }}"))

@@ -118,7 +118,9 @@ class Service:
             for lease in leases:
                 unless_accepted.enter_context(lease)
             batch = [
-                self._decider.plan(request, lease) if request.questions else self._prepare(request)
+                self._decider.plan(request, lease)
+                if request.questions
+                else self._prepare(_for_adapter(request, lease))
                 for request, lease in zip(requests, leases, strict=True)
             ]
             # One clock serves the batch, so that no input spends its time on the preparation of the others.
@@ -302,7 +304,8 @@ class Service:
         # A seeded request must not depend on earlier ones, and `distinct` prunes the trie that it uses.
         if prepared.request.seed is not None or task.distinct:
             return self.tries.use(None)
-        return self.tries.use(self._setup(prepared, task, lease))
+        # A reply's `alignment` shows whether its prompt has been asked before, so callers are kept apart.
+        return self.tries.use({**self._setup(prepared, task, lease), "salt": prepared.request.cache_salt})
 
     def _setup(self, prepared: Prepared, task: Task, lease: Lease) -> Setup:
         constraint = prepared.request.constraint
@@ -314,6 +317,13 @@ class Service:
             images=prepared.prompt.media_digest,
             grammar=(constraint.kind, constraint.source, self.settings.json_whitespace),
         )
+
+
+def _for_adapter(request: Request, lease: Lease) -> Request:
+    """A grammar decides for itself where the text ends. Free text would run on past the adapter's own end."""
+    if request.constraint is not None or not lease.stop_tokens:
+        return request
+    return replace(request, stop_token_ids=(*request.stop_token_ids, *lease.stop_tokens))
 
 
 def _emitter(item: int, deliver: Emit) -> Emit:

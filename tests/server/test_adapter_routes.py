@@ -1,6 +1,7 @@
 """Changing adapters while serving."""
 
 import itertools
+import json
 import logging
 import shutil
 import threading
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.calls import token_ids
 from tests.memory import tensor_bytes
 from tests.server import models, running
 from tests.server.running import HELLO, until
@@ -180,3 +182,19 @@ def test_an_adapter_is_replaced_50_times_under_load(server):
     # One version that was never freed would show.
     one_version = 2 * 4 * server.service.loaded.model.config.hidden_size * 4
     until(lambda: tensor_bytes() < before + one_version)
+
+
+def test_an_adapters_own_end_token_ends_its_replies(tiny, root, server, tmp_path):
+    def reply(name):
+        body = {"inputs": "a", "adapter_id": name, "temperature": 0, "max_new_tokens": 6, "details": True}
+        return tiny.call("/", body).json[0]
+
+    tokens = token_ids(reply("sql"))
+    folder = shutil.copytree(root / "adapters" / "sql", tmp_path / "ends")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [tokens[2]]}))
+    tiny.service.load_adapter("ends", str(folder))
+    try:
+        assert token_ids(reply("ends")) == tokens[: tokens.index(tokens[2]) + 1]
+        assert token_ids(reply("sql")) == tokens
+    finally:
+        tiny.service.unload_adapter("ends")

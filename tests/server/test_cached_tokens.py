@@ -56,3 +56,13 @@ def test_another_key_or_salt_learns_nothing_of_a_prompt(tiny):
     assert cached(tiny, secret, "two") == 0
     assert [cached(tiny, secret, cache_salt="a"), cached(tiny, secret, cache_salt="a")] == [0, 29]
     assert cached(tiny, secret, cache_salt="b") == cached(tiny, secret, "two", cache_salt="a") == 0
+
+
+def test_another_key_does_not_meet_what_alignment_has_learned(tiny):
+    def kept(key):
+        body = {"inputs": text, "grammar": 'root ::= "ab"', "alignment": "asap"}
+        tiny.call("/", body, authorization=f"Bearer {key}")
+        return tiny.service.stats()["tries"]
+
+    text, before = new_text(), tiny.service.stats()["tries"]
+    assert [kept(key) - before for key in ("one", "one", "two")] == [1, 1, 2]

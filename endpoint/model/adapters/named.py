@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from typing import Any
 
 from endpoint.model.adapters.saved import SavedAdapter, read_adapter
@@ -31,8 +32,7 @@ def read_named_adapter(
         if not settings.base_model:
             _check_base(adapter, base)
         _check_prompts(adapter, config, tokenizer, settings)
-        _check_end_tokens(adapter, tokenizer, end_tokens)
-        return adapter
+        return replace(adapter, stop_tokens=tuple(sorted(_end_tokens(adapter, tokenizer) - end_tokens)))
 
     return explained(f"the adapter {name!r} cannot be read", read)
 
@@ -74,19 +74,13 @@ def _check_prompts(adapter: SavedAdapter, config: Any, tokenizer: Any, settings:
         )
 
 
-def _check_end_tokens(adapter: SavedAdapter, tokenizer: Any, end_tokens: frozenset[int]) -> None:
+def _end_tokens(adapter: SavedAdapter, tokenizer: Any) -> set[int]:
     stated = adapter.source.json("generation_config.json").get("eos_token_id")
     own = list(stated) if isinstance(stated, list) else [stated]
     name = adapter.source.json("tokenizer_config.json").get("eos_token")
     if isinstance(name, str):
-        own.append(tokenizer.convert_tokens_to_ids(name))
-    if others := sorted({token for token in own if isinstance(token, int)} - end_tokens):
-        log.warning(
-            "%s ends replies with the token %d and the deployment does not, so they may run on; "
-            "send it in stop_token_ids, or deploy this adapter as the model",
-            adapter.source.location,
-            others[0],
-        )
+        own.append(tokenizer.get_vocab().get(name))
+    return {token for token in own if isinstance(token, int) and 0 <= token < len(tokenizer)}
 
 
 def _rendered(tokenizer: Any, template: Any) -> object:

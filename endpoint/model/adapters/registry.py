@@ -35,6 +35,7 @@ class _Version:
     # Where it was read from; None for the base.
     location: str | None
     decision_config: DecisionConfig | None = None
+    stop_tokens: tuple[int, ...] = ()
     leases: int = 0
 
 
@@ -47,6 +48,7 @@ class Lease:
         self.fingerprint = version.fingerprint
         self.is_adapter = version.location is not None
         self.decision_config = version.decision_config
+        self.stop_tokens = version.stop_tokens
         self._release = release
         self._unreleased = threading.Lock()
 
@@ -217,7 +219,12 @@ class AdapterRegistry(InstalledAdapters):
             return _Version(name, key, self._fingerprint(""), None)
         source = weights.saved.source
         return _Version(
-            name, key, self._fingerprint(weights.digest), source.location, read_decision_config(source)
+            name,
+            key,
+            self._fingerprint(weights.digest),
+            source.location,
+            read_decision_config(source),
+            weights.saved.stop_tokens,
         )
 
     def _install(self, version: _Version, weights: AdapterWeights, matched: Any) -> None:

@@ -47,6 +47,8 @@ class SavedAdapter:
     options: dict[str, Any]
     # Whether the peft that saved it multiplied an embedding's LoRA by the embedding's own scale.
     scales_embeddings: bool
+    # The tokens that end its replies, besides the deployment's.
+    stop_tokens: tuple[int, ...] = ()
 
     @property
     def is_plain_lora(self) -> bool:

@@ -143,16 +143,6 @@ def test_a_refused_adapter_leaves_the_old_one_serving(base, saved, expected, tmp
     assert_close(answer(loaded), expected["narrow"])
 
 
-def test_an_adapter_with_another_end_token_is_warned_of(base, saved, tmp_path, caplog):
-    folder = shutil.copytree(saved["plain"], tmp_path / "a")
-    adapters = load(base).adapters
-    for end_tokens in ([2], [2, 7]):
-        assert "may run on" not in caplog.text
-        lora.edit_json(folder, "generation_config.json", eos_token_id=end_tokens)
-        adapters.load("a", str(folder))
-    assert "ends replies with the token 7" in caplog.text
-
-
 def test_names(saved):
     adapters = load(saved["plain"], adapters={"ab": saved["narrow"], "AB": saved["other"]}).adapters
     adapters.load("v1", saved["other"])

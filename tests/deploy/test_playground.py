@@ -91,7 +91,7 @@ def test_every_example_is_accepted(visit, server):
     for name in page.locator("#example option").all_text_contents():
         page.select_option("#example", name)
         generate(page)
-        assert re.search(r"\d+ tokens? in", page.text_content("#verdict")), name
+        assert re.search(r"\d+ tokens? (read )?in", page.text_content("#verdict")), name
         assert page.locator(".error:visible").count() == 0
 
 
@@ -146,6 +146,8 @@ def test_an_error_is_marked_and_in_view(visit, server):
         ("json", '{\n\n"type": object}', 3, "o"),
         ("json", schema, 16, '"interger"'),
         ("regex", "🦜a(b", 1, "("),
+        ("questions", '[\n{"type": predicate}]', 2, "p"),
+        ("questions", '[{"type": "predicate", "instructions": "A?"},\n{"type": "choise"}]', 2, '"choise"'),
     ):
         write(page, kind, text)
         generate(page)
@@ -203,6 +205,58 @@ def test_each_field_has_its_confidence(visit, server):
         assert other.split()[0] in fields[pointer]["probabilities"].keys() - {value.strip('"')}
     page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_quotes_are_marked_in_their_source(visit, server):
+    page = visit(server)
+    quotes = {"a": "é🦜 two", "b": "two <b>", "c": "two <b>"}
+    properties = {name: {"format": "quote", "const": text} for name, text in quotes.items()}
+    schema = {
+        "type": "object",
+        "properties": properties,
+        "required": [*quotes],
+        "additionalProperties": False,
+    }
+    assert not page.is_visible("#source")
+    write(page, "json", json.dumps(schema))
+    for field, source in (("#prompt", "🦜🦜\né🦜 two <b> end"), ("#source", "🙂 é🦜 two <b>")):
+        page.fill(field, source)
+        generate(page)
+        assert page.text_content("#quoted") == source
+        marks = page.locator("#quoted mark").evaluate_all("all => all.map(e => [e.title, e.textContent])")
+        for name, text in quotes.items():
+            assert "".join(part for title, part in marks if f"/{name}" in title) == text
+    page.select_option("#example", "Date")
+    assert not page.is_visible("#quoted")
+
+
+def test_each_answer_is_charted(visit, server):
+    page = visit(server)
+    page.select_option("#example", "Questions")
+    page.select_option("#adapter", "poems")
+    generate(page)
+    assert "/v1/decisions" in page.text_content("#curl")
+    reply = server.call("/v1/decisions", json.loads(page.text_content("#curl").splitlines()[1])).json
+    predicate, choice, score = reply["answers"]
+    assert reply["model"] == "poems"
+    expected = [
+        {"yes": predicate["probability"], "no": 1 - predicate["probability"]},
+        {each["value"]: each["probability"] for each in choice["probabilities"]},
+        {f"{each['value']} {each['label']}": each["probability"] for each in score["probabilities"]},
+    ]
+    for figure, odds in zip(page.locator("figure").all(), expected, strict=True):
+        labels = figure.locator("[role=rowheader]").all_text_contents()
+        shares = [float(text.rstrip("%")) / 100 for text in figure.locator("[role=cell]").all_text_contents()]
+        assert dict(zip(labels, shares, strict=True)) == pytest.approx(odds, abs=0.002)
+    assert page.locator("figure .verdict").all_text_contents()[1] == choice["choice"]
+    assert page.locator("figure .good, figure .bad").count() == 0
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    reply["answers"] = [predicate | {"accepted": False}, choice | {"accepted": True}, score]
+    page.route(f"{server.url}/v1/decisions", lambda route: route.fulfill(json=reply))
+    generate(page)
+    assert page.locator("figure .good, figure .bad").all_text_contents() == ["not accepted", "accepted"]
 
 
 def test_the_chart_shows_warnings_and_leaves_out_what_was_cut_off(visit, server):
@@ -334,5 +388,9 @@ def test_an_image_and_a_key_are_sent_and_a_dead_server_is_said(visit, tmp_path):
         copied = page.evaluate("navigator.clipboard.readText()")
         assert image.startswith("data:image/png;base64,") and image in copied
         assert "$ENDPOINT_API_KEY" in copied and "sesame" not in copied
+        page.select_option("#example", "Questions")
+        with page.expect_request(f"{server.url}/v1/decisions") as sent:
+            generate(page)
+        assert image in sent.value.post_data and page.locator("figure").count() == 3
     generate(page)
     assert "server does not answer" in page.text_content("#error")

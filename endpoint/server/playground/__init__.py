@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 
 _STATIC = Path(__file__).parent / "static"
 # These are joined into one module, so each can use what another declares. The last one starts the page.
-_SCRIPTS = ("dom", "examples", "drafts", "request", "editor", "answer", "odds", "page")
+_SCRIPTS = ("dom", "examples", "drafts", "request", "editor", "answer", "quotes", "odds", "questions", "page")
 
 
 def add_playground(app: FastAPI) -> None:
@@ -25,7 +25,7 @@ def add_playground(app: FastAPI) -> None:
 
     @app.get("/playground", tags=["Operation"], response_class=HTMLResponse)
     async def playground() -> HTMLResponse:
-        """A page for trying prompts and grammars."""
+        """A page for trying prompts, grammars and questions."""
         return HTMLResponse(page, headers={"content-security-policy": policy, "cache-control": "no-cache"})
 
 

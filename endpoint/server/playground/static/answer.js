@@ -3,9 +3,8 @@ const CUT_OFF = { length: "cut off at the token limit", time: "cut off at the ti
 const OTHER_VALUES = 3;
 
 function clearAnswer() {
-  for (const id of ["output", "thought", "verdict"]) $(id).replaceChildren();
-  $("thought-box").hidden = true;
-  $("fields").hidden = true;
+  for (const id of ["output", "thought", "verdict", "answers"]) $(id).replaceChildren();
+  for (const id of ["thought-box", "quoted-box", "fields"]) $(id).hidden = true;
   say("warnings", "");
 }
 
@@ -36,13 +35,18 @@ async function streamAnswer(body, signal) {
     }
     if (!last) throw new Error(CONNECTION_LOST);
   } catch (error) {
-    $("verdict").replaceChildren(badge(signal.aborted ? "stopped" : "failed", "bad"));
+    showFailure(signal);
     throw error;
   }
   $("output").textContent = last.generated_text;
   say("warnings", (last.warnings ?? []).join("\n"));
   showVerdict(last, (performance.now() - began) / 1000);
   showFields(last.fields ?? {});
+  if (last.quotes) showQuotes(body.parameters.quote_from ?? body.inputs, last.quotes);
+}
+
+function showFailure(signal) {
+  $("verdict").replaceChildren(badge(signal.aborted ? "stopped" : "failed", "bad"));
 }
 
 function showVerdict(last, seconds) {

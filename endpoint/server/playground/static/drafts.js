@@ -1,6 +1,7 @@
 // The user's own texts. Editing an example starts a new draft, so neither an example nor a reload loses one.
 const DRAFT_KEY = "playground.draft.";
 const CHOSEN_KEY = "playground.chosen";
+const DRAFTED = ["prompt", "kind", "grammar", "source"];
 const drafts = new Map();
 
 // A browser may refuse storage, or have no room left. Drafts then last until the page is closed.
@@ -35,12 +36,12 @@ function fillMenu() {
 function showChosen() {
   const key = $("example").value;
   const chosen = drafts.get(key) ?? EXAMPLES[key];
-  for (const id of ["prompt", "kind", "grammar"]) $(id).value = chosen[id];
+  for (const id of DRAFTED) $(id).value = chosen[id] ?? "";
   withStorage((storage) => storage.setItem(CHOSEN_KEY, key));
 }
 
 function keepDraft() {
-  const draft = { prompt: $("prompt").value, kind: $("kind").value, grammar: $("grammar").value };
+  const draft = Object.fromEntries(DRAFTED.map((id) => [id, $(id).value]));
   let key = $("example").value;
   if (!drafts.has(key)) {
     key = DRAFT_KEY + Date.now();

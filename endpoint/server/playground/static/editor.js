@@ -25,7 +25,7 @@ function noteStraySpaces() {
 }
 
 function showError(message) {
-  if (!message.startsWith("grammar")) return say("error", message);
+  if (!/^(grammar|questions)/.test(message)) return say("error", message);
   say("grammar-error", message.replace(/^grammar[.\w]*: /, ""));
   const range = placeOf(message, $("grammar").value);
   if (range) mark(...range);
@@ -33,6 +33,8 @@ function showError(message) {
 
 // The start and end in `text` of what the message points at, or null.
 function placeOf(message, text) {
+  const [, path] = message.match(/^questions(\[\S*?):/) ?? [];
+  if (path) return placeOfPointer(`${path.replaceAll("]", "").replace(/[[.]/g, "/")}/`, text);
   const inSchema = message.match(/(?:keyword '([^']+)' )?at #(\S*?)[:;,]?(?:\s|$)/);
   if ($("kind").value === "json" && inSchema) {
     const [, keyword = "", fragment] = inSchema;

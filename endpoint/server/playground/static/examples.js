@@ -1,4 +1,6 @@
 // What the Example menu offers. Each grammar is bounded, so that a sample ends before the token limit.
+const LETTER =
+  "hi, this is marta kowalczyk from gdansk. two oak chairs arrived on monday 📦 but one has a cracked leg.";
 const EXAMPLES = {
   "Skewed odds": {
     prompt: "Write five random bits.",
@@ -21,6 +23,38 @@ bit  ::= "0" | "1"`,
   "required": ["name", "age", "field"],
   "additionalProperties": false
 }`,
+  },
+  Quotes: {
+    prompt: `${LETTER}\n\nGive the customer's name, city, problem and email as JSON.`,
+    source: LETTER,
+    kind: "json",
+    grammar: `{
+  "type": "object",
+  "properties": {
+    "name": {"type": "string", "format": "quote"},
+    "city": {"type": "string", "format": "quote"},
+    "problem": {"type": "string", "format": "quote"},
+    "email": {"type": ["string", "null"], "format": "quote"}
+  },
+  "required": ["name", "city", "problem", "email"],
+  "additionalProperties": false
+}`,
+  },
+  Questions: {
+    prompt: "I was charged twice for my order, and nobody answers my emails. I want my money back today.",
+    kind: "questions",
+    grammar: `[
+  {"type": "predicate",
+   "instructions": "Does the customer want a refund?"},
+  {"type": "choice",
+   "instructions": "What is the message about?",
+   "choices": [{"value": "billing"}, {"value": "delivery"},
+               {"value": "a broken product"}]},
+  {"type": "score",
+   "instructions": "How does the customer feel?",
+   "levels": [{"label": "happy"}, {"label": "calm"},
+              {"label": "angry"}]}
+]`,
   },
   Arithmetic: {
     prompt: "Write a short arithmetic expression, and nothing else.",

@@ -25,7 +25,8 @@ async function chartOdds(body, n, signal) {
     say("chart-note", signal.aborted ? "Stopped." : "No odds were drawn.");
     throw error;
   }
-  drawChart(series);
+  drawChart($("chart"), series);
+  $("legend").append(...series.map((each) => element("span", each.title, { className: each.kind })));
   say("chart-warnings", [...new Set(series.flatMap((each) => each.warnings))].join("\n"));
   const sampled = series.filter((each) => each.kind !== "computed");
   const counts = sampled.map((each) => `${each.count} ${each.title}`).join(" and ");
@@ -68,7 +69,8 @@ async function computedSeries(body, signal) {
   };
 }
 
-function drawChart(series) {
+// The rows are the likeliest few, unless they are to stay `inOrder`. A share of `widest` has the longest bar.
+function drawChart(chart, series, { inOrder = false, widest } = {}) {
   const texts = new Set(series.flatMap((each) => [...each.shares.keys()]));
   const rows = [...texts].map((text) => ({
     label: visible(text),
@@ -76,21 +78,20 @@ function drawChart(series) {
     shares: series.map((each) => each.shares.get(text) ?? 0),
   }));
   const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
-  rows.sort((a, b) => sum(b.shares) - sum(a.shares));
-  if (rows.length > CHART_ROWS) {
+  if (!inOrder) rows.sort((a, b) => sum(b.shares) - sum(a.shares));
+  if (!inOrder && rows.length > CHART_ROWS) {
     const rare = rows.splice(CHART_ROWS - 1);
     const shares = series.map((_, place) => sum(rare.map((row) => row.shares[place])));
     rows.push({ label: `(${rare.length} others)`, shares });
   }
-  const widest = Math.max(...rows.flatMap((row) => row.shares));
+  widest ??= Math.max(...rows.flatMap((row) => row.shares));
   for (const row of rows) {
     const bars = element("div", "");
     bars.append(...series.map((each, place) => bar(each, row.text, row.shares[place], widest)));
     const line = element("div", "", { role: "row" });
     line.append(element("div", row.label, { role: "rowheader" }), bars);
-    $("chart").append(line);
+    chart.append(line);
   }
-  $("legend").append(...series.map((each) => element("span", each.title, { className: each.kind })));
 }
 
 function bar(series, text, share, widest) {

@@ -11,6 +11,14 @@ function requestOf(card) {
 }
 
 function refresh() {
+  const asks = asksQuestions();
+  document.querySelector("main").classList.toggle("asking", asks);
+  // A hidden field that is not valid would block the form without saying so.
+  for (const input of document.querySelectorAll(".generating input")) input.disabled = asks;
+  $("prompt-label").textContent = asks ? "Input" : "Prompt";
+  $("grammar-label").textContent = asks ? "Questions" : "Grammar";
+  $("generate").textContent = asks ? "Ask" : "Generate";
+  $("source-row").hidden = !hasQuotes();
   $("grammar").disabled = $("kind").value === "none";
   $("alignment").disabled = !grammar();
   $("generate").disabled = Boolean(running);
@@ -20,7 +28,7 @@ function refresh() {
   $("preview").hidden = !image;
   $("remove-image").hidden = !image;
   $("copy").textContent = "Copy";
-  $("curl").textContent = curl(payload(image ? { images: ["(Copy includes the image)"] } : {}));
+  $("curl").textContent = curl(payload({}, image && "(Copy includes the image)"));
   for (const card of ["answer", "odds"]) {
     $(card).classList.toggle("stale", shownFor.has(card) && shownFor.get(card) !== requestOf(card));
   }
@@ -55,6 +63,7 @@ async function run(cards, action) {
 }
 
 function generate() {
+  if (asksQuestions()) return run(["answer"], askQuestions);
   const chartIsCurrent = $("chart").hasChildNodes() && shownFor.get("odds") === requestOf("odds");
   if (grammar()?.type !== "choice" || chartIsCurrent) return run(["answer"], streamAnswer);
   return run(["answer", "odds"], async (body, signal) => {
@@ -93,7 +102,7 @@ $("forget").onclick = () => {
   loadChosen();
 };
 $("form").oninput = ({ target }) => {
-  if (["prompt", "kind", "grammar"].includes(target.id)) keepDraft();
+  if (DRAFTED.includes(target.id)) keepDraft();
   if (["kind", "grammar"].includes(target.id)) clearErrors();
   refresh();
 };

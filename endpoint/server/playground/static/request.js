@@ -6,15 +6,35 @@ const CONNECTION_LOST = "The connection closed before the answer was complete.";
 // The chosen image, as a data URL.
 let image = null;
 
+const asksQuestions = () => $("kind").value === "questions";
+const hasQuotes = () => $("kind").value === "json" && /"format"\s*:\s*"quote"/.test($("grammar").value);
+
 function grammar() {
   const type = $("kind").value;
   const text = $("grammar").value;
-  if (type === "none" || !text.trim()) return undefined;
+  if (type === "none" || asksQuestions() || !text.trim()) return undefined;
   // A schema goes as text, so that the server's line numbers are the editor's.
   return { type, value: type === "choice" ? text.split("\n").filter(Boolean) : text };
 }
 
-function payload(overrides = {}) {
+function questions() {
+  try {
+    return JSON.parse($("grammar").value);
+  } catch {
+    // As text, so that the server says where it is wrong.
+    return $("grammar").value;
+  }
+}
+
+function decisionPayload(model, picture) {
+  const text = $("prompt").value;
+  const content = [{ type: "input_image", image_url: picture }, { type: "input_text", text }];
+  return { model, input: picture ? [{ role: "user", content }] : text, questions: questions() };
+}
+
+function payload(overrides = {}, picture = image) {
+  const adapter = $("adapter-row").hidden ? undefined : $("adapter").value;
+  if (asksQuestions()) return decisionPayload(adapter, picture);
   const number = (id) => ($(id).value === "" ? undefined : Number($(id).value));
   const constraint = grammar();
   const parameters = {
@@ -23,8 +43,9 @@ function payload(overrides = {}) {
     temperature: number("temperature"),
     max_new_tokens: number("max-tokens"),
     seed: number("seed"),
-    adapter_id: $("adapter-row").hidden ? undefined : $("adapter").value,
-    images: image ? [image] : undefined,
+    adapter_id: adapter,
+    images: picture ? [picture] : undefined,
+    quote_from: (hasQuotes() && $("source").value) || undefined,
     enable_thinking: $("thinking").value ? $("thinking").value === "true" : undefined,
   };
   if (!constraint) parameters.answer_only = true;
@@ -33,10 +54,14 @@ function payload(overrides = {}) {
   return { inputs: $("prompt").value, parameters: { ...parameters, ...overrides } };
 }
 
+function routeOf(body) {
+  return "questions" in body ? `${ROOT}v1/decisions` : ROOT;
+}
+
 function curl(body) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const key = $("key-row").hidden ? "" : ' -H "Authorization: Bearer $ENDPOINT_API_KEY"';
-  const command = `curl ${quoted(ROOT)} -H 'Content-Type: application/json'${key}`;
+  const command = `curl ${quoted(routeOf(body))} -H 'Content-Type: application/json'${key}`;
   // On stdin, since an image is longer than an argument may be.
   return `${command} -d @- <<'JSON'\n${JSON.stringify(body)}\nJSON`;
 }
@@ -53,7 +78,8 @@ async function post(body, signal) {
   const key = $("key").value.trim();
   if (/[^ -~]/.test(key)) throw new Error("This API key has a character that a browser cannot send. Check it above.");
   if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await orSay(NO_SERVER, fetch(ROOT, { method: "POST", headers, body: JSON.stringify(body), signal }));
+  const sent = fetch(routeOf(body), { method: "POST", headers, body: JSON.stringify(body), signal });
+  const response = await orSay(NO_SERVER, sent);
   if (response.ok) return response;
   if (response.status === 401) {
     $("key-row").hidden = false;
@@ -61,7 +87,7 @@ async function post(body, signal) {
     throw new Error(key ? "This API key is wrong. Check it above." : "This server needs its API key. Enter it above.");
   }
   const reply = await response.json().catch(() => ({}));
-  throw new Error(reply.error ?? `The server answered ${response.status}.`);
+  throw new Error(reply.error?.message ?? reply.error ?? `The server answered ${response.status}.`);
 }
 
 async function samplesFor(body, signal) {

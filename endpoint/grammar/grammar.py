@@ -16,12 +16,11 @@ from endpoint.grammar.json_schema.key_order import KeyOrders, without_comments
 from endpoint.grammar.json_schema.numbers import MAX_DIGITS
 from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.lark import choices_to_lark, rules_to_lark
-from endpoint.grammar.limits import NAMED_TOKEN, Budget, check_size
+from endpoint.grammar.limits import Budget, check_size
 from endpoint.grammar.matcher import Language, Matcher, SpacedStart
 from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.program import Program
 from endpoint.grammar.repeats.guard import RepeatGuard
-from endpoint.grammar.spelling import takes
 from endpoint.grammar.terminals import regex_to_lark
 from endpoint.grammar.token_table import Mark, TokenTable
 from endpoint.grammar.vocabulary import Vocabulary
@@ -48,7 +47,6 @@ class Grammar:
         language: Language,
         warnings: tuple[str, ...] = (),
         schema: Schema | None = None,
-        named_tokens: frozenset[int] = frozenset(),
         quoting: Quoting | None = None,
     ) -> None:
         self.schema = schema
@@ -57,10 +55,8 @@ class Grammar:
         self.text_tokens = language.text_tokens
         self._language = language
         self._table = language.table
-        vocabulary = language.table.vocabulary
-        pieces = vocabulary.pieces
-        self._named = {pieces[token]: token for token in named_tokens if pieces[token]}
-        self._spaced_start = self._start_without_space() if vocabulary.strips_leading_space else None
+        strips_space = self._table.vocabulary.strips_leading_space
+        self._spaced_start = self._start_without_space() if strips_space else None
 
     @property
     def drops_leading_space(self) -> bool:
@@ -118,12 +114,7 @@ class Grammar:
 
     def _parses(self, text: bytes) -> bool:
         matcher = self.matcher()
-        names = b"|".join(map(re.escape, sorted(self._named, key=len, reverse=True)))
-        for part in re.split(b"(%s)" % names, text) if names else [text]:
-            as_token = part in self._named and takes(matcher, self._named[part])
-            if not as_token and not matcher.consume_text(part):
-                return False
-        return matcher.complete
+        return matcher.consume_text(text) and matcher.complete
 
 
 class GrammarCache(SizedCache[Grammar]):
@@ -159,7 +150,6 @@ class GrammarCache(SizedCache[Grammar]):
         if constraint.kind != "lark":
             check_size(source, settings)
         warnings: tuple[str, ...] = ()
-        named: frozenset[int] = frozenset()
         schema = None
         # The texts in which the grammar may name a special token.
         mentions: Iterable[str] = ()
@@ -182,8 +172,6 @@ class GrammarCache(SizedCache[Grammar]):
                 lark = choices_to_lark(mentions)
             case "lark":
                 lark = source
-                tokens = map(int, NAMED_TOKEN.findall(source))
-                named = frozenset(token for token in tokens if token < self._table.vocabulary.size)
         try:
             program = Program(without_comments(lark), self._table.tokenizer, budget)
         except RequestError:
@@ -201,7 +189,7 @@ class GrammarCache(SizedCache[Grammar]):
         text_tokens = _mentioned_tokens(self._table.vocabulary, mentions)
         guard = self._guard if Mark.ONCE in lark else None
         language = Language(program, self._table, settings.max_mask_time, text_tokens, KeyOrders(lark), guard)
-        return Grammar(language, warnings, schema, named, quoting), size
+        return Grammar(language, warnings, schema, quoting), size
 
 
 def _mentioned_tokens(vocabulary: Vocabulary, mentions: Iterable[str]) -> frozenset[int]:

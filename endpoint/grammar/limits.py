@@ -16,8 +16,7 @@ from endpoint.settings import Settings
 
 log = logging.getLogger(__name__)
 
-NAMED_TOKEN = re.compile(r"<\[([0-9]{1,9})\]>")
-_OTHER_THAN_TEXT = re.compile("|".join([NAMED_TOKEN.pattern, *Mark]))
+_OTHER_THAN_TEXT = re.compile("|".join([r"<\[[0-9]{1,9}\]>", *Mark]))
 
 # Without this, masks pass only one tokenization of a text that the grammar leaves no choice about.
 _HEADER = '%llguidance {"no_forcing": true}\n'

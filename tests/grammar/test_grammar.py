@@ -88,7 +88,7 @@ def test_lark_embeds_schemas_and_special_tokens():
     grammar = lark(f'start: <[1]> one ";" other\none: {one}\nother: {other}')
     for arguments, valid in (('["b", "a"], "n": 6', True), ('["a", "a"]', False), ('[], "n": 7', False)):
         text = f'<|im_start|>{{"tags": {arguments}}};true'
-        assert passes(grammar, text) == grammar.accepts(text) == valid
+        assert passes(grammar, text) == valid
 
 
 def test_the_cache_drops_the_least_recently_used():

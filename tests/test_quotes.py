@@ -1,5 +1,6 @@
 """A quote is a stretch of the source, and the one that the model meant."""
 
+import gc
 import json
 import random
 import re
@@ -13,6 +14,7 @@ from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.source import Source
 from endpoint.processors import GrammarLogitsProcessor
 from tests import masks
+from tests.calls import settled
 from tests.families import FAMILIES, ONE_PER_TOOL_FORMAT, model_of
 from tests.scripted import Scripted, calls_of, tool
 
@@ -209,6 +211,14 @@ def test_a_stretch_that_occurs_twice():
     assert list(listed.values()) == [(9, 21), (30, 35), (9, 14)]
 
 
+@pytest.mark.parametrize("budget", range(24, 60, 5))
+def test_a_reply_that_is_cut_closes_on_a_whole_word(model, budget):
+    wanted = {"a": SOURCE[:90], "b": "depot"}
+    value, _ = quoted(model, record(a=QUOTE, b=OR_NULL), wanted, max_new_tokens=budget)
+    assert SOURCE.startswith(value["a"])
+    assert value["b"] in ("depot", None)
+
+
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)
 @pytest.mark.parametrize(
     ("source", "meant"),
@@ -265,7 +275,9 @@ def test_sources_share_neither_a_trie_nor_room_in_the_cache(handler):
         items = handler(options | {"quote_from": source})
         assert {item["generated_text"] for item in items} == {f'"{source}"'}
         sizes.add(len(handler.service.grammars._entries))
-    assert (handler.info()["stats"]["tries"], len(sizes)) == (2, 1)
+    assert (settled(handler)["tries"], len(sizes)) == (2, 1)
+    gc.collect()
+    assert not handler.service.grammars._quoting
 
 
 def test_a_quote_has_a_confidence_and_log_probabilities(handler):
@@ -274,6 +286,17 @@ def test_a_quote_has_a_confidence_and_log_probabilities(handler):
     assert item["fields"]["/a"] == {"value": "cat", "probability": pytest.approx(1, abs=0.01)}
     assert item["quotes"] == {"/a": {"start": 0, "end": 3}}
     assert all(token["logprob"] < 0 for token in item["details"]["tokens"])
+
+
+def test_a_seed_gives_the_same_quotes_alone_and_in_a_batch(handler):
+    options = {
+        "grammar": grammar(record(a=LIST)),
+        "quote_from": SOURCE,
+        "seed": 1,
+        "n": 2,
+        "max_new_tokens": 40,
+    }
+    assert handler({"inputs": ["Go.", "No."], **options})[0] == handler({"inputs": "Go.", **options})
 
 
 def test_a_logits_processor_needs_the_source():

@@ -187,6 +187,8 @@ class Closer:
         if key := matcher.key_ahead(required=True):
             return key
         ends, closers = self._syntax.string_ends, self._syntax.closers
+        if _is_null_safest(matcher, written):
+            return b"null"
         # After an opening bracket, a quote would open a string.
         closings = closers + ends if written.rstrip().endswith((b"[", b"{", b"(")) else ends + closers
         if closing := next((text for text in _rests(written, closings) if _closes(matcher, text)), None):
@@ -241,6 +243,12 @@ def _rests(written: bytes, texts: Iterable[bytes]) -> Iterator[bytes]:
 def _closes(matcher: Matcher, text: bytes) -> bool:
     """Where a tilde may follow `text`, it has opened a string, or is a part of one."""
     return matcher.allows_text(text) and not matcher.allows_text(text + b"~")
+
+
+def _is_null_safest(matcher: Matcher, written: bytes) -> bool:
+    """A value that cannot be empty, such as a quote, would say something that the model did not."""
+    is_value_next = written.rstrip().endswith((b":", b"=", b">"))
+    return is_value_next and _closes(matcher, b"null") and not matcher.allows_text(b'""')
 
 
 def _in_free_text(matcher: Matcher) -> bool:

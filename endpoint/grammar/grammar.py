@@ -188,7 +188,9 @@ class GrammarCache(SizedCache[Grammar]):
         size = estimated_bytes(engines, len(lark) + len(source))
         text_tokens = _mentioned_tokens(self._table.vocabulary, mentions)
         guard = self._guard if Mark.ONCE in lark else None
-        language = Language(program, self._table, settings.max_mask_time, text_tokens, KeyOrders(lark), guard)
+        # The first mask in each kind of quote reads the whole source.
+        mask_time = settings.max_mask_time * (1 + (len(quoting.source.text) / 50_000 if quoting else 0))
+        language = Language(program, self._table, mask_time, text_tokens, KeyOrders(lark), guard)
         return Grammar(language, warnings, schema, quoting), size
 
 

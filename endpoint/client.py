@@ -95,6 +95,8 @@ class Client:
         """`options` are fields of OpenAI's chat body, such as `tools`, `max_tokens` and `grammar`."""
         if options.get("n") not in (None, 1):
             raise ValueError("n: the events describe one reply; call chat once for each")
+        if any(tool.get("type") == "custom" for tool in options.get("tools") or ()):
+            raise ValueError("tools: the events describe functions; call a custom tool with OpenAI's client")
         model = await self.check()
         turns = [{**turn, "role": "tool"} if turn.get("role") == "ipython" else {**turn} for turn in messages]
         reply = _DeltaReader(bool(options.get("tools")))

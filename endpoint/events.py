@@ -136,14 +136,17 @@ class ToolCall:
     id: str | None = None
     name: str | None = None
     arguments: str = ""
+    # As in `Call`.
+    custom: bool = False
 
 
 @dataclass(frozen=True)
 class Call:
     id: str
     name: str
-    # JSON text.
+    # JSON text or, for a custom tool, its input.
     arguments: str
+    custom: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from endpoint.reasoning.thought import Emit
 from endpoint.request import Alignment, Request, Sampling
 from endpoint.request.quotes import quoted_text
 from endpoint.settings import Settings
+from endpoint.tools.custom import unwrapping_inputs
 from endpoint.tools.translator import Translator
 from endpoint.tools.use import ToolPlan, ToolUse
 from endpoint.values import shown
@@ -58,6 +59,8 @@ class Prepared:
 
     def decode(self, task: Task, answer: AnswerDecoder, emit: Emit) -> Decoder[None]:
         """The whole reply: a thought if the model has one, and then `answer` with any calls read from it."""
+        if self.request.tools:
+            emit = unwrapping_inputs(self.request.tools, emit)
         if task.grammar and task.grammar.quoting:
             emit = partial(self._emit_with_quotes, task.grammar, emit)
         if self.tools and self.tools.new_translator:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from endpoint.events import Finished, Reply, Sample, Scored
+from endpoint.events import Call, Finished, Reply, Sample, Scored, ToolCall
 from endpoint.request.value_types import BOOLEAN, INTEGER, NUMBER, STRING, Schema, array, mapping, record
 
 Json = dict[str, Any]
@@ -98,11 +98,16 @@ def thought(finished: Finished) -> Json:
     return {"reasoning_content": finished.reasoning_content} if finished.reasoning_content else {}
 
 
+def call_fields(call: Call | ToolCall) -> Json:
+    """A call, or a piece of one. Only the first piece says which tool it is for."""
+    kind, key = ("custom", "input") if call.custom else ("function", "arguments")
+    if call.name is None:
+        return {kind: {key: call.arguments}}
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
+
+
 def tool_calls(finished: Finished) -> list[Json]:
-    return [
-        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        for call in finished.tool_calls
-    ]
+    return [call_fields(call) for call in finished.tool_calls]
 
 
 def warnings_of(reply: Reply) -> list[str]:

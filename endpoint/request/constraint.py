@@ -23,7 +23,7 @@ _KINDS: dict[str, Kind] = {
 
 @dataclass(frozen=True)
 class Constraint:
-    """`source` is JSON text for a schema or a list of choices. Only our own code builds `lark`."""
+    """`source` is JSON text for a schema or a list of choices. Only our own `lark` reaches llguidance."""
 
     kind: Kind
     source: str

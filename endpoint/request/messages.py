@@ -84,6 +84,9 @@ def _part(value: object, field: str) -> str | Image:
 def _call(value: object, field: str) -> dict[str, Any]:
     call = _object(value, field)
     function = _object(call.get("function", call), f"{field}.function")
+    if "custom" in call:
+        function = _object(call["custom"], f"{field}.custom")
+        function["arguments"] = {"input": as_text(f"{field}.custom.input", function.get("input", ""))}
     arguments = _arguments(function.get("arguments", {}), f"{field}.function.arguments")
     name = as_text(f"{field}.function.name", function.get("name"))
     identifier = as_text(f"{field}.id", call.get("id", ""))

@@ -34,7 +34,10 @@ _PICTURES: tuple[Dialect, ...] = ("handler", "llava")
 
 _NAMED = types.record("name", name=types.STRING)
 _FUNCTION = types.record("name", name=types.STRING, description=types.STRING, parameters=types.JSON_SCHEMA)
-_TOOL_LIST = types.array(types.either(types.tagged("function", _FUNCTION), _FUNCTION))
+_CUSTOM = types.record("name", name=types.STRING, description=types.STRING, format={"type": "object"})
+_TOOL_LIST = types.array(
+    types.either(types.tagged("function", _FUNCTION), types.tagged("custom", _CUSTOM), _FUNCTION, _CUSTOM)
+)
 _TOOL_CHOICE = types.either({"enum": ["auto", "none", "required"]}, types.tagged("function", _NAMED), _NAMED)
 _PLAIN_FORMAT = types.record("type", type={"enum": ["text", "json_object"]})
 _NAMED_SCHEMA = types.record("schema", name=types.STRING, schema=types.JSON_SCHEMA)

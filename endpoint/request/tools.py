@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from endpoint.errors import RequestError
-from endpoint.request.constraint import schema_constraint
+from endpoint.request.constraint import Constraint, schema_constraint
 from endpoint.values import as_choice, as_text, shown, suggestion
 
 
@@ -17,6 +17,9 @@ class Tool:
     description: str
     # A JSON Schema for the arguments, or None if the tool gave none.
     parameters: Mapping[str, Any] | None
+    # OpenAI's custom tool. Its one argument is the text `input`, which `grammar` may describe.
+    custom: bool = False
+    grammar: Constraint | None = None
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,17 @@ def _chosen(value: object, offered: tuple[Tool, ...]) -> str:
     return name
 
 
+def _kind(value: object, field: str) -> str:
+    kind = value.get("type") if isinstance(value, Mapping) else None
+    return as_choice(f"{field}.type", kind or "function", ("function", "custom"))
+
+
 def _function(value: object, field: str) -> Mapping[str, Any]:
     """OpenAI's wrapper, the bare function inside it, or only a name."""
     if isinstance(value, str):
         return {"name": value}
-    if isinstance(value, Mapping):
-        as_choice(f"{field}.type", value.get("type") or "function", ("function",))
-        if isinstance(function := value.get("function", value), Mapping):
-            return function
+    if isinstance(value, Mapping) and isinstance(function := value.get(_kind(value, field), value), Mapping):
+        return function
     raise RequestError(field, 'must look like {"type": "function", "function": {"name": ...}}')
 
 
@@ -94,6 +100,15 @@ def _tool(value: object, field: str) -> Tool:
         raise RequestError(
             f"{field}.name", f"{shown(name)} must be 1 to 128 letters, digits or any of _ . : -"
         )
+    description = as_text(f"{field}.description", function.get("description") or "")
+    if _kind(value, field) == "custom":
+        grammar = _input_grammar(function.get("format") or {"type": "text"}, f"{field}.format")
+        meaning = "The tool's input, as plain text"
+        if grammar is not None:
+            meaning += f" that matches this {grammar.kind} grammar:\n{grammar.source}"
+        properties = {"input": {"type": "string", "description": meaning}}
+        parameters = {"type": "object", "properties": properties, "required": ["input"]}
+        return Tool(name, description, parameters, custom=True, grammar=grammar)
     # TGI's older clients call the schema `arguments`.
     schema = next(
         (function[key] for key in ("parameters", "arguments") if function.get(key) is not None), None
@@ -102,4 +117,15 @@ def _tool(value: object, field: str) -> Tool:
         schema = json.loads(schema_constraint(schema, f"{field}.parameters").source)
         if not isinstance(schema, dict):
             raise RequestError(f"{field}.parameters", "must be a JSON Schema object")
-    return Tool(name, as_text(f"{field}.description", function.get("description") or ""), schema)
+    return Tool(name, description, schema)
+
+
+def _input_grammar(form: object, field: str) -> Constraint | None:
+    # Chat completions nest the syntax and the definition, and the Responses API does not.
+    if not isinstance(form, Mapping) or not isinstance(grammar := form.get("grammar", form), Mapping):
+        raise RequestError(field, 'must look like {"type": "grammar", "syntax": "lark", "definition": ...}')
+    if as_choice(f"{field}.type", form.get("type"), ("text", "grammar")) == "text":
+        return None
+    syntax = as_choice(f"{field}.syntax", grammar.get("syntax"), ("lark", "regex"))
+    definition = as_text(f"{field}.definition", grammar.get("definition"))
+    return Constraint("lark" if syntax == "lark" else "regex", definition)

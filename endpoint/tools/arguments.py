@@ -15,6 +15,7 @@ from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
 from endpoint.tools.call_forms import built_in_argument
+from endpoint.tools.custom import holding_input
 from endpoint.tools.to_json import ArgumentTypes
 from endpoint.tools.writer_variants import BareKeys, TaggedWriter
 
@@ -55,10 +56,10 @@ class Schemas:
         self.arguments: dict[str, Schema] = {}
         for place, tool in enumerate(tools.offered):
             if tools.permits(tool):
-                field = f"tools[{place}].parameters"
+                field = f"tools[{place}].{'format' if tool.custom else 'parameters'}"
                 schema = _schema_of(tool, built_ins, field)
                 self.arguments[tool.name] = self._compile(
-                    json.dumps(schema, ensure_ascii=False), field, writer
+                    json.dumps(schema, ensure_ascii=False), field, writer, tool.grammar
                 )
         self.answer = None
         if answer and tools.choice == "auto":
@@ -90,9 +91,14 @@ class Schemas:
         assert isinstance(writer, TaggedWriter)
         return writer
 
-    def _compile(self, text: str, field: str, writer: WriterFactory) -> Schema:
+    def _compile(
+        self, text: str, field: str, writer: WriterFactory, grammar: Constraint | None = None
+    ) -> Schema:
+        key = text, writer is Writer, grammar
+        if grammar is not None:
+            writer = holding_input(writer, grammar, self._settings)
         try:
-            schema = self._kept.recall((text, writer is Writer), lambda: self._translate(text, writer))
+            schema = self._kept.recall(key, lambda: self._translate(text, writer))
             if schema.has_quotes and self._source:
                 schema = Schema(text, self._settings, self._budget, writer, self._source)
         except RequestError as error:

@@ -152,6 +152,10 @@ class TaggedWriter(BareKeys[Tagged]):
             content = self.terminals.define(f"({content} {padding}) | ({content} & ~({_ANY} {padding}))")
         return self._up_to(content, self._notation.value_close)
 
+    def quoted_rule(self, content: Item) -> list[Item]:
+        padding = [Item(self.terminals.define(literal(each))) for each in self._notation.padding]
+        return [content, *padding, self._marker(self._notation.value_close)]
+
     def _tagged(self, key: str, value: list[Item]) -> list[Item]:
         notation = self._notation
         key = self._key(key, _TAGGED_KEY, notation.key_close)
@@ -200,6 +204,9 @@ class _QuoteMarkWriter(_BracketedWriter):
     def quoted(self, content: str) -> Item:
         quote = self._notation.quote
         return self.rule([[self._marker(quote), self._up_to(content, quote)]])
+
+    def quoted_rule(self, content: Item) -> list[Item]:
+        return [self._marker(self._notation.quote), content, self._marker(self._notation.quote)]
 
 
 class _PythonValues(Writer):

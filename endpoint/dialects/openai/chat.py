@@ -6,7 +6,7 @@ from endpoint.dialects.exchange import Deployment, Exchange, Json
 from endpoint.dialects.fields import Fields
 from endpoint.dialects.openai import envelope
 from endpoint.dialects.openai.options import read_body
-from endpoint.dialects.results import results, tool_calls
+from endpoint.dialects.results import call_fields, results, tool_calls
 from endpoint.errors import RequestError
 from endpoint.events import Event, Finished, Reply, Sample, Text, Token, ToolCall
 from endpoint.request import Request
@@ -126,11 +126,7 @@ class _Chat:
             case Text():
                 yield choice(_delta(event))
             case ToolCall():
-                call: Json = {"index": event.call, "function": {"arguments": event.arguments}}
-                if event.name is not None:
-                    call |= {"id": event.id, "type": "function"}
-                    call["function"]["name"] = event.name
-                yield choice({"tool_calls": [call]})
+                yield choice({"tool_calls": [{"index": event.call} | call_fields(event)]})
             case Finished():
                 if ending := self._endings.pop(event.index, ""):
                     yield choice({"content": ending})

@@ -100,6 +100,8 @@ def shape_rule(writer: Writer, shape: Shape) -> Rule:
         case "string" if any(shape.all(Quote)) and writer.validator.source is None:
             # Quotes are drafted under this grammar, and their limits must not cut a draft short.
             return writer.string(Shape("string"))
+        case "string" if writer.productions.write_string:
+            return writer.productions.write_string(writer)
         case "string":
             return writer.string(shape)
     return writer.number(shape)

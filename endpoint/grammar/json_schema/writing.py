@@ -1,7 +1,7 @@
 """The rules and terminals of one schema's grammar, and those of its values that hold no others."""
 
 import json
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from endpoint.grammar.json_schema import formats
@@ -41,6 +41,8 @@ class Productions:
         # The rules that are written out as lists in any order, once it is known which elements are possible.
         self.unordered: dict[int, Unordered] = {}
         self.key_orders: list[list[str]] = []
+        # Writes every string in place of `Writer.string`, for a language that no schema can state.
+        self.write_string: Callable[[Writer], Rule] | None = None
         self.warnings: list[str] = []
 
 
@@ -150,6 +152,11 @@ class Writer:
 
     def quoted(self, content: str) -> Item:
         return Item(self.terminals.define(f"{_QUOTE} {content} {_QUOTE}"))
+
+    def quoted_rule(self, content: Item) -> list[Item]:
+        """A string whose content is a rule, with one lexeme for each character."""
+        quote = Item(self.terminals.define(_QUOTE))
+        return [quote, content, quote]
 
     def content(self, shape: Shape) -> str | None:
         """What may stand between the quotes, each character in one spelling. None if nothing may."""

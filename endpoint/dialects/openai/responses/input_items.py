@@ -7,7 +7,14 @@ from endpoint.request import Message
 from endpoint.request.messages import parse_messages
 from endpoint.values import as_choice, as_text
 
-_ITEMS = ("message", "reasoning", "function_call", "function_call_output")
+_ITEMS = (
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+)
 _ROLES = ("user", "assistant", "system", "developer")
 _PARTS = ("input_text", "output_text", "text", "refusal", "input_image")
 
@@ -51,6 +58,10 @@ def _add(messages: list[Json], item: Fields, name: str) -> None:
                 "arguments": as_text(f"{name}.arguments", item.raw("arguments", "{}")),
             }
             call = {"id": as_text(f"{name}.call_id", item.raw("call_id")), "function": function}
+            _assistant_turn(messages, lacking=()).setdefault("tool_calls", []).append(call)
+        case "custom_tool_call":
+            custom = {key: as_text(f"{name}.{key}", item.raw(key)) for key in ("name", "input")}
+            call = {"id": as_text(f"{name}.call_id", item.raw("call_id")), "custom": custom}
             _assistant_turn(messages, lacking=()).setdefault("tool_calls", []).append(call)
         case _:
             call_id = as_text(f"{name}.call_id", item.raw("call_id"))

@@ -6,7 +6,7 @@ import uuid
 from endpoint.dialects.exchange import Deployment, Json
 from endpoint.dialects.openai import envelope
 from endpoint.dialects.results import results
-from endpoint.events import Ended, Finished, Reply, Started, Token
+from endpoint.events import Call, Ended, Finished, Reply, Started, Token, ToolCall
 from endpoint.request import Request
 
 
@@ -34,9 +34,11 @@ def message_item(parts: list[Json], status: str) -> Json:
     return {"id": new_id("msg"), "type": "message", "role": "assistant", "content": parts, "status": status}
 
 
-def call_item(call_id: str, name: str, arguments: str, status: str) -> Json:
-    item = {"id": new_id("fc"), "type": "function_call", "status": status}
-    return item | {"call_id": call_id, "name": name, "arguments": arguments}
+def call_item(call: Call | ToolCall, text: str, status: str) -> Json:
+    item = {"status": status, "call_id": call.id, "name": call.name}
+    if call.custom:
+        return {"id": new_id("ctc"), "type": "custom_tool_call", **item, "input": text}
+    return {"id": new_id("fc"), "type": "function_call", **item, "arguments": text}
 
 
 class ResponseWriter:
@@ -92,5 +94,5 @@ class ResponseWriter:
             part = text_part(finished.generated_text, self.logprobs(sample.tokens))
             output.append(message_item([part], "completed" if finished.tool_calls else status_of(finished)))
         for call in finished.tool_calls:
-            output.append(call_item(call.id, call.name, call.arguments, "completed"))
+            output.append(call_item(call, call.arguments, "completed"))
         return self.ended(reply.started, finished, reply.ended, output)

@@ -8,6 +8,9 @@ from endpoint.dialects.openai import envelope
 from endpoint.dialects.openai.responses import output_items as items
 from endpoint.events import Ended, Event, Finished, Started, Text, Token, ToolCall
 
+# For each type of call, the key of what the model wrote.
+_CALLS = {"function_call": "arguments", "custom_tool_call": "input"}
+
 
 class ResponseStream:
     def __init__(self, writer: items.ResponseWriter) -> None:
@@ -50,7 +53,7 @@ class ResponseStream:
 
     def _must_wait(self, event: Token | Text | ToolCall) -> bool:
         has_text = not isinstance(event, ToolCall) and bool(event.text)
-        return bool(self._after_call) or (has_text and self._item.get("type") == "function_call")
+        return bool(self._after_call) or (has_text and self._item.get("type") in _CALLS)
 
     def _send(self, event: Token | Text | ToolCall) -> Iterator[Json]:
         return self._call(event) if isinstance(event, ToolCall) else self._write(event)
@@ -79,10 +82,10 @@ class ResponseStream:
     def _call(self, event: ToolCall) -> Iterator[Json]:
         self._unsent = []
         if event.name is not None:
-            yield from self._open(items.call_item(event.id or "", event.name, "", "in_progress"))
+            yield from self._open(items.call_item(event, "", "in_progress"))
         if event.arguments:
             self._pieces.append(event.arguments)
-            yield self._item_event("function_call_arguments.delta", delta=event.arguments)
+            yield self._call_event("delta", delta=event.arguments)
 
     def _finish(self, finished: Finished) -> Iterator[Json]:
         self._finished = finished
@@ -98,7 +101,7 @@ class ResponseStream:
 
     def _status(self) -> str:
         """Of the open item, when another follows it or it is a call."""
-        if self._finished is None or self._item["type"] != "function_call":
+        if self._finished is None or self._item["type"] not in _CALLS:
             return "completed"
         is_whole = any(call.id == self._item["call_id"] for call in self._finished.tool_calls)
         return "completed" if is_whole else "incomplete"
@@ -108,15 +111,15 @@ class ResponseStream:
             yield from self._close(self._status())
         self._item = item
         yield self._event("output_item.added", output_index=len(self._done), item=item)
-        if item["type"] != "function_call":
+        if item["type"] not in _CALLS:
             yield self._part_event("content_part.added", part=self._part())
 
     def _close(self, status: str) -> Iterator[Json]:
         item = self._item | {"status": status}
         text = "".join(self._pieces)
-        if item["type"] == "function_call":
-            item["arguments"] = text
-            yield self._item_event("function_call_arguments.done", name=item["name"], arguments=text)
+        if key := _CALLS.get(item["type"]):
+            item[key] = text
+            yield self._call_event("done", name=item["name"], **{key: text})
         else:
             item["content"] = [self._part()]
             if item["type"] == "reasoning":
@@ -135,6 +138,10 @@ class ResponseStream:
         if self._item["type"] == "reasoning":
             return items.reasoning_part(text)
         return items.text_part(text, list(self._logprobs))
+
+    def _call_event(self, stage: str, **fields: object) -> Json:
+        kind = self._item["type"]
+        return self._item_event(f"{kind}_{_CALLS[kind]}.{stage}", **fields)
 
     def _part_event(self, kind: str, **fields: object) -> Json:
         return self._item_event(kind, content_index=0, **fields)

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from endpoint.decisions import wording
-from endpoint.decisions.content import input_of
+from endpoint.decisions.content import input_of, text_of
 from endpoint.decisions.decision import PRIOR_SMOOTHING, Asked, Decision, Priors
 from endpoint.decisions.general import GeneralQueries
 from endpoint.decisions.scoring import Query
@@ -78,14 +78,16 @@ class Decider:
             system,
             (wording.user_turn("", ""), wording.OPENING, wording.EMPTY_INPUTS, PRIOR_SMOOTHING),
         )
+        has_input = bool(text_of(state.value).strip())
         found = []
         unknown = []
         for question, query in zip(request.questions, queries(state, request.questions), strict=True):
             worded = wording.worded(question)
             digest = _digest(setup, question.kind, question.labels, worded, _images_of(question, worded))
             found.append(asked := Asked(query, digest))
-            # No is the right answer to most predicates about an empty input, so it shows no bias.
-            if question.kind != "predicate":
+            # No is the right answer to most predicates about an empty input, so it shows no bias. And with
+            # no input, the question is all there is to go by.
+            if question.kind != "predicate" and has_input:
                 asked.prior_key = lease.fingerprint, request.cache_salt, digest
                 asked.prior = self._priors.get(asked.prior_key)
                 if asked.prior is None:

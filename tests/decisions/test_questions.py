@@ -66,6 +66,7 @@ def test_each_adapter_has_the_odds_of_its_plain_forward_passes(handler, tiny_fol
         for _ in range(2):
             found = logs(ask(handler, [PREDICATE, question], adapter_id=name))
             assert found == pytest.approx([*fox, *np.log(odds / odds.sum())], abs=CLOSE)
+        assert logs(ask(handler, [question], "", adapter_id=name)) == pytest.approx(colours(""), abs=CLOSE)
 
 
 def test_an_answer_depends_on_neither_the_other_questions_nor_the_engine(handler, tiny_folder):

@@ -1,6 +1,7 @@
 """Typed chat events from this server, or from any other with TGI's routes."""
 
 import ast
+import asyncio
 import json
 import re
 import uuid
@@ -9,7 +10,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from huggingface_hub import AsyncInferenceClient
+from huggingface_hub import AsyncInferenceClient, get_session
+from huggingface_hub.utils import hf_raise_for_status
 
 from endpoint.errors import GenerationError, SetupError
 
@@ -134,6 +136,22 @@ class Client:
                     reply.quotes |= output.get("quotes") or {}
         for event in reply.finish(finish_reason):
             yield event
+
+    async def decide(
+        self, input: str | Sequence[Mapping[str, Any]], questions: Sequence[Mapping[str, Any]], **options: Any
+    ) -> list[dict[str, Any]]:
+        """The answers of /v1/decisions, in order. `options` are further fields of its body."""
+        body = {"model": await self.check(), "input": input, "questions": questions} | options
+        # The library's inference client has no call for this route.
+        response = await asyncio.to_thread(
+            get_session().post,
+            f"{self._url}/v1/decisions",
+            json=body,
+            headers={"authorization": f"Bearer {self._token}"},
+            timeout=self._timeout,
+        )
+        hf_raise_for_status(response)
+        return response.json()["answers"]
 
     def _connect(self, route: str = "") -> AsyncInferenceClient:
         url = self._url + route

@@ -1,8 +1,12 @@
 """/v1/decisions through OpenAI's client, and /v1/systemone."""
 
+import asyncio
+
 import openai
 import pytest
+from huggingface_hub.errors import HfHubHTTPError
 
+from endpoint.client import Client
 from tests.decisions.asking import PREDICATE, QUESTIONS, TEXT, choice, logs
 
 CONVERSATION = [
@@ -44,6 +48,14 @@ def test_the_reply_validates_strictly_and_is_the_handlers(tiny):
     [item] = tiny.call("/", {"inputs": TEXT, "parameters": {"questions": questions}}).json
     assert logs(reply) == pytest.approx(logs(item), abs=1e-3)
     assert reply["model"] == "tiny" and reply["usage"]["input_tokens"] == item["usage"]["input_tokens"]
+
+
+def test_our_own_client(tiny):
+    client = Client(tiny.url, model="tiny")
+    answers = asyncio.run(client.decide(TEXT, QUESTIONS))
+    assert logs({"answers": answers}) == pytest.approx(logs(decide(tiny)), abs=1e-3)
+    with pytest.raises(HfHubHTTPError, match="questions: must have"):
+        asyncio.run(client.decide(TEXT, []))
 
 
 def test_a_cache_key_keeps_prefixes_apart(tiny):

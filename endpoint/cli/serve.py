@@ -1,7 +1,6 @@
 """Serve the model over HTTP."""
 
 import argparse
-import gc
 import logging
 import signal
 import socket
@@ -78,6 +77,7 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
 
         from endpoint.server import create_app
         from endpoint.server.connections import uvicorn_config
+        from endpoint.server.loader import freeze_heap
     except ModuleNotFoundError as error:
         raise SetupError(f"the server needs {error.name}; install grammar-endpoint's dependencies") from None
 
@@ -101,9 +101,7 @@ def _serve(path: str, settings: Settings, listener: socket.socket) -> int:
             failed.set()
             server.should_exit = True
             return
-        # A full collection would walk all of torch's and transformers' objects, and pause every stream.
-        gc.collect()
-        gc.freeze()
+        freeze_heap()
 
     threading.Thread(target=after_loading, daemon=True).start()
     # After draining, uvicorn raises the signal again. Handling it makes a clean stop exit with 0.

@@ -1,6 +1,7 @@
 """The service behind the routes. It loads in the background, so that /health can answer meanwhile."""
 
 import copy
+import gc
 import logging
 import sys
 import threading
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("endpoint.server")
 
 Result = TypeVar("Result")
+
+
+def freeze_heap() -> None:
+    """For a process that only serves. A full collection would walk torch's objects, and pause each stream."""
+    gc.collect()
+    gc.freeze()
 
 
 @dataclass(frozen=True)

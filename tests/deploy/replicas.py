@@ -206,7 +206,12 @@ if __name__ == "__main__":
         raise_loopback()
     # Ray's socket paths must be short, which pytest's folders are not.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch:
+        # Without a cluster's config in its home, Ray asks the clouds' metadata addresses where it runs.
+        with open(os.path.join(scratch, "ray_bootstrap_config.yaml"), "w") as config:
+            config.write("provider: {type: local}\n")
+        os.environ.setdefault("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
         os.environ.update(
+            HOME=scratch,
             RAY_TMPDIR=scratch,
             RAY_worker_niceness="0",
             RAY_USAGE_STATS_ENABLED="0",

@@ -1,8 +1,10 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from tests.server import models
 
 
 def isolation():
-    """Ray probes cloud metadata addresses as it starts. In a namespace those go nowhere."""
+    """Each replica opens a port on every interface. In a namespace there is only loopback."""
     for prefix in (["unshare", "--net"], ["unshare", "--map-root-user", "--net"]):
         if shutil.which("unshare") and not subprocess.run([*prefix, "true"], capture_output=True).returncode:
             return prefix
@@ -73,3 +75,13 @@ def test_a_body_with_no_prompt_has_no_key(body):
 def test_impossible_scaling_is_refused_before_ray_starts(flags, capsys):
     assert main(["serve", "--port", "0", *flags.split()]) == 1
     assert flags.split()[-2] in capsys.readouterr().err
+
+
+def test_ray_is_bounded_and_used_by_its_public_names():
+    root = Path(__file__).parents[2]
+    (requirement,) = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"][
+        "ray"
+    ]
+    assert ",<" in requirement
+    for module in (root / "endpoint/server/ray").glob("*.py"):
+        assert not re.search(r"_internal|\._private|\._common", module.read_text())

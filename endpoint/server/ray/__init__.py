@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from endpoint.errors import SetupError
 from endpoint.server import admin, create_app
+from endpoint.server.loader import freeze_heap
 from endpoint.settings import Settings
 
 log = logging.getLogger("endpoint.server")
@@ -55,7 +56,7 @@ class Scaling:
         return self.replicas if self.max_replicas is None else self.max_replicas
 
 
-def _deployment(path: str, settings: Settings, scaling: Scaling, mailbox: Any) -> Any:
+def _deployment(path: str, settings: Settings, scaling: Scaling, ledger: Any) -> Any:
     """Every node needs this package, and `path` must be a Hub id or a folder on each."""
     from ray import serve
     from ray.serve.config import RequestRouterConfig
@@ -68,14 +69,17 @@ def _deployment(path: str, settings: Settings, scaling: Scaling, mailbox: Any) -
             logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s %(message)s")
             logging.getLogger("endpoint").setLevel(logging.INFO)
             self._app = create_app(path, settings, wait=True)
-            self._app.add_middleware(_Named, name=serve.get_replica_context().replica_id.unique_id)
-            self._adapters = ReplicaAdapters(self._app.state.backend, mailbox)
+            name = serve.get_replica_context().replica_id.unique_id
+            self._app.add_middleware(_Named, name=name)
+            self._adapters = ReplicaAdapters(self._app.state.backend, ledger, name)
             self._app.state.adapter_host = self._adapters
             return self._app
 
         async def reconfigure(self, config: dict[str, Any]) -> None:
-            # Off the event loop, which is still streaming replies.
-            await asyncio.to_thread(self._adapters.reconfigure, config["adapters"])
+            """Serve calls this once: after the app's startup has loaded the model, and before any request."""
+            freeze_heap()
+            if config["follows_ledger"]:
+                await asyncio.to_thread(self._adapters.join)
 
         def check_health(self) -> None:
             self._app.state.backend.ready()
@@ -98,36 +102,29 @@ def _deployment(path: str, settings: Settings, scaling: Scaling, mailbox: Any) -
         graceful_shutdown_timeout_s=settings.drain_time,
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},
+        user_config={"follows_ledger": ledger is not None},
         **count,
     )
-    # Ray replaces the replicas at each `serve.run` unless the code's version stays the same. Its public way
-    # to update in place needs the dashboard, and deletes the other applications that were deployed that way.
-    return deployment(Replica).options(version=secrets.token_hex(8), _internal=True)
+    return deployment(Replica)
 
 
 def _run(path: str, settings: Settings, scaling: Scaling) -> None:
-    """Starts the replicas, and then passes adapter changes on to them for ever."""
+    """Starts the replicas, and waits for ever."""
     import ray
     from ray import serve
 
-    from endpoint.server.ray.adapters import Changes, Mailbox, deploy_changes
+    from endpoint.server.ray.adapters import Ledger
 
-    mailbox = None
+    ledger = None
     if admin.is_enabled(settings):
-        mailbox = ray.remote(Mailbox).options(num_cpus=0).remote()
-    deployment = _deployment(path, settings, scaling, mailbox)
-
-    def deploy(changes: Changes) -> None:
-        serve.run(deployment.options(user_config={"adapters": changes}).bind(), name=_APP)
-
+        # Each replica always has a call waiting in it.
+        ledger = ray.remote(Ledger).options(num_cpus=0, max_concurrency=1_000_000).remote()
     try:
-        deploy({})
+        serve.run(_deployment(path, settings, scaling, ledger).bind(), name=_APP)
     except RuntimeError as error:
         raise SetupError(f"the replicas did not start, for the reason logged above ({error})") from None
     log.info("the replicas are ready")
-    if mailbox is None:
-        threading.Event().wait()
-    deploy_changes(mailbox, deploy)
+    threading.Event().wait()
 
 
 def serve_replicas(

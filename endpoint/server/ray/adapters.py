@@ -1,30 +1,35 @@
-"""Takes an adapter change to every replica, as a new `user_config` of the deployment.
+"""Takes an adapter change to every replica.
 
-The replica that is asked tries the change itself, so a bad adapter goes no further. It then leaves the
-change in the mailbox. The command that started the replicas takes it from there and deploys the new config,
-which Ray gives to each running replica and to any that starts later.
+The replica that is asked tries the change itself, so a bad adapter goes no further. It then enters the change
+in a ledger, which every replica follows from its start. Serve's own `user_config` would not do: the public
+ways to change it restart the replicas, or need the dashboard.
 """
 
 import asyncio
 import hashlib
 import logging
 import threading
+import time
 import uuid
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
 
 import ray
+from ray.exceptions import RayActorError
 
-from endpoint.errors import GenerationError, RequestError
+from endpoint.errors import GenerationError, RequestError, SetupError
 from endpoint.server.admin import confined
 from endpoint.server.loader import Loader
 
 log = logging.getLogger("endpoint.server")
 
+# Seconds after which a replica counts as gone, and is no longer waited for.
+_LONGEST_SILENCE = 15
+
 
 class AdapterChange(TypedDict):
-    # Makes a repeated request a new config, so that a replica that failed tries again.
+    # Makes a repeated request a new change, so that a replica that failed tries again.
     id: str
     # None for an adapter that was unloaded.
     path: str | None
@@ -35,56 +40,67 @@ class AdapterChange(TypedDict):
 Changes = dict[str, AdapterChange]
 
 
-class Mailbox:
-    """A Ray actor. It hands changes from the replicas to the command, one at a time."""
+class Ledger:
+    """A Ray actor, which lives as long as the command that started the replicas."""
 
     def __init__(self) -> None:
+        self._changes: Changes = {}
+        self._version = 0
         self._turn = asyncio.Lock()
-        self._waiting: asyncio.Queue[Changes] = asyncio.Queue()
-        self._deployed = asyncio.Event()
+        self._changed = asyncio.Condition()
         self._failures: list[str] = []
+        # For each replica: the version that it has applied, and when it was last heard from.
+        self._applied: dict[str, int] = {}
+        self._heard: dict[str, float] = {}
 
     async def submit(self, changes: Changes) -> list[str]:
-        """Returns once every replica has been given the changes, with the reasons of those that failed."""
+        """Returns once every live replica has tried the changes, with the reasons of those that failed."""
         async with self._turn:
-            self._failures = []
-            self._deployed.clear()
-            self._waiting.put_nowait(changes)
-            await self._deployed.wait()
+            async with self._changed:
+                self._changes = self._changes | changes
+                self._version += 1
+                self._failures = []
+                self._changed.notify_all()
+            while any(self._is_behind(replica) for replica in self._applied):
+                await asyncio.sleep(0.02)
             return self._failures
 
-    async def take(self) -> Changes:
-        return await self._waiting.get()
+    async def follow(self, replica: str, applied: int, failures: list[str]) -> tuple[int, Changes]:
+        """Notes how far a replica has come, and waits for a later version."""
+        await self.beat(replica)
+        self._applied[replica] = applied
+        self._failures += failures
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._version > applied)
+            return self._version, self._changes
 
-    async def report(self, failure: str) -> None:
-        self._failures.append(failure)
+    async def beat(self, replica: str) -> None:
+        self._heard[replica] = time.monotonic()
 
-    async def finish(self) -> None:
-        self._deployed.set()
-
-
-def deploy_changes(mailbox: Any, deploy: Callable[[Changes], None]) -> None:
-    """The command's part. It never returns."""
-    changes: Changes = {}
-    while True:
-        changes = changes | ray.get(mailbox.take.remote())
-        try:
-            deploy(changes)
-        except RuntimeError as error:
-            ray.get(mailbox.report.remote(str(error)))
-        ray.get(mailbox.finish.remote())
+    def _is_behind(self, replica: str) -> bool:
+        is_alive = time.monotonic() - self._heard[replica] < _LONGEST_SILENCE
+        return is_alive and self._applied[replica] < self._version
 
 
 class ReplicaAdapters:
     """A replica's part."""
 
-    def __init__(self, loader: Loader, mailbox: Any) -> None:
+    def __init__(self, loader: Loader, ledger: Any, name: str) -> None:
         self._loader = loader
-        self._mailbox = mailbox
+        self._ledger = ledger
+        self._name = name
         self._lock = threading.Lock()
         self._applied: Changes = {}
-        # The config that Ray gave last. None until it has given one.
-        self._configured: Changes | None = None
+        # The ledger's changes when this replica last tried them.
+        self._tried: Changes = {}
+
+    def join(self) -> None:
+        """A new replica that cannot apply the ledger does not start. A running one keeps what it had."""
+        version, changes = ray.get(self._ledger.follow.remote(self._name, -1, []))
+        threading.Thread(target=self._beat, name="endpoint-beat", daemon=True).start()
+        if failures := self._catch_up(changes):
+            raise SetupError(failures[0])
+        threading.Thread(target=self._follow, args=(version,), name="endpoint-follow", daemon=True).start()
 
     def load_adapter(self, name: str, path: str) -> str:
         change = AdapterChange(id=uuid.uuid4().hex, path=path, digest=_digest(Path(path)))
@@ -103,21 +119,32 @@ class ReplicaAdapters:
             self._applied[name] = change
         self._publish({name: change})
 
-    def reconfigure(self, changes: Changes) -> None:
-        """A new replica that cannot follow the config does not start. A running one keeps what it had."""
+    def _beat(self) -> None:
+        with suppress(RayActorError):
+            while True:
+                ray.get(self._ledger.beat.remote(self._name))
+                time.sleep(1)
+
+    def _follow(self, version: int) -> None:
+        failures: list[str] = []
+        with suppress(RayActorError):
+            while True:
+                version, changes = ray.get(self._ledger.follow.remote(self._name, version, failures))
+                failures = self._catch_up(changes)
+
+    def _catch_up(self, changes: Changes) -> list[str]:
+        failures = []
         with self._lock:
-            previous = self._configured
-            self._configured = changes
             for name, change in changes.items():
-                if previous is not None and previous.get(name) == change:
-                    continue
                 try:
-                    self._apply(name, change)
-                except RequestError as error:
-                    if previous is None:
-                        raise
+                    if self._tried.get(name) != change:
+                        self._apply(name, change)
+                # Whatever went wrong, the ledger waits to hear of it.
+                except Exception as error:
                     log.error("the adapter %r was not changed on this replica: %s", name, error)
-                    ray.get(self._mailbox.report.remote(str(error)))
+                    failures.append(str(error))
+            self._tried = changes
+        return failures
 
     def _apply(self, name: str, change: AdapterChange) -> None:
         if self._applied.get(name) == change:
@@ -137,7 +164,7 @@ class ReplicaAdapters:
         self._applied[name] = change
 
     def _publish(self, changes: Changes) -> None:
-        failures = ray.get(self._mailbox.submit.remote(changes))
+        failures = ray.get(self._ledger.submit.remote(changes))
         if failures:
             raise GenerationError(
                 f"some replicas were not changed ({failures[0]}); mend that and send the request again"

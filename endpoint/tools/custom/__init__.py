@@ -14,13 +14,13 @@ from endpoint.events import Call, Event, Finished, ToolCall
 from endpoint.grammar.json_schema.compile import WriterFactory
 from endpoint.grammar.json_schema.writing import Productions, Writer
 from endpoint.grammar.lark import quantifier
-from endpoint.grammar.lark_reader import parse_lark
 from endpoint.grammar.loops import loops_for_tails
 from endpoint.grammar.regex import Group
 from endpoint.grammar.rules import Item, Rule, survey
 from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tools
 from endpoint.settings import Settings
+from endpoint.tools.custom.lark_reader import parse_lark
 
 _OPENING = re.compile(r'[^:]*:\s*"')
 # As much of a JSON string as can be decoded. Half of a surrogate pair waits for the other.

@@ -41,13 +41,9 @@ def best(scores: Floats, count: int) -> Ids:
     return ids[np.argsort(-scores[ids], kind="stable")]
 
 
-def uniforms_per_draw(size: int) -> int:
-    return 2 if size > BLOCK else 1
-
-
 def take_uniforms(rng: np.random.Generator, size: int) -> tuple[float, float]:
     """The numbers that `draw` would take among `size` tokens: for the block, and for the id within it."""
-    numbers = rng.random(uniforms_per_draw(size)).tolist()
+    numbers = rng.random(2 if size > BLOCK else 1).tolist()
     return numbers[0], numbers[-1]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from endpoint.decoding.closing import Closer
 from endpoint.decoding.drafting import Drafter
-from endpoint.decoding.logits import uniforms_per_draw
+from endpoint.decoding.logits import take_uniforms
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.protocol import Decoder, Questions, TimeUp, ask, together
 from endpoint.decoding.questions import Draw, Outcome, Prepare, Question, Score
@@ -23,7 +23,6 @@ Advance = Callable[[], Decoder[bool]]
 _STREAM = 0
 # A long forced run still draws every so many tokens, which lets other requests run.
 _LONGEST_RUN = 32
-_UNIFORMS_AT_ONCE = 64
 
 
 def sample_masked(task: Task, outbox: Outbox, new_walk: type["MaskedWalk"]) -> Decoder[None]:
@@ -69,26 +68,8 @@ def stream_sample(sample: SampleState, advance: Advance, outbox: Outbox, method:
     outbox.finish(sample, method)
 
 
-class _Uniforms:
-    """A generator's numbers, which can be looked at before it is known whether a draw will use them."""
-
-    def __init__(self, rng: np.random.Generator, per_draw: int) -> None:
-        self._rng = rng
-        self._per_draw = per_draw
-        self._numbers: list[float] = []
-
-    def peek(self, draws_before: int) -> tuple[float, float]:
-        first = draws_before * self._per_draw
-        while len(self._numbers) < first + self._per_draw:
-            self._numbers += self._rng.random(_UNIFORMS_AT_ONCE).tolist()
-        return self._numbers[first], self._numbers[first + self._per_draw - 1]
-
-    def use(self) -> None:
-        del self._numbers[: self._per_draw]
-
-
 class MaskedWalk:
-    """Draws one sample. Asking for log-probabilities does not change which steps use a random number."""
+    """Draws one sample. Each place in it has its own random numbers, whether or not they are used."""
 
     def __init__(
         self, task: Task, outbox: Outbox, rng: np.random.Generator, sample: SampleState | None = None
@@ -96,7 +77,9 @@ class MaskedWalk:
         self._task = task
         self._outbox = outbox
         self.sample = sample or SampleState(task)
-        self._uniforms = _Uniforms(rng, uniforms_per_draw(task.vocabulary.size))
+        self._rng = rng
+        self._first_place = len(self.sample.path)
+        self._uniforms: list[tuple[float, float]] = []
         self._drafter = Drafter(task)
         closes = task.grammar and (task.json or task.syntax) and not task.stop_endings
         self._closer = Closer(task) if closes else None
@@ -135,16 +118,13 @@ class MaskedWalk:
         if options == []:
             return None
         self._was_forced = options is not None
-        draws = options is None or self._draws_when_forced(len(sample.steps))
-        if options and not (draws or task.scored):
+        if options and not task.scored and (len(sample.steps) + 1) % _LONGEST_RUN:
             outcome = Outcome(options[0])
         else:
             outcome = question.answer or (yield from ask(question))
         if options and outcome.record:
             # A forced step has a record only if its logits were asked for, and a reply must not show that.
             outcome = outcome._replace(record=None)
-        if draws:
-            self._uniforms.use()
         return outcome
 
     def with_logprob(self, outcome: Outcome) -> Decoder[Outcome]:
@@ -169,22 +149,15 @@ class MaskedWalk:
         matcher = sample.matcher.copy() if sample.matcher else None
         questions: list[Draw] = []
         path = question.path
-        mask = question.mask
-        # How many draws come before the next question's, which decides its random numbers.
-        draws = 0
         for count, token in enumerate(draft, 1):
             if token in task.ending_tokens or (matcher and not takes(matcher, token)):
                 break
-            is_free = self._only_options(mask) is None
-            if is_free or self._draws_when_forced(len(sample.steps) + count - 1):
-                draws += 1
             path = path.then(token)
-            following = self._question(path, draws)
+            following = self._question(path)
             following.mask = grammar_mask(task, matcher) if matcher else None
             if following.output is not None:
                 following.output = np.append(following.output, draft[:count])
             questions.append(following)
-            mask = following.mask
         self._ahead = questions[::-1]
         return questions
 
@@ -192,16 +165,19 @@ class MaskedWalk:
         if self._ahead and self._ahead[-1].path == self.sample.path:
             return self._ahead.pop()
         self._ahead = []
-        question = self._question(self.sample.path, 0)
+        question = self._question(self.sample.path)
         question.find_mask = self._mask
         return question
 
-    def _question(self, path: TokenPath, draws_before: int) -> Draw:
+    def _question(self, path: TokenPath) -> Draw:
+        place = len(path) - self._first_place
+        while len(self._uniforms) <= place:
+            self._uniforms.append(take_uniforms(self._rng, self._task.vocabulary.size))
         return Draw(
             task=self._task,
             path=path,
             output=self.sample.output(),
-            uniforms=self._uniforms.peek(draws_before),
+            uniforms=self._uniforms[place],
             is_start=path is self._task.start,
             speculator=self,
         )
@@ -221,13 +197,6 @@ class MaskedWalk:
             return None
         # The model's own end tokens come first, as a stop token would give another finish reason.
         return sorted(tokens, key=lambda token: token not in self._task.vocabulary.end_tokens)
-
-    def _draws_when_forced(self, generated: int) -> bool:
-        """Whether a step with one option still asks the model, and uses up a random number.
-
-        As the fallback of an aligned method it always does, because those report every log-probability.
-        """
-        return self._task.alignment != "mask" or generated % _LONGEST_RUN == _LONGEST_RUN - 1
 
     def _only_the_end_is_left(self) -> bool:
         options = self._only_options(self.sample.allowed())

@@ -26,6 +26,8 @@ from endpoint.engine.device.torch_sampler import TorchSampler
 from endpoint.engine.loop import Engine
 
 TOKENIZER = "HuggingFaceTB/SmolLM3-3B"
+# As many as the CUDA runner takes. Only a small batch drafts.
+DRAFT_TOKENS = 15
 # A length's figure is the mean of this many steps before it.
 WINDOW = 100
 # Replies go on for this long after the last length, which keeps their ending out of the window.
@@ -105,7 +107,7 @@ def measure(folder, length, rows):
     operations.upload = lambda array, device: torch.from_numpy(array.copy())
     fused.draw_tokens = defaultdict(lambda: lambda *arguments, **options: None)
     batching.choose_sampler = lambda *_: (TorchSampler(fused.fused_draw), "device")
-    pool = {"draft_tokens": 0, "max_batch_size": rows, "cache_tokens": 2 * rows * length}
+    pool = {"draft_tokens": DRAFT_TOKENS, "max_batch_size": rows, "cache_tokens": 2 * rows * length}
     with EndpointHandler(folder, device="cpu", native="off", max_time=600, **pool) as handler:
         tokenizer = handler.service.loaded.tokenizer
         prompts = [chr(ord("A") + row) for row in range(rows)]

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from endpoint.decoding.protocol import Questions
 from endpoint.decoding.questions import ScorePrompt
 from endpoint.engine import scoring
 from endpoint.engine.device.choice import choose_sampler
@@ -47,24 +48,25 @@ class Batching:
             draft_tokens=runner.draft_tokens if settings.draft_tokens is None else settings.draft_tokens,
         )
         self._computed_tokens = 0
+        # The jobs that will take their tokens during the next pass, with the questions that drew them.
+        self._ahead: dict[Job, Questions] = {}
 
     def step(self, jobs: list[Job], between_tokens: Callable[[], None]) -> None:
-        rows = self._scheduler.plan(jobs, ahead := self._running_ahead(jobs))
-        computed = self._run(rows)
+        # A deadline may have moved a decoder on since.
+        ahead = [job for job in jobs if self._ahead.get(job) is job.questions]
+        self._ahead.clear()
+        computed = self._run(self._scheduler.plan(jobs, ahead))
         self._emit(ahead)
         for job in jobs:
             job.prepare()
         self._sample(jobs, computed)
-        later = set(self._running_ahead(jobs))
-        self._emit([job for job in jobs if job not in later], alone=not later)
-
-    def _running_ahead(self, jobs: list[Job]) -> list[Job]:
-        if not (self.overlaps and self._scheduler.may_run_ahead(jobs)):
-            return []
-        now = time.monotonic()
-        return [job for job in jobs if job.rests_until <= now and job.goes_on()]
+        if self.overlaps and self._scheduler.may_run_ahead(jobs):
+            now = time.monotonic()
+            self._ahead = {job: job.questions for job in jobs if job.rests_until <= now and job.goes_on()}
+        self._emit([job for job in jobs if job not in self._ahead], alone=not self._ahead)
 
     def release(self, job: Job) -> None:
+        self._ahead.pop(job, None)
         self._scheduler.release(job)
 
     def drop_prefixes(self, adapter: str) -> None:

@@ -75,7 +75,9 @@ class Scheduler:
 
     def plan(self, jobs: list[Job], ahead: list[Job]) -> list[Row]:
         """The rows of one step. Earlier jobs come first. Those in `ahead` run the tokens that they drew."""
-        rows = [row for job in ahead for row in self._rows_ahead(job)]
+        rows: list[Row] = []
+        for job in ahead:
+            self._run_ahead(job, rows)
         skipped = set(ahead)
         chains = {job: _chains(job) for job in jobs if job not in skipped}
         for job, paths in chains.items():
@@ -107,18 +109,16 @@ class Scheduler:
         self.drafted_tokens += 1
         return None
 
-    def _rows_ahead(self, job: Job) -> Iterator[Row]:
+    def _run_ahead(self, job: Job, rows: list[Row]) -> None:
         sequences = self._sequences.get(job, {})
         for question in job.questions:
-            sequence = sequences.get(question.path)
+            sequence, length = sequences.get(question.path), len(job.prompt.ids) + len(question.path)
             # It may have made way for others, or still hold a draft.
-            if sequence and sequence.cached == len(sequence.tokens) == len(job.prompt.ids) + len(
-                question.path
-            ):
+            if sequence and sequence.cached == len(sequence.tokens) == length:
                 assert question.answer is not None
                 sequence.tokens.append(question.answer.token)
                 self._tree.allocate(sequence)
-                yield Row(job, question, sequence, 1, is_ahead=True)
+                rows.append(Row(job, question, sequence, 1, is_ahead=True))
 
     def _choose_rows(self, chains: dict[Job, Chains], rows: list[Row]) -> list[Row]:
         prefill_left = self._chunk
@@ -126,7 +126,7 @@ class Scheduler:
         admitting = True
         starts: set[Hashable] = set()
         for job, path in _in_turn(chains):
-            if len(rows) == self._max_rows:
+            if len(rows) >= self._max_rows:
                 break
             sequence, question = self._sequences[job][path], job.wanted[path]
             scores_prompt = isinstance(question, ScorePrompt)

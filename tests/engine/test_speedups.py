@@ -99,6 +99,8 @@ def test_masks_computed_during_a_pass_change_no_sample(tiny_folder, monkeypatch,
     payload["alignment"] = "mask"
     allowed, masks, by_the_decoder = SampleState.allowed, [], []
     monkeypatch.setattr(SampleState, "allowed", lambda sample: masks.append(1) or allowed(sample))
+    # On a busy machine, any mask may seem slow and be left to another thread.
+    monkeypatch.setattr("endpoint.engine.job._PATIENCE", 60)
     take_turn = Job.take_turn
 
     def counted(job, *arguments):

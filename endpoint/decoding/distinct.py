@@ -3,10 +3,10 @@
 import json
 from collections.abc import Hashable
 from decimal import Decimal
-from typing import Any
 
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask
+from endpoint.grammar.json_schema.nodes import identity
 from endpoint.grammar.spelling import ids_by_piece
 from endpoint.json_text import BLANKS, START, advance
 
@@ -133,15 +133,6 @@ class Drawn:
 def _value_of(text: str) -> Hashable:
     """Equal for texts that differ only in blanks, escapes, the order of keys or the spelling of numbers."""
     try:
-        return _frozen(json.loads(text, parse_float=Decimal, parse_int=Decimal))
+        return identity(json.loads(text, parse_float=Decimal, parse_int=Decimal))
     except (ValueError, ArithmeticError, RecursionError):
         return text
-
-
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, dict):
-        return frozenset((key, _frozen(entry)) for key, entry in value.items())
-    if isinstance(value, list):
-        return tuple(map(_frozen, value))
-    # With its type, because Python takes true for 1.
-    return type(value).__name__, value

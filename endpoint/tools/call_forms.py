@@ -32,7 +32,7 @@ class Form:
     opener: Pieces
     head: Pieces
     tails: tuple[Pieces, ...]
-    # The arguments in the format's notation; one JSON string; or code up to the end of the reply.
+    # The arguments in the format's notation; one string as a keyword argument; or code up to the reply's end.
     body: Literal["arguments", "string", "code"] = "arguments"
     # The name of that string or code.
     argument: str = ""
@@ -107,8 +107,7 @@ def _llama_forms(tool: Tool) -> list[Form]:
     argument = built_in_argument(tool)
     if argument:
         # The template writes earlier calls of code in this form too, so the model may copy it.
-        head = (f"{tool.name}.call({argument}=",)
-        forms.append(Form(tool.name, (PYTHON_TAG,), head, ((")",),), "string", argument))
+        forms.append(Form(tool.name, (PYTHON_TAG,), (f"{tool.name}.call",), ((),), "string", argument))
     if argument == "code":
         forms.append(Form(tool.name, (PYTHON_TAG,), (), ((),), "code", argument))
     return forms

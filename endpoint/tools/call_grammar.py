@@ -86,7 +86,8 @@ class CallGrammar:
         return after_prose
 
     def _after_opener(self, form: Form) -> str:
-        bodies = {"arguments": f"arguments_{self._numbers[form.tool]}", "string": "string", "code": "CODE"}
+        keyword = f'"({form.argument}=" GAP? string GAP? ")"'
+        bodies = {"arguments": f"arguments_{self._numbers[form.tool]}", "string": keyword, "code": "CODE"}
         start = " GAP? ".join([*map(self._spelled, form.head), bodies[form.body]])
         if form.tails == ((),):
             return start

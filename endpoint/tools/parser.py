@@ -3,10 +3,10 @@
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from endpoint.events import Call
+from endpoint.events import Call, Text, ToolCall
 from endpoint.tools.call_forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
 from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Tagged
@@ -17,7 +17,6 @@ from endpoint.tools.to_json import (
     BracketedReader,
     CodeReader,
     JsonReader,
-    StringReader,
     TaggedReader,
 )
 
@@ -31,16 +30,6 @@ class ToolSchemas(Protocol):
         """Whether the JSON text is valid for the tool `name`."""
 
     def types_of(self, name: str) -> ArgumentTypes: ...
-
-
-@dataclass(frozen=True)
-class Delta:
-    """A piece of call number `call`. Only the first has `id` and `name`."""
-
-    call: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
 
 
 @dataclass
@@ -65,7 +54,7 @@ class _Opening:
 
 
 class CallParser:
-    """Splits one sample into text and calls. A call that is cut off or wrong comes back as text.
+    """Splits a sample into text and calls, as events of sample 0. A call that is cut off or wrong is text.
 
     Only whitespace next to a good call is dropped. With `prose` false, no call opens after text.
     """
@@ -74,6 +63,7 @@ class CallParser:
         self, style: CallFormat, forms: Sequence[Form], schemas: ToolSchemas, prose: bool = True
     ) -> None:
         self.calls: list[Call] = []
+        self.text = ""
         # Whether some call was opened and came to nothing.
         self.failed = False
         self._style = style
@@ -99,9 +89,9 @@ class CallParser:
         self._open: _CallSoFar | None = None
         self._opened = 0
         self._finishing = False
-        self._out: list[str | Delta] = []
+        self._out: list[Text | ToolCall] = []
 
-    def feed(self, text: str) -> list[str | Delta]:
+    def feed(self, text: str) -> list[Text | ToolCall]:
         self._held += text
         while self._advance():
             pass
@@ -109,7 +99,7 @@ class CallParser:
         self._out = []
         return out
 
-    def finish(self, ended_by_model: bool) -> list[str | Delta]:
+    def finish(self, ended_by_model: bool) -> list[Text | ToolCall]:
         """Code has no closing marker, so it is whole only if the model itself ended the reply."""
         self._finishing = True
         before = self.feed("")
@@ -168,7 +158,7 @@ class CallParser:
         identifier = f"call_{secrets.token_hex(12)}"
         self._open = _CallSoFar(form, self._opened, identifier, self._reader_for(form), [written])
         self._opened += 1
-        self._out.append(Delta(self._open.number, id=identifier, name=form.tool))
+        self._out.append(ToolCall(index=0, call=self._open.number, id=identifier, name=form.tool))
 
     def _reader_for(self, form: Form) -> ArgumentReader:
         notation = self._style.notation
@@ -178,7 +168,7 @@ class CallParser:
             return TaggedReader(notation, self._schemas.types_of(form.tool))
         if isinstance(notation, Bracketed):
             return BracketedReader(notation.brackets[0], notation.quote)
-        return StringReader(form.argument) if form.body == "string" else JsonReader("{")
+        return BracketedReader("(", "") if form.body == "string" else JsonReader()
 
     def _plain_length(self) -> int:
         """How much of the held text cannot be a marker, or the whitespace before one."""
@@ -210,10 +200,10 @@ class CallParser:
             return
         call.arguments.append(arguments)
         last = self._out[-1] if self._out else None
-        if isinstance(last, Delta) and last.call == call.number and last.id is None:
-            self._out[-1] = Delta(call.number, last.arguments + arguments)
+        if isinstance(last, ToolCall) and last.call == call.number and last.id is None:
+            self._out[-1] = replace(last, arguments=last.arguments + arguments)
         else:
-            self._out.append(Delta(call.number, arguments))
+            self._out.append(ToolCall(index=0, call=call.number, arguments=arguments))
 
     def _close(self, call: _CallSoFar) -> None:
         arguments = "".join(call.arguments)
@@ -226,10 +216,9 @@ class CallParser:
         self._listing = self._style.listing is not None
 
     def _give_back(self, call: _CallSoFar) -> None:
-        self._out.append("".join(call.written))
+        self._show("".join(call.written))
         self._open = None
         self._listing = False
-        self._after_text = True
         self.failed = True
 
     def _take(self, length: int) -> str:
@@ -239,8 +228,15 @@ class CallParser:
 
     def _release(self, length: int) -> None:
         if text := self._take(length):
-            self._out.append(text)
-            self._after_text = True
+            self._show(text)
+
+    def _show(self, text: str) -> None:
+        self.text += text
+        self._after_text = True
+        if self._out and isinstance(last := self._out[-1], Text):
+            self._out[-1] = replace(last, text=last.text + text)
+        else:
+            self._out.append(Text(index=0, text=text))
 
 
 def _skip_blank(text: str, place: int) -> int:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from endpoint.json_text import PYTHON_CONSTANTS, START, Lexeme, Phase, Step, advance, scan
+from endpoint.json_text import PYTHON_CONSTANTS, START, Lexeme, Step, advance, scan
 from endpoint.tools.notations import Tagged
 
 SPACES = " \t\r\n"
@@ -45,9 +45,9 @@ def _safe_length(text: str, *endings: str) -> int:
 
 
 class JsonReader:
-    """One JSON value that starts with `opening`, as it is written."""
+    """One JSON object, as it is written."""
 
-    def __init__(self, opening: str) -> None:
+    def __init__(self, opening: str = "{") -> None:
         self.done = False
         self._opening = opening
         self._cursor = START
@@ -64,26 +64,13 @@ class JsonReader:
         for step in scan(data, self._cursor):
             written += self._as_json(step, data[used : step.end])
             used, self._cursor = step.end, step.cursor
-            is_whole = step.cursor.phase is Phase.AFTER_VALUE and not step.cursor.brackets
-            self.done = is_whole or step.lexeme is Lexeme.ERROR
+            self.done = not step.cursor.brackets or step.lexeme is Lexeme.ERROR
             if self.done:
                 break
         return len(data[:used].decode()), written
 
     def _as_json(self, step: Step, data: bytes) -> str:
         return data.decode()
-
-
-class StringReader(JsonReader):
-    """One JSON string that is the value of `argument`."""
-
-    def __init__(self, argument: str) -> None:
-        super().__init__('"')
-        self._before = f"{{{json.dumps(argument)}: "
-
-    def _as_json(self, step: Step, data: bytes) -> str:
-        before = self._before if self._cursor is START else ""
-        return before + super()._as_json(step, data) + ("}" if step.lexeme is Lexeme.STRING else "")
 
 
 class BracketedReader(JsonReader):

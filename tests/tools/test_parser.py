@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from endpoint.events import Text, ToolCall
 from endpoint.request.tools import Tool
 from endpoint.tools.call_forms import forms_of
 from endpoint.tools.families import FORMATS
-from endpoint.tools.parser import CallParser, Delta
+from endpoint.tools.parser import CallParser
 from endpoint.tools.transcript import written_calls
 
 STYLES = {style.name: style for style in FORMATS}
@@ -57,12 +58,12 @@ def parse(style, text, step, ended=True):
         piece for start in range(0, len(text), step) for piece in parser.feed(text[start : start + step])
     ]
     pieces += parser.finish(ended)
-    deltas = [piece for piece in pieces if isinstance(piece, Delta)]
+    deltas = [piece for piece in pieces if isinstance(piece, ToolCall)]
     for call in parser.calls:
         (number,) = [delta.call for delta in deltas if delta.id == call.id]
         assert "".join(delta.arguments for delta in deltas if delta.call == number) == call.arguments
     assert parser.failed or len(parser.calls) == len({delta.call for delta in deltas})
-    shown = "".join(piece for piece in pieces if isinstance(piece, str))
+    shown = "".join(piece.text for piece in pieces if isinstance(piece, Text))
     return shown, [(call.name, json.loads(call.arguments)) for call in parser.calls], parser.failed
 
 

@@ -62,7 +62,7 @@ def pointer_step(key: object) -> str:
 def kind_of(value: object) -> str:
     if isinstance(value, bool):
         return "boolean"
-    if isinstance(value, int | float):
+    if isinstance(value, int | float | Decimal):
         return "number"
     kinds: dict[type, str] = {dict: "object", list: "array", str: "string"}
     return kinds.get(type(value), "null")

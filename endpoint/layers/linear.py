@@ -1,9 +1,6 @@
 """The linear layer: weights in any storage, a LoRA for each token, and a kernel to multiply them."""
 
-import ctypes
 import re
-import sys
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +9,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from endpoint.kernels.cpu import quantized
+from endpoint.kernels.cpu.library import trim_heap
 from endpoint.kernels.cpu.matrix import Lora, Matrix
+from endpoint.kernels.cpu.weight import PackedWeight
 from endpoint.layers.router import RoutedLayer, Router, by_number, numbered, routed_layers
 
 # One layer's LoRA in float32: `down` is [rank, inputs], and `up` is [rank, outputs] times the scale.
@@ -44,17 +43,19 @@ class Linear(RoutedLayer):
         if self.matrix or hasattr(layer, "_hf_hook") or device_of(layer).type != "cpu":
             return
         # compressed-tensors gives a plain layer a forward, or hooks, that round or rotate its inputs.
-        if (
-            type(layer) is not nn.Linear
-            or "forward" in vars(layer)
-            or layer._forward_pre_hooks
-            or layer._forward_hooks
-        ):
-            self.matrix = quantized.native_matrix(layer)
-        elif type(layer.weight) is nn.Parameter and layer.weight.numel():
-            self.matrix = Matrix.lossless(layer.weight, layer.bias)
-        if self.matrix:
-            self.base_layer = PackedWeights(self.matrix, layer.bias)
+        is_changed = "forward" in vars(layer) or layer._forward_pre_hooks or layer._forward_hooks
+        if type(layer) is not nn.Linear or is_changed:
+            matrix = quantized.native_matrix(layer)
+        elif isinstance(layer.weight, PackedWeight):
+            matrix = layer.weight.matrix or Matrix.lossless(layer.weight.plain())
+        else:
+            is_plain = type(layer.weight) is nn.Parameter and layer.weight.numel()
+            matrix = Matrix.lossless(layer.weight) if is_plain else None
+        if matrix:
+            self.matrix = matrix.with_bias(layer.bias)
+            # A few models read a layer's weight instead of calling the layer.
+            self.base_layer = nn.Linear(self.in_features, self.out_features, bias=False, device="meta").eval()
+            self.base_layer.weight, self.base_layer.bias = PackedWeight.of(matrix), layer.bias
             self.parts = {key: Lora(*factors) for key, factors in self.parts.items()}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,20 +80,6 @@ class Linear(RoutedLayer):
                 # Like peft, in float32 whatever the base's precision.
                 outputs[start:stop] += (inputs[start:stop].to(down) @ down.T @ up).to(out.device)
         return out
-
-
-class PackedWeights(nn.Module):
-    """What is left of a layer whose weights the C kernels hold."""
-
-    def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
-        super().__init__()
-        self._matrix = matrix
-        self.bias = bias
-
-    @cached_property
-    def weight(self) -> Tensor:
-        """For the few models that read a layer's weight instead of calling the layer."""
-        return nn.Parameter(self._matrix.unpacked(), requires_grad=False)
 
 
 @torch.library.custom_op("grammar_endpoint::linear", mutates_args=())
@@ -143,6 +130,4 @@ def pack_linears(model: nn.Module) -> None:
         for layer in routed_layers(root).values():
             if isinstance(layer, Linear):
                 layer.pack()
-    # glibc would keep the freed float32 weights, which are twice the size of the packed ones.
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+                trim_heap()

@@ -6,7 +6,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from endpoint.model.bitsandbytes_fixes import (
 from endpoint.model.llava import OriginalLlava, OriginalLlavaConfig
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import count_weights
+from endpoint.model.packing import packed_as_read
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, fit_to_adapters, plan_load
 from endpoint.model.prequantized import expand_now
 from endpoint.model.sources import Source, explained
@@ -69,11 +70,16 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     plan = fit_to_adapters(plan, adapter_weights.values())
     facts = plan.facts()
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
-    model = _load_base(plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None)
+    native_off = _why_not_native(plan.precision.device, plan.precision.dtype, settings)
+    # Other libraries' quantized layers may do anything with the weights that they are given.
+    is_lean = not (native_off or compat.OLD_STACK) and plan.precision.quantization in ("none", "4bit", "8bit")
+    with packed_as_read() if is_lean else nullcontext():
+        model = _load_base(
+            plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None
+        )
     device = _input_device(model)
     keep_stored_layout(model)
     keep_activations_whole(model)
-    native_off = _why_not_native(device, plan.precision.dtype, settings)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
@@ -99,14 +105,14 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     )
 
 
-def _why_not_native(device: torch.device, dtype: torch.dtype, settings: Settings) -> str | None:
+def _why_not_native(device: str, dtype: torch.dtype, settings: Settings) -> str | None:
     """None if the C kernels are to run the model. Raises `SetupError` if `native` is on and cannot be."""
     if settings.native == "on" and settings.triton == "on":
         raise SetupError("native and triton are both on, and only one can run the model; set one to auto")
     try:
         if settings.native == "off" or settings.triton == "on" or not settings.packed_weights:
             raise UnavailableError("a setting turns it off")
-        if device.type != "cpu" or dtype != torch.float32:
+        if device != "cpu" or dtype != torch.float32:
             raise UnavailableError("it is for float32 on a CPU")
         kernels()
         if not sound():

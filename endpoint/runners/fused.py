@@ -71,9 +71,11 @@ class FusedForward(Forward):
         return hidden if self._embedding_scale == 1 else hidden * self._embedding_scale
 
     def logits(self, batch: ForwardBatch, outputs: Tensor) -> Tensor:
-        hidden = outputs.index_select(0, batch.wanted)[None]
+        return self._head(batch, outputs.index_select(0, batch.wanted))
+
+    def _head(self, batch: ForwardBatch, wanted: Tensor) -> Tensor:
         with self.router.running(batch.only_wanted()):
-            logits = self.loaded.model.lm_head(self.decoder.norm(hidden))[0].float()
+            logits = self.loaded.model.lm_head(self.decoder.norm(wanted[None]))[0].float()
         return logits if self._logits_divisor == 1 else logits.div_(self._logits_divisor)
 
     def serves(self, adapter: str) -> bool:
@@ -96,8 +98,11 @@ class NativeForward(FusedForward):
     def body(self, batch: ForwardBatch, inputs: Tensor) -> Tensor:
         cos, sin = self.decoder.rotary_emb(inputs, batch.positions[None])
         loras = [(self._tables[key], start, stop) for key, start, stop in batch.spans]
-        self._native.run(inputs, cos[0].contiguous(), sin[0].contiguous(), batch.token_table, loras)
-        return inputs
+        angles = cos[0].contiguous(), sin[0].contiguous()
+        return self._native.run(inputs, *angles, batch.token_table, loras, batch.wanted.tolist())
+
+    def logits(self, batch: ForwardBatch, outputs: Tensor) -> Tensor:
+        return self._head(batch, outputs)
 
     def adapters_changed(self) -> None:
         super().adapters_changed()

@@ -112,3 +112,18 @@ def test_a_block_with_a_lora_on_some_rows(fused, rotary_size):
     table = token_table([(array("q", range(7)), 0, 7), (array("q", range(7, count)), 0, 12)])
     blocks.run(hidden, angles.cos(), angles.sin(), table, [(adapter, 7, count)])
     torch.testing.assert_close(hidden, expected, atol=2e-5, rtol=0)
+
+
+def test_4_bit_products_neither_overflow_nor_depend_on_the_other_rows():
+    entries = torch.randint(16, (40, 128), dtype=torch.uint8)
+    entries[0], entries[1] = 0, 15
+    matrix = Matrix(Format.CODE4, entries, None, torch.ones(40, 2), torch.linspace(-1, 1, 16))
+    spike = torch.randn(128).index_fill(0, torch.tensor(5), 3e4)
+    extremes = [torch.ones(128), -torch.ones(128), torch.zeros(128), spike, 1e30 * spike, 1e-25 * spike]
+    x = torch.cat([torch.stack(extremes), torch.randn(20, 128)])
+    found, weight = matrix.multiply(x), matrix.unpacked().double()
+    expected = x.double() @ weight.T
+    assert ((found - expected).norm(dim=1) <= 2e-4 * expected.norm(dim=1)).all()
+    assert torch.equal(found, torch.stack([matrix.multiply(row) for row in x]))
+    x[7, 3], x[8, 70] = torch.nan, torch.inf
+    assert (~matrix.multiply(x).isfinite()).all(1).nonzero().flatten().tolist() == [7, 8]

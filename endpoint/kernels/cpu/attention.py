@@ -1,7 +1,7 @@
 """Causal attention that reads the pool in place, for decoding, drafts and prefill alike."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from ctypes import byref
 from dataclasses import dataclass
 
@@ -19,11 +19,21 @@ class TokenTable:
     slots: list["array[int]"]
 
     def __len__(self) -> int:
-        return len(self.entries) // 4
+        return len(self.entries) // 3
 
     @property
     def address(self) -> int:
         return self.entries.buffer_info()[0]
+
+    def only(self, places: Sequence[int]) -> "TokenTable":
+        """For the last few tokens of each sequence."""
+        entries = array("q")
+        for place, following in zip(places, [*places[1:], None], strict=False):
+            position, left, slots = self.entries[3 * place : 3 * place + 3]
+            if left > 1 and following != place + 1:
+                raise ValueError("a wanted token is followed by one that is not")
+            entries.extend((position, left, slots))
+        return TokenTable(entries, self.slots)
 
 
 def token_table(sequences: Iterable[tuple["array[int]", int, int]]) -> TokenTable:
@@ -35,7 +45,7 @@ def token_table(sequences: Iterable[tuple["array[int]", int, int]]) -> TokenTabl
             raise IndexError("a token has no slot")
         table.slots.append(slots)
         for before in range(count):
-            table.entries.extend((start + before, before, count - before, address))
+            table.entries.extend((start + before, count - before, address))
     return table
 
 

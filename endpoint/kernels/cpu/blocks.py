@@ -1,5 +1,7 @@
 """The decoder blocks of Llama and its kin, all in one call."""
 
+from array import array
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from ctypes import addressof, byref
 from dataclasses import dataclass
@@ -97,8 +99,13 @@ class NativeBlocks:
         sin: Tensor,
         table: TokenTable,
         loras: Sequence[tuple[AdapterTable, int, int]] = (),
-    ) -> None:
-        """Changes `hidden` in place. All have a row for each token. The angles may cover part of a head."""
+        wanted: Sequence[int] | None = None,
+    ) -> Tensor:
+        """The last block's rows for the `wanted` tokens, or for all. They overwrite `hidden`.
+
+        All have a row for each token. The angles may cover only the start of a head. Each sequence's wanted
+        tokens are its last, in order.
+        """
         count, rotary_size = len(table), cos.shape[-1]
         require_floats(hidden, count, self._width)
         require_floats(cos, count, rotary_size)
@@ -107,7 +114,21 @@ class NativeBlocks:
             raise ValueError("the blocks have no stores, or the angles are wider than a head")
         addresses = (table.address, hidden.data_ptr(), cos.data_ptr(), sin.data_ptr())
         work = PassStruct(self._structures, *addresses, len(self), count, rotary_size, spans(loras, count))
+        if wanted is None or len(wanted) == count:
+            call("run_blocks", byref(work))
+            return hidden
+        places, tokens = array("q", wanted), table.only(wanted)
+        own = [(lora, bisect_left(places, start), bisect_left(places, stop)) for lora, start, stop in loras]
+        ending = PassStruct(
+            self._structures,
+            tokens.address,
+            hidden.data_ptr(),
+            count=len(places),
+            adapters=spans(own, len(places)),
+        )
+        work.ending, work.wanted = addressof(ending), places.buffer_info()[0]
         call("run_blocks", byref(work))
+        return hidden[: len(places)]
 
     def _structure(self, block: Block) -> BlockStruct:
         width, inner = self._width, block.down.inputs

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -39,6 +40,12 @@ def require_floats(tensor: torch.Tensor, *shape: int) -> None:
         or not tensor.is_contiguous()
     ):
         raise ValueError(f"expected contiguous float32 {shape} on the CPU, not {tensor.dtype} {tensor.shape}")
+
+
+def trim_heap() -> None:
+    """glibc would keep the weights that were freed after packing."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @cache

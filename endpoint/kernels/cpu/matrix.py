@@ -2,12 +2,16 @@
 
 Outputs are cut into panels of two vectors. Within a panel the weights go input by input, and each 32-bit lane
 holds as many as fit, lowest bits first: the first vector's, the second's, then those of the next input.
-Arithmetic is float32 in every format, on exactly the weights that were given.
+Arithmetic is float32, on exactly the weights that were given.
 """
 
+import copy
 import ctypes
+import mmap
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from enum import IntEnum
+from itertools import chain
 from typing import Protocol
 
 import torch
@@ -21,7 +25,8 @@ from endpoint.kernels.cpu.structures import AdaptersStruct, LoraStruct, SpanStru
 # Inputs that share a scale in the 4-bit format.
 CODE_BLOCK = 64
 # Checking and converting a piece at a time keeps the temporary copies small.
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 256
+_OWN_PAGES_FROM = 1 << 16
 
 
 class Format(IntEnum):
@@ -30,10 +35,15 @@ class Format(IntEnum):
     FLOAT16 = 2
     INT8 = 3
     CODE4 = 4
+    # Float32 with one vector to a panel, for a LoRA's first factor where the rank is no more than that.
+    NARROW = 5
 
 
 class Matrix:
-    """`entries` is [output, input]. `scales` is [output, 1], or [output, block] for the 4-bit format."""
+    """`entries` is [output, input]. `scales` is [output, 1], or [output, block] for the 4-bit format.
+
+    That format's entries stand for its sixteen `codes`, which lie between -1 and 1.
+    """
 
     def __init__(
         self,
@@ -45,23 +55,15 @@ class Matrix:
     ) -> None:
         self.format = format
         self.outputs, self.inputs = entries.shape
-        lanes = kernels().lanes()
-        first = _words(format, entries[:1], lanes)
-        panels = first.new_empty((-(-self.outputs // (2 * lanes)), *first.shape[1:]))
+        width = 2 * kernels().lanes()
+        self._words = _in_huge_pages(_words(format, entries[:1]), -(-self.outputs // width))
         for rows, own in zip(
-            entries.split(_ROWS_AT_ONCE), panels.split(_ROWS_AT_ONCE // (2 * lanes)), strict=True
+            entries.split(_ROWS_AT_ONCE), self._words.split(_ROWS_AT_ONCE // width), strict=True
         ):
-            own.copy_(_words(format, rows, lanes))
-        parts = (
-            panels,
-            None if scales is None else _in_panels(scales.float(), lanes),
-            None if bias is None else _in_panels(bias.float()[:, None], lanes),
-            None if codes is None else codes.float(),
-        )
-        self._parts = [None if part is None else part.contiguous() for part in parts]
-        addresses = (None if part is None else part.data_ptr() for part in self._parts)
-        self._structure = WeightsStruct(format, self.inputs, self.outputs, *addresses)
-        self.address = ctypes.addressof(self._structure)
+            own.copy_(_words(format, rows))
+        self._scales = None if scales is None else _in_panels(scales.float()).contiguous()
+        self._codes = None if codes is None else codes.float().contiguous()
+        self._describe(bias)
 
     @classmethod
     def lossless(cls, weight: Tensor, bias: Tensor | None = None) -> "Matrix":
@@ -91,17 +93,40 @@ class Matrix:
         if (lora.down.inputs, lora.up.outputs) != (self.inputs, self.outputs):
             raise ValueError(f"the LoRA is not for {self.inputs} inputs and {self.outputs} outputs")
 
+    def with_bias(self, bias: Tensor | None) -> "Matrix":
+        """Shares the weights."""
+        twin = copy.copy(self)
+        twin._describe(bias)
+        return twin
+
+    def rows(self, index: Tensor) -> Tensor:
+        """The float32 weights of these outputs."""
+        if index.numel() and not 0 <= index.min() <= index.max() < self.outputs:
+            raise IndexError(f"there are only {self.outputs} rows")
+        lanes = kernels().lanes()
+        panel, place = index // (2 * lanes), index % (2 * lanes)
+        if self.format in (Format.FLOAT32, Format.NARROW):
+            return self._words[panel, :, place]
+        half, words = place // lanes, self._words.unflatten(-1, (-1, 1 if self._codes is not None else 2))
+        if self._codes is None:
+            weights = words[panel, :, place % lanes, :, half].flatten(-2).float()
+        else:
+            pairs = words[panel, :, place % lanes].flatten(-3)
+            weights = self._codes[(pairs >> 4 * half[..., None] & 15).long()]
+        if self._scales is not None:
+            scales = self._scales[panel, :, place]
+            weights *= scales.repeat_interleave(self.inputs // scales.shape[-1], dim=-1)
+        return weights
+
     def unpacked(self) -> Tensor:
-        panels, scales, _, codes = self._parts
-        assert panels is not None
-        if self.format is Format.CODE4:
-            panels = torch.stack((panels & 15, panels >> 4), dim=-1).flatten(-2)
-        if self.format is not Format.FLOAT32:
-            panels = panels.transpose(2, 3).reshape(len(panels), self.inputs, -1)
-        weights = panels.float() if codes is None else codes[panels.long()]
-        if scales is not None:
-            weights *= scales.repeat_interleave(self.inputs // scales.shape[1], dim=1)
-        return weights.transpose(1, 2).flatten(0, 1)[: self.outputs].contiguous()
+        return torch.cat([self.rows(index) for index in torch.arange(self.outputs).split(_ROWS_AT_ONCE)])
+
+    def _describe(self, bias: Tensor | None) -> None:
+        self._bias = None if bias is None else _in_panels(bias.float()[:, None]).contiguous()
+        parts = (self._words, self._scales, self._bias, self._codes)
+        addresses = (None if part is None else part.data_ptr() for part in parts)
+        self._structure = WeightsStruct(self.format, self.inputs, self.outputs, *addresses)
+        self.address = ctypes.addressof(self._structure)
 
 
 class Lora:
@@ -111,8 +136,8 @@ class Lora:
         if len(down) != len(up):
             raise ValueError(f"the factors have ranks {len(down)} and {len(up)}")
         self.rank = len(down)
-        self.down = Matrix(Format.FLOAT32, down.float())
-        self.up = Matrix(Format.FLOAT32, up.T.float())
+        self.down = Matrix(Format.NARROW if self.rank <= kernels().lanes() else Format.FLOAT32, down.float())
+        self.up = Matrix.lossless(up.T.float())
         self.structure = LoraStruct(self.down.address, self.up.address)
         self.address = ctypes.addressof(self.structure)
 
@@ -127,22 +152,37 @@ class LoraTable(Protocol):
 def spans(loras: Sequence[tuple[LoraTable, int, int]], rows: int) -> AdaptersStruct:
     if not loras:
         return AdaptersStruct()
-    if not all(0 <= start <= stop <= rows for _, start, stop in loras):
-        raise ValueError(f"a LoRA's rows are not among the {rows} that there are")
+    edges = [0, *chain.from_iterable(sorted(each[1:] for each in loras)), rows]
+    if edges != sorted(edges):
+        raise ValueError(f"the LoRAs' rows overlap, or are not among the {rows} that there are")
     each = (SpanStruct * len(loras))(*((table.address, start, stop) for table, start, stop in loras))
     return AdaptersStruct(each, len(loras), max(table.rank for table, _, _ in loras))
 
 
-def _words(format: Format, entries: Tensor, lanes: int) -> Tensor:
-    panels = _in_panels(entries.bfloat16() if format is Format.BFLOAT16 else entries, lanes)
+def _words(format: Format, entries: Tensor) -> Tensor:
+    lanes = kernels().lanes()
+    panels = _in_panels(entries.bfloat16() if format is Format.BFLOAT16 else entries)
+    if format is Format.NARROW:
+        return panels[..., :lanes]
     if format is not Format.FLOAT32:
         per_lane = 8 if format is Format.CODE4 else 4 // panels.itemsize
         panels = panels.reshape(len(panels), -1, per_lane, lanes).transpose(2, 3)
     return panels[..., 0::2] | panels[..., 1::2] << 4 if format is Format.CODE4 else panels
 
 
-def _in_panels(table: Tensor, lanes: int) -> Tensor:
+def _in_huge_pages(panel: Tensor, count: int) -> Tensor:
+    """Room for so many such panels. With small pages, a step spends much of its time finding them."""
+    if count * panel.nbytes < _OWN_PAGES_FROM:
+        return panel.new_empty((count, *panel.shape[1:]))
+    pages = mmap.mmap(-1, count * panel.nbytes, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=panel.dtype).view(count, *panel.shape[1:])
+
+
+def _in_panels(table: Tensor) -> Tensor:
     """[output, column] as [panel, column, output in the panel], with zeros to fill the last panel."""
+    lanes = kernels().lanes()
     padded = functional.pad(table.detach(), (0, 0, 0, -len(table) % (2 * lanes)))
     return padded.reshape(-1, 2 * lanes, table.shape[1]).transpose(1, 2)
 

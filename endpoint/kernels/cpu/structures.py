@@ -29,7 +29,7 @@ class AdaptersStruct(Structure):
 
 
 class AttentionStruct(Structure):
-    """The `attention_layer` of attention.h."""
+    """The `attention` of attention.h."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("keys", "values", "sinks")),
@@ -58,4 +58,5 @@ class PassStruct(Structure):
         *((name, c_void_p) for name in ("tokens", "hidden", "cos", "sin")),
         *((name, c_int64) for name in ("block_count", "count", "rotary_size")),
         ("adapters", AdaptersStruct),
+        *((name, c_void_p) for name in ("ending", "wanted")),
     )

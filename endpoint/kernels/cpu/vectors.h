@@ -3,6 +3,7 @@
 #include <stdint.h>
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 enum { LANES = 16, REGISTERS = 32 };
 #elif defined(__AVX2__)
 enum { LANES = 8, REGISTERS = 16 };
@@ -20,18 +21,31 @@ typedef int32_t ints VECTOR;
 #define UNROLLED _Pragma("GCC unroll 16")
 #define AT(address) (*(floats *)(address))
 
+// A tile of sums is two vectors wide. It stays in registers only if its number of rows is a constant.
+enum { PANEL = 2 * LANES, TILE_ROWS = REGISTERS == 32 ? 12 : 6 };
+#define ROWS(count, function, ...) case count: if (count <= TILE_ROWS) function(count, __VA_ARGS__); break;
+#define WITH_CONSTANT_ROWS(rows, ...) switch (rows) { \
+    ROWS(1, __VA_ARGS__) ROWS(2, __VA_ARGS__) ROWS(3, __VA_ARGS__) ROWS(4, __VA_ARGS__) \
+    ROWS(5, __VA_ARGS__) ROWS(6, __VA_ARGS__) ROWS(7, __VA_ARGS__) ROWS(8, __VA_ARGS__) \
+    ROWS(9, __VA_ARGS__) ROWS(10, __VA_ARGS__) ROWS(11, __VA_ARGS__) ROWS(12, __VA_ARGS__) }
+
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t parts_of(int64_t size, int64_t part) { return (size + part - 1) / part; }
 INLINE floats all(float value) { return value - (floats){0}; }
 INLINE floats choose(ints where, floats a, floats b) { return (floats)((where & (ints)a) | (~where & (ints)b)); }
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 
 // The first `count` lanes, or all, for the end of a row that is no whole number of vectors. The others are zero.
 INLINE floats load_some(const float *from, int64_t count) {
+#ifdef __AVX512F__
+    return _mm512_maskz_loadu_ps(count >= LANES ? 0xffff : (1 << most(0, count)) - 1, from);
+#else
     if (count >= LANES) return AT(from);
     floats some = all(0);
     for (int lane = 0; lane < count; lane++) some[lane] = from[lane];
     return some;
+#endif
 }
 
 INLINE void store_some(float *to, int64_t count, floats some) {
@@ -50,14 +64,8 @@ INLINE float total(floats parts) {
     return parts[0];
 }
 
-// Lane i of the result is the total of parts[i]. Overwrites parts.
-INLINE floats totals(floats parts[LANES]) {
-    ints even = 2 * lane_numbers();
-    UNROLLED for (int count = LANES / 2; count; count /= 2)
-        UNROLLED for (int i = 0; i < count; i++) {
-            floats a = parts[2 * i], b = parts[2 * i + 1];
-            parts[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
-        }
+INLINE float largest(floats parts) {
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) parts = larger(parts, __builtin_shuffle(parts, lane_numbers() ^ gap));
     return parts[0];
 }
 

@@ -11,6 +11,7 @@ from endpoint.model.adapters.peft_install import PeftSwitch
 from endpoint.model.adapters.proof import prove_effects
 from endpoint.model.adapters.saved import AdapterWeights
 from endpoint.model.adapters.sites import find_sites
+from endpoint.model.packing import unpack_weights
 
 
 class InstalledAdapters:
@@ -81,4 +82,5 @@ def _switch_for(model: Any, adapters: Mapping[str, AdapterWeights], default: str
     plain = {key: lora for key, lora in loras.items() if lora is not None}
     if len(plain) == len(adapters):
         return LoraSwitch(model, sites, plain)
+    unpack_weights(model)
     return PeftSwitch(model, adapters, default)

@@ -62,11 +62,13 @@ def logits_of(loaded, rows, steps, keep=1, adapters=None):
 
 
 @pytest.mark.usefixtures("any_width")
-@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+@pytest.mark.parametrize(
+    "format", [each for each in Format if each is not Format.NARROW], ids=lambda format: format.name
+)
 @pytest.mark.parametrize("outputs", [1, 96, 1061])
 def test_a_matrix_holds_its_weights_exactly_and_multiplies_like_torch(format, outputs):
     torch.manual_seed(0)
-    bias, scales, codes = torch.randn(outputs), torch.rand(outputs, 2), torch.randn(16)
+    bias, scales, codes = torch.randn(outputs), torch.rand(outputs, 2), 2 * torch.rand(16) - 1
     # Down to where float16 has only subnormal numbers.
     weight = torch.randn(outputs, 128) * torch.logspace(-7, 0, 128)
     if format is Format.INT8:
@@ -81,10 +83,14 @@ def test_a_matrix_holds_its_weights_exactly_and_multiplies_like_torch(format, ou
         matrix = Matrix.lossless(weight, bias)
     assert matrix.format is format
     assert torch.equal(matrix.unpacked(), weight)
-    assert torch.equal(matrix.multiply(torch.eye(128)), weight.T + bias)
+    # With AVX-512 VNNI, the rows and the codes of 4-bit weights are rounded to 16-bit integers.
+    rounds = format is Format.CODE4
+    torch.testing.assert_close(matrix.multiply(torch.eye(128)), weight.T + bias, atol=1e-4 * rounds, rtol=0)
     for rows in (*range(14), 25, 200):
         x = torch.randn(128, rows).T
-        torch.testing.assert_close(matrix.multiply(x), x @ weight.T + bias, atol=2e-5, rtol=1e-5)
+        torch.testing.assert_close(
+            matrix.multiply(x), x @ weight.T + bias, atol=4e-3 if rounds else 2e-5, rtol=1e-5
+        )
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 7), torch.ones(2, 8).double(), torch.ones(2, 8, device="meta")])
@@ -217,7 +223,7 @@ def test_the_kernels_follow_adapters_that_come_and_go(tiny_folder, tmp_path):
 
 @needs_cpu_quantization
 @pytest.mark.parametrize("quantization", ["4bit", "8bit"])
-def test_quantized_weights_run_natively_on_float32_activations(tiny_folder, quantization):
+def test_quantized_weights_run_natively_as_their_dequantized_model(tiny_folder, quantization):
     plain, rows = lora.dequantized(tiny_folder, quantization), [list(range(10, 40))]
     with EndpointHandler(tiny_folder, quantization=quantization, device="cpu") as handler:
         assert handler.info()["native"] == "on"

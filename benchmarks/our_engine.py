@@ -70,6 +70,6 @@ def _payload(job):
     if job.schema:
         payload["grammar"] = {"type": "json", "value": job.schema}
     if job.gbnf:
-        # Masking draws from the same distribution as llama.cpp. The default for GBNF, asap, does not.
+        # The default for GBNF, asap, learns between rounds, so that they would not be alike.
         payload |= {"grammar": job.gbnf, "alignment": "mask"}
     return payload

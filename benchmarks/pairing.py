@@ -13,7 +13,7 @@ from benchmarks.release import unpack
 from benchmarks.workers import Worker
 
 OURS, UNDRAFTED = "ours", "ours, no drafting"
-PLAIN, BATCHING, LLAMA = "plain generate", "transformers batching", "llama.cpp"
+PLAIN, BATCHING = "plain generate", "transformers batching"
 RELEASE = "release"
 NOT_RUN = "not run"
 WARM_UP_TOKENS = 4
@@ -30,7 +30,7 @@ class Case:
 class Bench:
     """Starts each engine when it is first needed, and keeps it until the end."""
 
-    def __init__(self, model, gguf, settings, threads, rounds, tokens, release):
+    def __init__(self, model, settings, threads, rounds, tokens, release):
         self.release = release
         self._release_folder = tempfile.TemporaryDirectory()
         self.model, self.rounds, self.tokens = model, rounds, tokens
@@ -47,7 +47,6 @@ class Bench:
             ),
             PLAIN: ("benchmarks.transformers_peers:Plain", {"model": model}),
             BATCHING: ("benchmarks.transformers_peers:ContinuousBatching", {"model": model}),
-            LLAMA: ("benchmarks.llama_peer:LlamaCpp", {"gguf": gguf}),
         }
 
     def prompt(self, user, system=None):

@@ -38,3 +38,37 @@ name ::= [A-Z] [a-z]{2,11}
 """
 # The same language, so that no engine is the judge of its own samples.
 BIOGRAPHY_REGEX = "{0} {0} was born in {0} in 1[0-9]{{3}}[.]".format("[A-Z][a-z]{2,11}")
+
+# One choice from each makes a question.
+ESSAY_PARTS = (
+    ("Write an essay about", "Tell a story about", "Write a letter about", "Give a short talk on"),
+    (
+        "lighthouses",
+        "a harvest",
+        "glaciers",
+        "street markets",
+        "an old violin",
+        "migrating birds",
+        "night trains",
+    ),
+    (
+        "for children.",
+        "for a newspaper.",
+        "for a friend abroad.",
+        "as a historian would.",
+        "with some humour.",
+    ),
+)
+PERSON_FACTS = {
+    "first": ("Marta", "Ignacio", "Oluwaseun", "Hannah", "Priya", "Tomas", "Mei", "Samuel"),
+    "last": ("Kowalczyk", "Ferreyra", "Adeyemi", "Whitcombe", "Raman", "Lindqvist", "Chen", "Okafor"),
+    "city": ("Gdansk", "Buenos Aires", "Lagos", "Wellington", "Chennai", "Uppsala", "Taipei", "Denver"),
+    "job": ("structural engineer", "pastry chef", "ferry captain", "marine biologist", "nurse", "teacher"),
+    "age": range(21, 70),
+}
+PERSON_SENTENCES = (
+    "{first} {last}, a {age}-year-old {job} from {city}, opened the new bridge on Friday.",
+    "In {city}, {job} {first} {last}, {age}, has won the national prize again.",
+    "At {age}, {first} {last} still works as a {job} at home in {city}.",
+    "{city}'s own {first} {last} is a {job}, and turned {age} last week.",
+)

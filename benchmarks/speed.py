@@ -1,4 +1,4 @@
-"""Speed on a CPU beside plain `generate`, transformers' batching and llama.cpp: python -m benchmarks.speed
+"""Speed on a CPU beside plain `generate` and transformers' batching: python -m benchmarks.speed
 
 Each engine has its own process, and they run one at a time. The report is Markdown on standard output.
 """
@@ -48,11 +48,10 @@ def positive(text):
 def parse_arguments(workloads):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--gguf", type=Path, metavar="FILE", help="the same model in F16, for llama.cpp")
     parser.add_argument(
         "--only", nargs="+", choices=workloads, default=workloads, help="the workloads to run"
     )
-    parser.add_argument("--release", default="8a04faa", metavar="COMMIT", help="for the workload `release`")
+    parser.add_argument("--release", default="HEAD", metavar="COMMIT", help="for the workload `release`")
     parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--tokens", type=positive, default=96, help="the length of a chat reply")
     parser.add_argument("--threads", type=positive, default=usable_cores(), help="for every engine")
@@ -64,14 +63,11 @@ def parse_arguments(workloads):
         metavar="NAME=VALUE",
         help="a setting of the handler",
     )
-    args = parser.parse_args()
-    if args.gguf and not args.gguf.is_file():
-        parser.error(f"--gguf: {args.gguf} is not a file")
-    return args
+    return parser.parse_args()
 
 
 def main():
-    # Every engine's process imports this module again, and llama.cpp's must not be charged for transformers.
+    # Every engine's process imports this module again, and must not be charged for the others' libraries.
     from benchmarks.pairing import NOT_RUN, Bench, megabytes, print_table, progress
     from benchmarks.workloads import WORKLOADS
 
@@ -84,7 +80,7 @@ def main():
     )
     print("Peak MB is the most resident memory that the engine's process has had so far, loading included.\n")
     with closing(
-        Bench(args.model, args.gguf, dict(args.set), args.threads, args.rounds, args.tokens, args.release)
+        Bench(args.model, dict(args.set), args.threads, args.rounds, args.tokens, args.release)
     ) as bench:
         for name in args.only:
             WORKLOADS[name](bench)

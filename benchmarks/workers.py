@@ -36,7 +36,7 @@ class Worker:
         return self._pool.submit(_call, method, arguments).result()
 
     def peak_bytes(self):
-        return self._pool.submit(_peak_bytes).result()
+        return self._pool.submit(peak_bytes).result()
 
     def close(self):
         self.call("close")
@@ -60,7 +60,7 @@ def _run(jobs):
     for job in jobs:
         if not job.may_end and result.tokens != len(result.texts) * job.tokens:
             raise RuntimeError(f"{len(result.texts)} replies of {job.tokens} tokens came to {result.tokens}")
-    result.peak_bytes = _peak_bytes()
+    result.peak_bytes = peak_bytes()
     return result
 
 
@@ -68,11 +68,6 @@ def _call(method, arguments):
     return getattr(_engine, method)(*arguments)
 
 
-def _peak_bytes():
-    status = Path("/proc/self/status")
-    if status.exists():
-        # On Linux, getrusage would start from the peak of the parent process.
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def peak_bytes(process="self"):
+    """The most that has been resident. getrusage would start from the peak of the parent process."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[1])

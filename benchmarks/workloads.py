@@ -14,7 +14,6 @@ from benchmarks import prompts
 from benchmarks.jobs import CHAT, GREEDY, UNTRUNCATED, Job
 from benchmarks.pairing import (
     BATCHING,
-    LLAMA,
     OURS,
     PLAIN,
     RELEASE,
@@ -60,8 +59,8 @@ def token_rates(results):
 
 def streams(bench):
     one, many = "1 stream", f"{STREAMS} streams"
-    cases = [chat_case(bench, engine, one, 1, CHAT) for engine in (OURS, LLAMA, UNDRAFTED, PLAIN)]
-    cases += [chat_case(bench, engine, many, STREAMS, CHAT) for engine in (OURS, LLAMA, UNDRAFTED, BATCHING)]
+    cases = [chat_case(bench, engine, one, 1, CHAT) for engine in (OURS, UNDRAFTED, PLAIN)]
+    cases += [chat_case(bench, engine, many, STREAMS, CHAT) for engine in (OURS, UNDRAFTED, BATCHING)]
     results = bench.measure(cases)
     rates = token_rates(results)
     options = ", ".join(f"{name} {value}" for name, value in CHAT.items())
@@ -149,7 +148,7 @@ def extraction_case(bench, engine):
 
 
 def extraction(bench):
-    results = bench.measure([extraction_case(bench, engine) for engine in (OURS, LLAMA, UNDRAFTED)])
+    results = bench.measure([extraction_case(bench, engine) for engine in (OURS, UNDRAFTED)])
     print("## JSON extraction\n\nOne client, greedy, a shared system prompt and a new passage each time.\n")
     print_valid_rates(results, is_person, "objects")
     drafted, undrafted = (
@@ -168,7 +167,7 @@ def samples_case(bench, engine):
 
 
 def samples(bench):
-    results = bench.measure([samples_case(bench, engine) for engine in (OURS, LLAMA)])
+    results = bench.measure([samples_case(bench, OURS)])
     print(f"## Many samples from one grammar\n\n{SAMPLES} samples of one prompt, masked, at temperature 1.\n")
     print_valid_rates(results, lambda text: bool(re.fullmatch(prompts.BIOGRAPHY_REGEX, text)), "samples")
 
@@ -190,17 +189,17 @@ def first_token(bench):
         return Case(engine, work, jobs)
 
     questions = dict(zip(("cold", "cached"), prompts.QUESTIONS, strict=True))
-    results = bench.measure([case(engine, *asked) for engine in (OURS, LLAMA) for asked in questions.items()])
-    rows = []
-    for engine in (OURS, LLAMA):
-        cold, cached = ([1000 * result.seconds for result in results[engine, work]] for work in questions)
-        sooner = ratio(cold, cached, "{:.0f}x")
-        rows.append(
-            [engine, median(cold, ",.0f"), median(cached, ".1f"), sooner, peak(results[engine, "cached"])]
-        )
+    results = bench.measure([case(OURS, *asked) for asked in questions.items()])
+    cold, cached = ([1000 * result.seconds for result in results[OURS, work]] for work in questions)
+    row = [
+        median(cold, ",.0f"),
+        median(cached, ".1f"),
+        ratio(cold, cached, "{:.0f}x"),
+        peak(results[OURS, "cached"]),
+    ]
     print(f"## First token of a {LONG_PROMPT:,}-token prompt\n")
     print("Cold is a new document. Cached is the same one with another question at its end.\n")
-    print_table(["Engine", "Cold, ms", "Cached, ms", "Sooner by", "Peak MB"], rows)
+    print_table(["Cold, ms", "Cached, ms", "Sooner by", "Peak MB"], [row])
 
 
 def float32_bytes_per_token(model):

@@ -78,11 +78,6 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
     trie.root = next(iter(nodes), None)
 
 
-def was_learned_under(path: Path, setup: Setup) -> bool:
-    header, _ = _read(path)
-    return not _changed_parts(header, setup)
-
-
 def _changed_parts(header: dict[str, str], setup: Setup) -> list[str]:
     saved = json.loads(header["setup"])
     return sorted(name for name in saved.keys() | setup.keys() if saved.get(name) != setup.get(name))

@@ -82,7 +82,7 @@ def job_options(args: argparse.Namespace) -> tuple[str, JobOptions]:
     path, settings = options.settings_from(args)
     has_time_limit = args.max_time is not None or settings.max_time != Settings().max_time
     # The ceilings protect a server from its callers. Here the caller owns the machine.
-    settings = replace(settings, max_n=sys.maxsize, max_time_limit=FOREVER)
+    settings = replace(settings, max_n=sys.maxsize, max_samples=sys.maxsize, max_time_limit=FOREVER)
     if not has_time_limit:
         settings = replace(settings, max_time=FOREVER)
     chosen: dict[str, Any] = {name: getattr(args, name) for name in (*_VALUES, *_SWITCHES, *_OTHERS)}

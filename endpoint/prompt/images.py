@@ -3,11 +3,12 @@
 import base64
 import io
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-import PIL.ExifTags
 import PIL.Image
+import PIL.ImageOps
 
 from endpoint.errors import RequestError
 from endpoint.prompt.download import download
@@ -17,27 +18,23 @@ from endpoint.values import shown
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FORMS = "send base64 or a data URL of a PNG, JPEG, WebP or GIF file"
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
-_TURNS = {
-    2: PIL.Image.Transpose.FLIP_LEFT_RIGHT,
-    3: PIL.Image.Transpose.ROTATE_180,
-    4: PIL.Image.Transpose.FLIP_TOP_BOTTOM,
-    5: PIL.Image.Transpose.TRANSPOSE,
-    6: PIL.Image.Transpose.ROTATE_270,
-    7: PIL.Image.Transpose.TRANSVERSE,
-    8: PIL.Image.Transpose.ROTATE_90,
-}
 
 
 def read_image(source: Any, field: str, settings: Settings) -> PIL.Image.Image:
     try:
-        if not isinstance(source, PIL.Image.Image):
+        if not (is_callers := isinstance(source, PIL.Image.Image)):
             source = PIL.Image.open(io.BytesIO(_file_bytes(source, field, settings)), formats=_FORMATS)
         width, height = source.size
         if width * height > settings.max_image_pixels:
             raise _too_many_pixels(field, f"{width} x {height} pixels", settings)
         if not width * height:
             raise RequestError(field, "has no pixels; send an image of at least 1 x 1")
-        return _as_rgb(_upright(source))
+        picture = source.copy() if is_callers else source
+        picture.load()
+        # Pillow turns it before it writes the tags anew, which fails on any that a camera got wrong.
+        with suppress(Exception):
+            PIL.ImageOps.exif_transpose(picture, in_place=True)
+        return _as_rgb(picture)
     except RequestError:
         raise
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
@@ -79,16 +76,6 @@ def _check_size(size: int, field: str, settings: Settings) -> None:
     if size > settings.max_image_bytes:
         limit = f"max_image_bytes is {settings.max_image_bytes}"
         raise RequestError(field, f"is too large: it has {size} bytes and {limit}; send a smaller file")
-
-
-def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's `exif_transpose` writes all tags anew, and so fails on any that a camera got wrong."""
-    image.load()
-    try:
-        turn = _TURNS.get(image.getexif().get(PIL.ExifTags.Base.Orientation, 1))
-    except Exception:  # Viewers show a picture whose metadata they cannot read.
-        return image
-    return image if turn is None else image.transpose(turn)
 
 
 def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:

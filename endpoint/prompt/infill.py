@@ -2,29 +2,21 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from endpoint.errors import RequestError
 from endpoint.grammar.vocabulary import Vocabulary
 
-
-@dataclass(frozen=True)
-class _Family:
-    prefix: str
-    suffix: str
-    # None where the suffix comes first and the answer simply continues the prefix.
-    middle: str | None
-
-
+# The tokens before the prefix, the suffix and the middle. With two, the suffix comes first and the answer
+# simply continues the prefix.
 _FAMILIES = (
-    _Family("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
-    _Family("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite, StableCode
-    _Family("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
-    _Family("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),  # DeepSeek
-    _Family("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
-    _Family("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
-    _Family("[PREFIX]", "[SUFFIX]", None),  # Codestral
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite, StableCode
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),  # DeepSeek
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
+    ("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"),  # GLM
+    ("[PREFIX]", "[SUFFIX]"),  # Codestral
 )
 # Models end a middle with these, though their generation config seldom lists them.
 _ENDINGS = (
@@ -43,8 +35,7 @@ class Infiller:
         self._context_length = context_length
         self._max_chars = max_chars
         ids = {name: token for name, token in tokenizer.get_vocab().items() if token < vocabulary.size}
-        markers = ([name for name in (f.prefix, f.suffix, f.middle) if name] for f in _FAMILIES)
-        found = next((names for names in markers if all(name in ids for name in names)), [])
+        found = next((names for names in _FAMILIES if all(name in ids for name in names)), ())
         self._markers = [ids[name] for name in found]
         self.fills_middle = bool(found)
         self.end_tokens = frozenset(ids[name] for name in (*_ENDINGS, *found) if name in ids)

@@ -2,6 +2,8 @@
 
 import logging
 
+import torch
+
 from endpoint.engine.batching import Batching
 from endpoint.engine.fallback import Fallback
 from endpoint.errors import SetupError, UnavailableError
@@ -10,7 +12,7 @@ from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import RECURRENT_LAYERS, layer_kinds
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners.build import build_runner, without_triton
-from endpoint.runners.forward import unwrapped
+from endpoint.runners.forward import on_device, unwrapped
 from endpoint.runners.hybrid.cache import is_hybrid
 from endpoint.settings import Settings
 
@@ -21,6 +23,8 @@ Backend = Batching | Fallback
 
 def build_backend(loaded: LoadedModel, settings: Settings, image_prompt: Prompt | None) -> Backend:
     """Call on the model thread. `image_prompt` is a prompt with an image, for a model that takes them."""
+    inputs = image_prompt and {"input_ids": torch.tensor([image_prompt.ids]), **image_prompt.media}
+    loaded.adapters.prove_on_picture(on_device(loaded, inputs) if inputs else None)
     try:
         runner, plan = build_runner(loaded, settings, _batched_context(loaded, settings), image_prompt)
     except UnavailableError as error:

@@ -14,6 +14,10 @@ _FILLER = 0
 
 
 class OriginalLlavaVision(Vision):
+    @property
+    def kinds(self) -> tuple[Any, ...]:
+        return ("image", "seg") if self._config.is_vcoder else ("image",)
+
     def encode(self, text: str, images: Sequence[Image], add_opening: bool, truncate: int | None) -> Encoded:
         pictures = self._read(images)
         texts = text.split(self.token)

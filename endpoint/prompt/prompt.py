@@ -129,8 +129,11 @@ class Prompter:
         import PIL.Image
 
         side = max(min(64, int(self._settings.max_image_pixels**0.5)), 1)
-        image = Image(PIL.Image.linear_gradient("L").resize((side, side)), low_detail=True)
-        return self._encode(f"{self._image_text}Describe this picture.", [image], None, is_chat=False)
+        drawn = PIL.Image.linear_gradient("L").resize((side, side))
+        images = [Image(drawn, kind, low_detail=True) for kind in self._vision.kinds]
+        return self._encode(
+            f"{self._image_text * len(images)}Describe this picture.", images, None, is_chat=False
+        )
 
     @property
     def _image_text(self) -> str:

@@ -42,6 +42,11 @@ class Vision:
         known = (getattr(config, name, None) for name in ("image_token_id", "image_token_index"))
         self.token_ids = {token for token in known if isinstance(token, int)}
 
+    @property
+    def kinds(self) -> tuple[Any, ...]:
+        """The kinds of picture that the model reads in different ways."""
+        return ("image",)
+
     def encode(self, text: str, images: Sequence[Image], add_opening: bool, truncate: int | None) -> Encoded:
         batch = self._process(text, images, add_opening)
         ids = batch.pop("input_ids")[0].tolist()

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import LlavaForConditionalGeneration
 
-from endpoint import EndpointHandler, RequestError
+from endpoint import EndpointHandler, RequestError, SetupError
 from endpoint.prompt.images import read_image
-from tests import pictures
+from tests import lora, pictures
 from tests.pictures import drawn
 
 
@@ -73,6 +73,25 @@ def test_image_tokens_count_against_the_context(folder):
         assert tokens(short, "<image>" * 3, images=[drawn("red")] * 3)
         with pytest.raises(RequestError, match=r"20.*16"):
             tokens(short, "<image>" * 5, images=[drawn("red")] * 5)
+
+
+def test_a_lora_on_the_image_encoder_alone_is_checked_for_an_effect(folder, tmp_path, caplog):
+    # LLaVA reads the encoder's last layer but one, so nothing depends on the last.
+    for name, layer in (("used", 0), ("unused", 1)):
+        model = lora.load_base(folder, auto_class=LlavaForConditionalGeneration)
+        lora.train(model, target_modules=rf".*\.layers\.{layer}\.mlp\.fc1").save_pretrained(tmp_path / name)
+    with pytest.raises(SetupError, match=r"has no effect.*layers\.1\.mlp\.fc1"):
+        EndpointHandler(str(tmp_path / "unused"))
+    with EndpointHandler(str(tmp_path / "used")) as handler:
+        handler.load_adapter("again", str(tmp_path / "used"))
+        with pytest.raises(SetupError, match="has no effect"):
+            handler.load_adapter("unused", str(tmp_path / "unused"))
+        base, tuned, again = (
+            tokens(handler, "<image>hi", images=[drawn("red")], adapter_id=name)
+            for name in ("base", "default", "again")
+        )
+    assert base != tuned == again
+    assert "changes nothing" not in caplog.text
 
 
 @pytest.mark.real_model

@@ -8,7 +8,7 @@ from endpoint.model.adapters import BASE
 from endpoint.model.adapters.lora_install import LoraSwitch
 from endpoint.model.adapters.lora_keys import match_lora
 from endpoint.model.adapters.peft_install import PeftSwitch
-from endpoint.model.adapters.proof import prove_effects
+from endpoint.model.adapters.proof import Proof
 from endpoint.model.adapters.saved import AdapterWeights
 from endpoint.model.adapters.sites import find_sites
 from endpoint.model.packing import unpack_weights
@@ -20,7 +20,6 @@ class InstalledAdapters:
     def __init__(
         self, model: Any, adapters: Mapping[str, AdapterWeights], default: str, takes_images: bool
     ) -> None:
-        self._takes_images = takes_images
         self._switch = _switch_for(model, adapters, default)
         # The model to call from now on.
         self.model = self._switch.model
@@ -32,8 +31,8 @@ class InstalledAdapters:
         # The key of the version that answers a request which names no adapter.
         self.default = default
         self.keys = (*adapters, BASE) if self._switch.base_is_intact else tuple(adapters)
-        if adapters:
-            prove_effects(self._switch, adapters, takes_images)
+        self.proof = Proof(self._switch, takes_images)
+        self.proof.check(adapters)
         # Whether one forward pass can serve rows with different adapters.
         self.mixable = True
         self._settle()
@@ -55,6 +54,11 @@ class InstalledAdapters:
             if not stays:
                 self._switch.select([self.default])
 
+    def prove_on_picture(self, inputs: Mapping[str, Any] | None) -> None:
+        """Checks the adapters that change no text, such as those of an image encoder, now and from now on."""
+        self.proof.use_picture(inputs)
+        self._settle()
+
     def _match(self, weights: AdapterWeights) -> Any:
         """What `_add` needs beside the weights. Any thread may ask."""
         return self._switch.match(weights)
@@ -63,12 +67,13 @@ class InstalledAdapters:
         """If this raises, `_remove` takes out what it left."""
         self.keys += (key,)
         self._switch.add(key, matched)
-        prove_effects(self._switch, {key: weights}, self._takes_images)
+        self.proof.check({key: weights})
         self._settle()
 
     def _remove(self, key: str) -> None:
         self.keys = tuple(each for each in self.keys if each != key)
         self._switch.remove(key)
+        self.proof.changes.pop(key, None)
         self._settle()
 
     def _settle(self) -> None:

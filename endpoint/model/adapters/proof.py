@@ -1,4 +1,4 @@
-"""Runs a short text through the model, to prove that adapters took effect and to see whether they mix."""
+"""Runs a short prompt through the model, to prove that adapters took effect and to see whether they mix."""
 
 import logging
 import re
@@ -20,42 +20,81 @@ log = logging.getLogger(__name__)
 
 # Two different primes, so that the axes of any layer's output can be told apart.
 _PROBE_ROWS, _PROBE_TOKENS = 3, 5
+# A token that only another adapter has gets a logit far below this.
+_ABSENT_LOGIT = -5000
 
 
-def prove_effects(
-    switch: LoraSwitch | PeftSwitch, adapters: Mapping[str, AdapterWeights], takes_images: bool
-) -> None:
-    """Raises `SetupError` for an adapter that does nothing, or too much. `adapters` is by key."""
-    switch.select([BASE])
-    with _output_shapes(switch.model) as shapes:
-        plain = probe_logits(switch.model)
-    _find_mixing(switch.model, shapes, takes_images)
-    ran = set(map(bare_name, shapes))
-    for key, weights in adapters.items():
-        switch.select([key])
-        logits = probe_logits(switch.model)
+class Proof:
+    """Raises `SetupError` for an adapter that does nothing, or too much."""
+
+    def __init__(self, switch: LoraSwitch | PeftSwitch, takes_images: bool) -> None:
+        self._switch = switch
+        self._takes_images = takes_images
+        self._picture: Mapping[str, Tensor] | None = None
+        # Adapters that change no text, until it is known whether there is a picture to try them on.
+        self._waiting: dict[str, AdapterWeights] | None = {} if takes_images else None
+        # By key, the largest change of a logit that the base has too. Without any change there is no entry.
+        self.changes: dict[str, float] = {}
+
+    def use_picture(self, inputs: Mapping[str, Tensor] | None) -> None:
+        """`inputs` are those of a prompt with a picture, if the model is given any."""
+        waiting, self._waiting, self._picture = self._waiting, None, inputs
+        self.check(waiting or {})
+
+    def check(self, adapters: Mapping[str, AdapterWeights]) -> None:
+        """`adapters` is by key."""
+        if not adapters:
+            return
+        model = self._switch.model
+        self._switch.select([BASE])
+        with _output_shapes(model) as shapes:
+            plain = probe_logits(model)
+        _find_mixing(model, shapes, self._takes_images)
+        for key, weights in adapters.items():
+            if self._differs(key, weights, plain):
+                continue
+            if self._waiting is not None:
+                self._waiting[key] = weights
+                continue
+            moved = _moved_layers(weights.tensors)
+            if self._picture:
+                self._switch.select([BASE])
+                if self._differs(key, weights, probe_logits(model, self._picture), self._picture):
+                    continue
+            elif self._takes_images:
+                # Its image encoder never runs here.
+                ran = set(map(bare_name, shapes))
+                moved = [name for name in moved if name.removeprefix("base_model.model.") in ran]
+            # An activated LoRA waits for its tokens.
+            if moved and not self._switch.adds_tokens:
+                raise weights.saved.fault(
+                    f"has no effect: the model does not use {moved[0]}; check base_model"
+                )
+            location = weights.saved.source.location
+            log.warning("the adapter %r changes nothing on a short prompt; it may be untrained", location)
+
+    def _differs(
+        self, key: str, weights: AdapterWeights, plain: Tensor, inputs: Mapping[str, Tensor] | None = None
+    ) -> bool:
+        self._switch.select([key])
+        logits = probe_logits(self._switch.model, inputs)
         if plain.isfinite().all() and not logits.isfinite().all():
             raise weights.saved.fault("makes the model's output overflow; set dtype to bfloat16 or float32")
-        if not torch.equal(logits, plain):
-            continue
-        moved = _moved_layers(weights.tensors)
-        if takes_images:
-            # An image encoder does not run on text.
-            moved = [name for name in moved if name.removeprefix("base_model.model.") in ran]
-        # An activated LoRA waits for its tokens.
-        if moved and not switch.adds_tokens:
-            raise weights.saved.fault(f"has no effect: the model does not use {moved[0]}; check base_model")
-        location = weights.saved.source.location
-        log.warning("the adapter %r changes nothing on a short text; it may be untrained", location)
+        if torch.equal(logits, plain):
+            return False
+        shared = (logits > _ABSENT_LOGIT) & (plain > _ABSENT_LOGIT)
+        self.changes[key] = float((logits - plain).where(shared, 0).abs().max())
+        return True
 
 
-def probe_logits(model: Any) -> Tensor:
+def probe_logits(model: Any, inputs: Mapping[str, Tensor] | None = None) -> Tensor:
+    """Of the last few tokens of `inputs`, or of a short text."""
     ids = torch.arange(_PROBE_ROWS * _PROBE_TOKENS, device=model.device).view(_PROBE_ROWS, -1) + 5
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    given = dict(inputs or {"input_ids": ids})
     if model.config.is_encoder_decoder:
-        inputs["decoder_input_ids"] = ids
+        given["decoder_input_ids"] = ids[: len(given["input_ids"])]
     with torch.no_grad():
-        return model(**inputs).logits
+        return model(**given, attention_mask=torch.ones_like(given["input_ids"])).logits[:, -_PROBE_TOKENS:]
 
 
 @contextmanager

@@ -134,6 +134,8 @@ def _logits_width(model: Any, plan: LoadPlan) -> int:
     logits = explained(subject, lambda: probe_logits(model))
     if plan.precision.dtype == torch.float16 and logits.isnan().any():
         raise SetupError("the model's numbers overflow in float16; set dtype to bfloat16 or float32")
+    if not logits.isfinite().any():
+        raise SetupError("the model's logits are not finite; set dtype to float32, or check its weights")
     # Some models drop the padding of their output layer.
     return logits.shape[-1]
 

@@ -19,6 +19,8 @@ from endpoint.model import compat
 from endpoint.model.sources import MODEL_CONFIG, Source, find_source
 
 PROJECTORS = ("model.mm_projector", "model.seg_mm_projector")
+# The original saves these too, and none of them changes its output.
+UNUSED = ("vision_tower", "depth_mm_projector", "mm2_projector", "vcoder_lm_emb", "rotary_emb")
 _TYPES = ("llava", "llava_llama", "vcoder_llava", "vcoder_ds_llava", "vcoder_it_llava")
 # For each picture: its pixels, the place of its first token, and whether it is a segmentation map.
 _MEDIA = ("pixel_values", "image_starts", "is_seg")
@@ -116,10 +118,7 @@ class OriginalLlavaProcessor:
 
 class OriginalLlava(transformers.LlamaForCausalLM):  # type: ignore[misc]
     config_class = OriginalLlavaConfig
-    # The original saves these, and none of them changes its output.
-    _keys_to_ignore_on_load_unexpected = (
-        *("vision_tower", "depth_mm_projector", "mm2_projector", "vcoder_lm_emb", "rotary_emb"),
-    )
+    _keys_to_ignore_on_load_unexpected = UNUSED
 
     def __init__(self, config: OriginalLlavaConfig) -> None:
         super().__init__(config)

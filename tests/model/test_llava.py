@@ -109,7 +109,7 @@ def test_a_lora_with_its_own_projector_beside_the_base(tmp_path, folder, quantiz
     for name, weight in (*plain.llama.named_parameters(), *tuned.llama.named_parameters()):
         if quantization == "4bit" and name.endswith("proj.weight"):
             weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4"))
-    train(tuned, tmp_path, ["model.seg_mm_projector.2.weight"])
+    train(tuned, tmp_path, ["model.seg_mm_projector.2.weight", "model.depth_mm_projector.0.bias"])
     # Without the native kernels, bitsandbytes rounds to bfloat16 on some processors.
     native = "on" if quantization == "4bit" else "auto"
     settings = {"adapters": {"tuned": str(tmp_path)}, "quantization": quantization, "native": native}

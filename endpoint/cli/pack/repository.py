@@ -22,6 +22,7 @@ from endpoint.model.sources import (
     holds_no_model,
     is_hub_id,
     is_jinja,
+    refuse_gguf,
 )
 from endpoint.settings import SECRETS, SETTINGS_FILE, Settings, load_settings
 from endpoint.values import canonical_name
@@ -216,6 +217,7 @@ def _check_model(source: Source, settings: Mapping[str, Any], given: Mapping[str
         remedy = "use --base-model to name its base" if source.is_adapter else "leave it out"
         raise SetupError(f"{source.location} holds its own model, so --model would be unused; {remedy}")
     if not source.holds_model and settings.get("model") in (None, "", "."):
+        refuse_gguf(source.location, source.files)
         raise holds_no_model(
             source.location, "save a model or an adapter there, or name one on the Hub with --model"
         )

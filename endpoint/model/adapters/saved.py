@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 
 from endpoint.errors import SetupError
+from endpoint.model.llava import UNUSED
 from endpoint.model.sources import ADAPTER_CONFIG, Source
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -85,6 +86,9 @@ class SavedAdapter:
                     f"has an unreadable {name} ({type(error).__name__}); if it is a Git LFS "
                     "pointer or was cut short, download it again"
                 ) from None
+        if _LLAVA_PROJECTORS in self.source.files:
+            unused = [key for key in tensors if ".lora_" not in key and any(name in key for name in UNUSED)]
+            tensors = {key: tensor for key, tensor in tensors.items() if key not in unused}
         if not tensors:
             raise self.fault("holds no tensors; save it again")
         for key, tensor in tensors.items():

@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import transformers
@@ -54,6 +55,8 @@ class LoadPlan:
     source: Source
     base: Source
     adapters: Mapping[str, SavedAdapter]
+    # Reads one more, given its name and its location.
+    read_named: Callable[[str, str], SavedAdapter]
     config: Any
     # The transformers auto class that builds it.
     auto_class: Any
@@ -127,27 +130,21 @@ def _plan(path: str, settings: Settings) -> LoadPlan:
 
     generation = [each.json("generation_config.json") for each in sources]
     end_tokens = _end_tokens(tokenizer, config, generation)
+    read_named = partial(read_named_adapter, base, config, tokenizer, end_tokens, settings)
     adapters = dict(own)
     for adapter_name, location in settings.adapters.items():
         if adapter_name == BASE or adapter_name in own:
             raise SetupError(
                 f"adapters: the name {adapter_name!r} is taken by the deployment itself; choose another"
             )
-        adapters[adapter_name] = read_named_adapter(
-            adapter_name,
-            location,
-            base=base,
-            config=config,
-            tokenizer=tokenizer,
-            end_tokens=end_tokens,
-            settings=settings,
-        )
+        adapters[adapter_name] = read_named(adapter_name, location)
 
     return LoadPlan(
         name=settings.served_name or name,
         source=source,
         base=base,
         adapters=adapters,
+        read_named=read_named,
         config=config,
         auto_class=auto_class,
         tokenizer=tokenizer,

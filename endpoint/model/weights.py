@@ -5,9 +5,8 @@ import logging
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from endpoint.kernels.cpu.matrix import sound
 from endpoint.layers.linear import pack_linears
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
-from endpoint.model.adapters.named import read_named_adapter
 from endpoint.model.adapters.proof import probe_logits
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.model.adapters.saved import AdapterWeights
@@ -83,7 +81,14 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
     if len(spread) > 1 and not {"cpu", "disk"}.isdisjoint(spread):
         log.warning("the model does not fit the GPUs and will be slow; quantization = 4bit needs less memory")
-    adapters = _attach_adapters(model, adapter_weights, plan, settings)
+    adapters = AdapterRegistry(
+        model,
+        adapter_weights,
+        OWN_ADAPTER if plan.source.is_adapter else BASE,
+        takes_images=plan.has_vision,
+        fingerprint=_fingerprinter(plan, settings),
+        read=plan.read_named,
+    )
     model = adapters.model
     if native_off is None:
         pack_linears(model)
@@ -138,26 +143,6 @@ def _logits_width(model: Any, plan: LoadPlan) -> int:
         raise SetupError("the model's logits are not finite; set dtype to float32, or check its weights")
     # Some models drop the padding of their output layer.
     return logits.shape[-1]
-
-
-def _attach_adapters(
-    model: Any, adapters: Mapping[str, AdapterWeights], plan: LoadPlan, settings: Settings
-) -> AdapterRegistry:
-    return AdapterRegistry(
-        model,
-        adapters,
-        OWN_ADAPTER if plan.source.is_adapter else BASE,
-        takes_images=plan.has_vision,
-        fingerprint=_fingerprinter(plan, settings),
-        read=partial(
-            read_named_adapter,
-            base=plan.base,
-            config=plan.config,
-            tokenizer=plan.tokenizer,
-            end_tokens=plan.end_tokens,
-            settings=settings,
-        ),
-    )
 
 
 def _load_base(plan: LoadPlan, settings: Settings, own: AdapterWeights | None) -> Any:

@@ -16,14 +16,13 @@ _CHAT = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user
 
 
 def read_named_adapter(
-    name: str,
-    location: str,
-    *,
     base: Source,
     config: Any,
     tokenizer: Any,
     end_tokens: frozenset[int],
     settings: Settings,
+    name: str,
+    location: str,
 ) -> SavedAdapter:
     """Reads its config and its tokenizer, and no weights."""
 

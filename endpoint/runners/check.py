@@ -155,10 +155,13 @@ def _differ(distance: float, where: str) -> UnavailableError:
 
 
 def rounding(loaded: LoadedModel) -> float:
-    """How far rounding alone may move the logits. The C kernels do float32 arithmetic on any weights."""
+    """How far rounding alone may move the logits."""
     kinds = {type(module).__name__ for module in loaded.model.modules()}
     is_exact = "Linear4bit" not in kinds and loaded.facts["quantization"] in ("none", "4bit", "8bit")
-    return 5e-4 if loaded.dtype == torch.float32 and is_exact else 0.1
+    if loaded.dtype != torch.float32 or not is_exact:
+        return 0.1
+    # The C kernels may round what they multiply with 4-bit weights to 16-bit integers.
+    return 5e-3 if loaded.facts["quantization"] == "4bit" else 5e-4
 
 
 def ordinary_tokens(loaded: LoadedModel) -> list[int]:

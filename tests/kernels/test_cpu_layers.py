@@ -115,12 +115,12 @@ def test_a_block_with_a_lora_on_some_rows(fused, rotary_size):
 
 
 def test_4_bit_products_neither_overflow_nor_depend_on_the_other_rows():
-    entries = torch.randint(16, (40, 128), dtype=torch.uint8)
+    entries = torch.randint(16, (40, 512), dtype=torch.uint8)
     entries[0], entries[1] = 0, 15
-    matrix = Matrix(Format.CODE4, entries, None, torch.ones(40, 2), torch.linspace(-1, 1, 16))
-    spike = torch.randn(128).index_fill(0, torch.tensor(5), 3e4)
-    extremes = [torch.ones(128), -torch.ones(128), torch.zeros(128), spike, 1e30 * spike, 1e-25 * spike]
-    x = torch.cat([torch.stack(extremes), torch.randn(20, 128)])
+    matrix = Matrix(Format.CODE4, entries, None, torch.ones(40, 8), torch.linspace(-1, 1, 16))
+    spike = torch.randn(512).index_fill(0, torch.tensor(5), 3e4)
+    extremes = [torch.ones(512), -torch.ones(512), torch.zeros(512), spike, 1e30 * spike, 1e-25 * spike]
+    x = torch.cat([torch.stack(extremes), torch.randn(20, 512)])
     found, weight = matrix.multiply(x), matrix.unpacked().double()
     expected = x.double() @ weight.T
     assert ((found - expected).norm(dim=1) <= 2e-4 * expected.norm(dim=1)).all()

@@ -101,17 +101,20 @@ INLINE void sum_floats(int rows, int format, const struct tile *tile, floats res
     UNROLLED for (int row = 0; row < rows; row++) results[row][0] = sums[row][0], results[row][1] = sums[row][1];
 }
 
-#define round_rows(rows, inputs)
-#define sum_codes(rows, tile, results) sum_floats(rows, CODE4, tile, results)
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#include "rounded.h"
+#else
+INLINE int rounds(const struct matrix *m) { return 0; }
+INLINE void round_rows(struct rows in, int64_t inputs) {}
+INLINE void sum_codes(int rows, const struct tile *tile, floats results[][2]) {}
+#endif
 
 static void multiply_tile(int64_t rows, const struct tile *tile, struct target to) {
     const struct matrix *m = tile->matrix;
     floats results[TILE_ROWS][2] __attribute__((aligned(64)));
 #define FORMAT(format) case format: WITH_CONSTANT_ROWS(rows, sum_floats, format, tile, results) break;
-    switch (m->format) {
-        FORMAT(FLOAT32) FORMAT(BFLOAT16) FORMAT(FLOAT16) FORMAT(INT8) FORMAT(NARROW)
-        default: WITH_CONSTANT_ROWS(rows, sum_codes, tile, results)
-    }
+    if (rounds(m)) WITH_CONSTANT_ROWS(rows, sum_codes, tile, results)
+    else switch (m->format) { FORMAT(FLOAT32) FORMAT(BFLOAT16) FORMAT(FLOAT16) FORMAT(INT8) FORMAT(CODE4) FORMAT(NARROW) }
     for (int64_t vector = 2 * tile->panel; vector < least(2 * tile->panel + 2, parts_of(m->outputs, LANES)); vector++) {
         const int64_t left = m->outputs - vector * LANES;
         for (int row = 0; row < rows; row++) {
@@ -168,7 +171,7 @@ static void project(
     const struct matrix *const *matrices, int count, struct rows in, struct target to, const struct adapters *a, int64_t place
 ) {
     int coded = 0, turn = 0;
-    for (int index = 0; index < count; index++) coded |= matrices[index]->format == CODE4;
+    for (int index = 0; index < count; index++) coded |= rounds(matrices[index]);
     if (coded) round_rows(in, matrices[0]->inputs);
     // Each LoRA's first factor goes with the matrix itself, and the second must wait for both.
     for (int second = 0; second <= (a->count > 0); second++) {

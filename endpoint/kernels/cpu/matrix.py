@@ -2,7 +2,7 @@
 
 Outputs are cut into panels of two vectors. Within a panel the weights go input by input, and each 32-bit lane
 holds as many as fit, lowest bits first: the first vector's, the second's, then those of the next input.
-Arithmetic is float32, on exactly the weights that were given.
+Arithmetic is float32, on exactly the weights that were given, except for what rounded.h describes.
 """
 
 import copy

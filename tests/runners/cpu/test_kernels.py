@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 
 from endpoint import EndpointHandler, SetupError
 from endpoint.kernels.cpu import library
@@ -83,14 +84,10 @@ def test_a_matrix_holds_its_weights_exactly_and_multiplies_like_torch(format, ou
         matrix = Matrix.lossless(weight, bias)
     assert matrix.format is format
     assert torch.equal(matrix.unpacked(), weight)
-    # With AVX-512 VNNI, the rows and the codes of 4-bit weights are rounded to 16-bit integers.
-    rounds = format is Format.CODE4
-    torch.testing.assert_close(matrix.multiply(torch.eye(128)), weight.T + bias, atol=1e-4 * rounds, rtol=0)
+    assert torch.equal(matrix.multiply(torch.eye(128)), weight.T + bias)
     for rows in (*range(14), 25, 200):
         x = torch.randn(128, rows).T
-        torch.testing.assert_close(
-            matrix.multiply(x), x @ weight.T + bias, atol=4e-3 if rounds else 2e-5, rtol=1e-5
-        )
+        torch.testing.assert_close(matrix.multiply(x), x @ weight.T + bias, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 7), torch.ones(2, 8).double(), torch.ones(2, 8, device="meta")])
@@ -231,6 +228,30 @@ def test_quantized_weights_run_natively_as_their_dequantized_model(tiny_folder, 
             [(_, _, logits)] = logits_of(handler.service.loaded, rows, [(30,)], 30)
             torch.testing.assert_close(logits, plain(torch.tensor(rows)).logits[0], atol=2e-4, rtol=1e-4)
             assert not torch.allclose(logits, tiny.make_model()(torch.tensor(rows)).logits[0], atol=1e-2)
+
+
+@needs_cpu_quantization
+def test_wide_4_bit_layers_keep_the_odds_and_do_not_depend_on_the_batch(tmp_path):
+    """With AVX-512 VNNI, these multiply 16-bit integers."""
+    base = tiny.save(
+        tmp_path / "base", tiny.make_model(hidden_size=512, intermediate_size=576, initializer_range=0.06)
+    )
+    adapter = lora.save(tmp_path / "lora", base, strength=0.03)
+    rows = torch.randint(3, 300, (2, 40), generator=torch.Generator().manual_seed(0)).tolist()
+    with EndpointHandler(base, adapters={"a": adapter}, quantization="4bit", device="cpu") as handler:
+        loaded = handler.service.loaded
+        alone, shared = (
+            torch.cat(
+                [logits for row, _, logits in logits_of(loaded, rows, steps, 40, ["a", "base"]) if not row]
+            )
+            for steps in ([(40, 0)], [(1, 13), (25, 1), (14, 26)])
+        )
+    assert torch.equal(alone, shared)
+    with torch.no_grad():
+        plain = PeftModel.from_pretrained(lora.dequantized(base, "4bit"), adapter)(
+            torch.tensor(rows[:1])
+        ).logits[0]
+    assert (alone.softmax(-1) - plain.softmax(-1)).abs().sum(-1).max() < 0.005
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "gcc -nostdinc", "'"])

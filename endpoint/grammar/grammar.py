@@ -12,7 +12,7 @@ from endpoint.errors import RequestError
 from endpoint.grammar.cache import SizedCache, estimated_bytes
 from endpoint.grammar.gbnf import parse_gbnf
 from endpoint.grammar.json_schema.compile import Schema
-from endpoint.grammar.json_schema.key_order import KeyOrders, without_comments
+from endpoint.grammar.json_schema.key_order import KeyOrders
 from endpoint.grammar.json_schema.numbers import MAX_DIGITS
 from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.lark import choices_to_lark, rules_to_lark
@@ -173,7 +173,7 @@ class GrammarCache(SizedCache[Grammar]):
             case "lark":
                 lark = source
         try:
-            program = Program(without_comments(lark), self._table.tokenizer, budget)
+            program = Program(lark, self._table.tokenizer, budget)
         except RequestError:
             # What is too much for the lexer may still suit the parser.
             if constraint.kind != "ebnf":
@@ -190,7 +190,8 @@ class GrammarCache(SizedCache[Grammar]):
         guard = self._guard if Mark.ONCE in lark else None
         # The first mask in each kind of quote reads the whole source.
         mask_time = settings.max_mask_time * (1 + (len(quoting.source.text) / 50_000 if quoting else 0))
-        language = Language(program, self._table, mask_time, text_tokens, KeyOrders(lark), guard)
+        orders = KeyOrders(schema.key_orders if schema else constraint.key_orders)
+        language = Language(program, self._table, mask_time, text_tokens, orders, guard)
         return Grammar(language, warnings, schema, quoting), size
 
 

@@ -27,6 +27,8 @@ class Constraint:
 
     kind: Kind
     source: str
+    # For `lark` that is made of schemas: the keys of each object, in their order.
+    key_orders: tuple[tuple[str, ...], ...] = ()
 
 
 def parse_constraint(value: object, field: str = "grammar") -> Constraint | None:

@@ -69,6 +69,11 @@ class Schemas:
         return self.arguments[name].accepts(arguments)
 
     @property
+    def key_orders(self) -> tuple[tuple[str, ...], ...]:
+        schemas = filter(None, (*self.arguments.values(), self.answer))
+        return tuple(order for schema in schemas for order in schema.key_orders)
+
+    @property
     def quoting(self) -> int:
         """How many of the schemas have quotes."""
         return sum(schema.has_quotes for schema in (*self.arguments.values(), self.answer) if schema)

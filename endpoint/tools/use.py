@@ -108,7 +108,7 @@ class ToolUse:
             accepts_text=None if prose else accepts_text,
         )
         return ToolPlan(
-            constraint=Constraint("lark", lark),
+            constraint=Constraint("lark", lark, schemas.key_orders),
             new_translator=new_translator,
             syntax=None if prose else self._syntax(schemas),
             writes_header=style.headers is not None,

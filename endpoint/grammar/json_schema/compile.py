@@ -10,7 +10,6 @@ from contextlib import suppress
 
 from endpoint.errors import RequestError
 from endpoint.grammar.json_schema.arrays import array_rule
-from endpoint.grammar.json_schema.key_order import order_comment
 from endpoint.grammar.json_schema.objects import object_rule
 from endpoint.grammar.json_schema.reading import Reader
 from endpoint.grammar.json_schema.shapes import Condition, Quote, Shape, Unenforceable, term_of
@@ -57,6 +56,7 @@ class Schema:
         # The texts that the schema spells out.
         self.mentions = (json.dumps(listed, ensure_ascii=False), *patterns)
         self.warnings = (*reader.warnings, *dict.fromkeys(productions.warnings))
+        self.key_orders = tuple(map(tuple, productions.key_orders))
         self.pattern_count = self._validator.pattern_count
 
     def _prepare_patterns(self, reader: Reader, budget: Budget) -> list[str]:
@@ -147,5 +147,4 @@ def _write(writer: Writer, root: Condition, settings: Settings) -> str:
         lines.append(f"r{number}: {' | '.join(dict.fromkeys(alternatives))}")
     for terminals in productions.terminals:
         lines += terminals.definitions("\n".join(lines))
-    comments = dict.fromkeys(map(order_comment, productions.key_orders))
-    return "\n".join([lines[0], *comments, *lines[1:]])
+    return "\n".join(lines)

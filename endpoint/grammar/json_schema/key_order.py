@@ -1,30 +1,17 @@
-"""The order of a schema's keys, which a model is not held to but usually follows.
-
-It travels in comments of the Lark text, so that it reaches any grammar that the text is made a part of.
-"""
+"""The order of a schema's keys, which a model is not held to but usually follows."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from endpoint.grammar.token_table import Mark
 
-_COMMENT = re.compile(r"^// keys (\[.*\])\n", re.MULTILINE)
 _KEY_SO_FAR = re.compile(rb'[{,]\s*"((?:[^"\\]|\\.)*+)\Z')
 
 
-def order_comment(names: Sequence[str]) -> str:
-    return f"// keys {json.dumps(names)}"
-
-
-def without_comments(lark: str) -> str:
-    return _COMMENT.sub("", lark)
-
-
 class KeyOrders:
-    def __init__(self, lark: str) -> None:
-        listings = map(json.loads, dict.fromkeys(_COMMENT.findall(lark)))
-        self._orders = [[_spelled(name) for name in names] for names in listings]
+    def __init__(self, orders: Iterable[Sequence[str]]) -> None:
+        self._orders = [[_spelled(name) for name in names] for names in dict.fromkeys(orders)]
         self._keys = {key for order in self._orders for key in order}
 
     def __bool__(self) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from endpoint.decoding.closing import shortest_text
 from endpoint.decoding.protocol import Decoder
 from endpoint.decoding.task import Task
 from endpoint.errors import RequestError
@@ -160,6 +161,9 @@ class Preparer:
         if tools is not None:
             warnings += tools.warnings
             task = replace(task, syntax=tools.syntax)
+        if task.grammar and task.grammar.quoting:
+            # The closer's first search reads the whole source. Here it holds up no other request.
+            shortest_text(task)
         thought = None
         if may_think:
             task, thought = self._reasoning.plan(request, prompt, task, bool(tools and tools.writes_header))

@@ -29,6 +29,7 @@ _BYTES_PER_TOKEN = 16
 # Part of a word may take this many more tokens than all of it.
 _CUT_WORD_TOKENS = 6
 _MOST_FAILED_SEARCHES = 3
+_LONGEST_SHORTEST_TEXT = 256
 _BYTES_BETWEEN_PAUSES = 24
 # For each grammar, the pairs of a first token and a budget after which no ending was found. Such a search is
 # the longest of all, and most samples start alike, so it is not repeated.
@@ -232,6 +233,17 @@ class Closer:
 
     def _text(self, tokens: Tokens) -> bytes:
         return b"".join(self._vocabulary.pieces[token] for token in tokens)
+
+
+def shortest_text(task: Task) -> Tokens | None:
+    """A short text of the task's grammar. This is for a caller's thread, which need not pause for others."""
+    assert task.grammar is not None
+    search = Closer(task).ending(task.grammar.matcher(), b"", b"", _LONGEST_SHORTEST_TEXT)
+    try:
+        while True:
+            next(search)
+    except StopIteration as result:
+        return result.value
 
 
 def _rests(written: bytes, texts: Iterable[bytes]) -> Iterator[bytes]:

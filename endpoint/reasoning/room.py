@@ -3,7 +3,7 @@
 import json
 from weakref import WeakKeyDictionary
 
-from endpoint.decoding.closing import Closer
+from endpoint.decoding.closing import shortest_text
 from endpoint.decoding.task import Task
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.spelling import fewest_tokens
@@ -11,8 +11,6 @@ from endpoint.request.constraint import Constraint
 
 # Half of a small budget goes to the answer, up to this many tokens. Of a large one it gets a quarter.
 _USUAL_ANSWER = 64
-# The search for a grammar's shortest text gives up here.
-_LONGEST_SEARCH = 256
 _needs: WeakKeyDictionary[Grammar, int] = WeakKeyDictionary()
 
 
@@ -32,15 +30,5 @@ def _tokens_needed(task: Task, constraint: Constraint | None) -> int:
         longest = max(json.loads(constraint.source), key=lambda choice: len(choice.encode()))
         tokens = fewest_tokens(task.vocabulary, longest.encode())
     else:
-        tokens = _shortest_text(task)
+        tokens = shortest_text(task)
     return len(tokens or ()) * 3 // 2 + 4
-
-
-def _shortest_text(task: Task) -> tuple[int, ...] | None:
-    assert task.grammar is not None
-    search = Closer(task).ending(task.grammar.matcher(), b"", b"", _LONGEST_SEARCH)
-    try:
-        while True:
-            next(search)  # It only pauses for other requests, which this thread need not do.
-    except StopIteration as result:
-        return result.value

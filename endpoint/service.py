@@ -27,8 +27,6 @@ from endpoint.engine.loop import Engine
 from endpoint.errors import RequestError
 from endpoint.events import Ended, Event, Failed, Reply, Scored, Started, collect
 from endpoint.grammar.grammar import GrammarCache
-from endpoint.grammar.pieces import PieceIndex
-from endpoint.grammar.spelling import ids_by_piece
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.model.adapters.registry import Lease
 from endpoint.model.loaded import LoadedModel
@@ -78,8 +76,7 @@ class Service:
         self.vocabulary = Vocabulary(loaded.tokenizer, loaded.vocab_size, loaded.end_tokens)
         self.grammars = GrammarCache(self.vocabulary, settings)
         # These indexes are built now, or the first request to need one would stall all the others.
-        ids_by_piece(self.vocabulary)
-        PieceIndex.of(self.vocabulary)
+        _ = self.vocabulary.ids_by_piece, self.vocabulary.index
         WordBreaks.of(self.vocabulary)
         self.tries = TrieStore(int(settings.trie_cache_mb * 2**20))
         image_prompt = self.prompter.probe()

@@ -11,7 +11,7 @@ from endpoint.decoding.task import Syntax, Task
 from endpoint.decoding.tokens import TokenPath
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.grammar.spelling import fewest_tokens, takes
 from endpoint.grammar.token_table import Mark
 from endpoint.json_text import BLANKS, advance
 
@@ -46,7 +46,6 @@ class Closer:
         self._syntax = task.syntax or Syntax()
         self._vocabulary = task.vocabulary
         self._hopeless = _hopeless.setdefault(task.grammar, set())
-        self._view = ByteView.of(task.vocabulary)
         # The ending found last, and its tokens.
         self._last: tuple[bytes, Tokens] = b"", ()
         # True while no bracket or quote has been written since that ending was found. If the grammar allows
@@ -207,9 +206,9 @@ class Closer:
                 return text
         # One of the first few is nearly always allowed, and asking about each costs far less than a mask.
         for byte in _LIKED[:_TRIED_WITHOUT_A_MASK]:
-            if not used[byte] and byte in self._view.token and matcher.allows_text(bytes([byte])):
+            if not used[byte] and byte in self._vocabulary.byte_tokens and matcher.allows_text(bytes([byte])):
                 return bytes([byte])
-        allowed = self._view.among(matcher.allowed())
+        allowed = self._vocabulary.bytes_among(matcher.allowed())
         return bytes([min(allowed, key=lambda byte: (used[byte], _rank(byte)))]) if allowed else b""
 
     def _spelled(self, matcher: Matcher, text: bytes) -> Tokens | None:

@@ -7,7 +7,6 @@ from decimal import Decimal
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask
 from endpoint.grammar.json_schema.nodes import identity
-from endpoint.grammar.spelling import ids_by_piece
 from endpoint.json_text import BLANKS, START, advance
 
 _DIGITS = frozenset(b"0123456789")
@@ -81,7 +80,7 @@ class Drawn:
         if (start := self._find(data)) is None or not self._seen:
             return mask
         allowed = mask.flags.copy()
-        ids = ids_by_piece(self._task.vocabulary)
+        ids = self._task.vocabulary.ids_by_piece
         if start.drawn:
             allowed[self._task.end_ids] = False
         # The first token's space is then not part of the text.

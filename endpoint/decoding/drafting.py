@@ -14,7 +14,7 @@ from endpoint.decoding.sample import SampleState
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import ByteView, fewest_tokens, takes
+from endpoint.grammar.spelling import fewest_tokens, takes
 from endpoint.json_text import BLANKS
 
 _LONGEST_MATCH = 3
@@ -64,10 +64,9 @@ class Drafter:
 
         Whitespace is drafted as it was laid out so far, and keys in the schema's order.
         """
-        view = ByteView.of(self._task.vocabulary)
         text = bytearray()
         while len(text) < 5 * limit and not matcher.complete:
-            choices = set(view.among(allowed))
+            choices = set(self._task.vocabulary.bytes_among(allowed))
             if self._task.json and 1 < len(choices) <= _MOST_CHOICES_BETWEEN_STRINGS:
                 blank = _next_blank(data[-_LAYOUT_BYTES:] + text)
                 choices = choices & set(blank) if blank else choices - BLANKS

@@ -13,7 +13,7 @@ import numpy as np
 from endpoint.decoding.logits import Ids, Mask
 from endpoint.grammar.grammar import Grammar
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.spelling import ByteView, agreeing_with, ids_by_piece, takes
+from endpoint.grammar.spelling import agreeing_with, takes
 from endpoint.grammar.vocabulary import Vocabulary
 
 
@@ -62,7 +62,7 @@ def _find_beginnings(vocabulary: Vocabulary, stops: tuple[bytes, ...]) -> _Begin
     special = [token for token in vocabulary.special if vocabulary.pieces[token] in stops]
     at_once = np.concatenate([tokens[offsets == 0], np.array(special, np.intp)])
     inside = tokens[offsets > 0]
-    ids = ids_by_piece(vocabulary)
+    ids = vocabulary.ids_by_piece
     heads, guards = [], []
     for token, offset in zip(inside.tolist(), offsets[offsets > 0].tolist(), strict=True):
         head = vocabulary.pieces[token][:offset]
@@ -90,11 +90,11 @@ class StopEndings:
         """What may follow `data`. `matcher` is None once the text has left the grammar for a stop string."""
         allowed = matcher.allowed() if matcher else np.zeros(self._vocabulary.size, np.bool_)
         if matcher:
-            view = ByteView.of(self._vocabulary)
+            tokens = self._vocabulary.byte_tokens
             at_once, inside, heads, guards = self._beginnings
             for place in np.flatnonzero(allowed[guards] & ~allowed[inside]):
                 probe = matcher.copy()
-                if all(takes(probe, view.token.get(byte, -1)) for byte in heads[place]) and probe.complete:
+                if all(takes(probe, tokens.get(byte, -1)) for byte in heads[place]) and probe.complete:
                     allowed[inside[place]] = True
             if matcher.complete:
                 allowed[at_once] = True

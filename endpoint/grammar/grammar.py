@@ -18,7 +18,6 @@ from endpoint.grammar.json_schema.source import Source
 from endpoint.grammar.lark import choices_to_lark, rules_to_lark
 from endpoint.grammar.limits import Budget, check_size
 from endpoint.grammar.matcher import Language, Matcher, SpacedStart
-from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.program import Program
 from endpoint.grammar.repeats.guard import RepeatGuard
 from endpoint.grammar.terminals import regex_to_lark
@@ -102,7 +101,7 @@ class Grammar:
         if first_bytes == [b" "]:
             return None
         vocabulary = self._table.vocabulary
-        index = PieceIndex.of(vocabulary)
+        index = vocabulary.index
         spaced = np.zeros(vocabulary.size, np.bool_)
         spaced[index.starting_with(b" ")] = True
         allowed = np.zeros(vocabulary.size, np.bool_)

@@ -2,11 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping
-from weakref import WeakKeyDictionary
-
-from endpoint.grammar.vocabulary import Vocabulary
-
-_indexes: WeakKeyDictionary[Vocabulary, "PieceIndex"] = WeakKeyDictionary()
 
 
 class PieceIndex:
@@ -15,13 +10,6 @@ class PieceIndex:
     def __init__(self, pieces: Mapping[int, bytes]) -> None:
         self._tokens = sorted(pieces, key=pieces.__getitem__)
         self._pieces = [pieces[token] for token in self._tokens]
-
-    @staticmethod
-    def of(vocabulary: Vocabulary) -> "PieceIndex":
-        """The index of all the tokens that are text."""
-        if vocabulary not in _indexes:
-            _indexes[vocabulary] = PieceIndex(text_pieces(vocabulary))
-        return _indexes[vocabulary]
 
     def has_prefix(self, prefix: bytes) -> bool:
         place = bisect_left(self._pieces, prefix)
@@ -44,8 +32,3 @@ class PieceIndex:
                 return tokens
             tokens += self.spelling(text[:length])
         return tokens + self.starting_with(text)
-
-
-def text_pieces(vocabulary: Vocabulary) -> dict[int, bytes]:
-    pieces = enumerate(vocabulary.pieces)
-    return {token: piece for token, piece in pieces if piece and token not in vocabulary.special}

@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from endpoint.errors import SetupError
+from endpoint.grammar.pieces import PieceIndex
 
 # For each token of a vocabulary, whether it is allowed.
 Mask = NDArray[np.bool_]
@@ -66,6 +68,31 @@ class Vocabulary:
         spaces = (token for token in ordinary if self.pieces[token] == b" ")
         probe = next(spaced, next(spaces, None))
         self.strips_leading_space = probe is not None and not decoder.text([probe]).startswith(" ")
+        # The tokens that are text, and among them those of one byte. Of two that are alike the later counts,
+        # because byte-fallback tokens come before the ordinary ones that they double.
+        self.texts = {
+            token: piece for token, piece in enumerate(self.pieces) if piece and token not in self.special
+        }
+        self.byte_tokens = {piece[0]: token for token, piece in self.texts.items() if len(piece) == 1}
+        self._bytes = np.array(sorted(self.byte_tokens.items()), np.intp).reshape(-1, 2).T
+
+    @cached_property
+    def index(self) -> PieceIndex:
+        return PieceIndex(self.texts)
+
+    @cached_property
+    def ids_by_piece(self) -> dict[bytes, list[int]]:
+        """The tokens that spell each piece of text. Every prefix of a piece is a key too."""
+        ids: dict[bytes, list[int]] = {b"": []}
+        for token, piece in self.texts.items():
+            for length in range(1, len(piece) + 1):
+                ids.setdefault(piece[:length], [])
+            ids[piece].append(token)
+        return ids
+
+    def bytes_among(self, allowed: Mask) -> list[int]:
+        """A token mask as a set of bytes, through the tokens that are one byte long."""
+        return self._bytes[0][allowed[self._bytes[1]]].tolist()
 
 
 def _conversation_text(tokenizer: Any) -> str:

@@ -20,7 +20,6 @@ from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask, TokenPath
 from endpoint.events import FieldOdds
 from endpoint.grammar.matcher import Matcher
-from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.spelling import fewest_tokens
 from endpoint.json_text import Scalar, scalars_of
 from endpoint.probabilities.offsets import token_offsets
@@ -149,7 +148,7 @@ class _ValuePrefix(Prefix):
         # there. And a first token may lose its leading space, which the index does not know.
         if rest in (b"", b" ") or len(self._path) == len(task.start):
             return np.flatnonzero(allowed).tolist()
-        agreeing = [*PieceIndex.of(task.vocabulary).agreeing_with(rest), *task.grammar.text_tokens]
+        agreeing = [*task.vocabulary.index.agreeing_with(rest), *task.grammar.text_tokens]
         return [token for token in agreeing if allowed[token]]
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from endpoint.decoding.questions import Score
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask, TokenPath
-from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.spelling import fewest_tokens
 from endpoint.probabilities.search import Ending, Extension, Prefix, Search
 from endpoint.probabilities.words import WordBreaks, ends_word, first_kinds, last_kind
@@ -131,7 +130,7 @@ class Labels:
     def _towards(self, text: bytes, written: int) -> Iterator[int]:
         pieces = self.task.vocabulary.pieces
         rest = text[written:]
-        tokens = PieceIndex.of(self.task.vocabulary).agreeing_with(rest)
+        tokens = self.task.vocabulary.index.agreeing_with(rest)
         if text[-1:].isalnum() and text not in self._stopped:
             # Thousands of words start with a label such as "a", and none of them counts for it.
             tokens = [token for token in tokens if not pieces[token][len(rest) : len(rest) + 1].isalnum()]

@@ -15,7 +15,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from endpoint.decoding.tokens import TokenMask
-from endpoint.grammar.pieces import text_pieces
 from endpoint.grammar.vocabulary import Vocabulary
 
 # In these scripts the next word, or a particle, follows with no space, so a word may end at any character.
@@ -71,7 +70,7 @@ class WordBreaks:
         self._special = np.zeros(vocabulary.size, np.bool_)
         self._special[list(vocabulary.special)] = True
         self._tokens: dict[str, list[int]] = defaultdict(list)
-        for token, piece in text_pieces(vocabulary).items():
+        for token, piece in vocabulary.texts.items():
             self._tokens[first_kinds(piece)].append(token)
         self._known: dict[str, tuple[TokenMask, list[int]]] = {}
 

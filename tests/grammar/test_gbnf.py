@@ -198,7 +198,7 @@ def test_masks_equal_an_independent_recognizer():
     end = len(words)
     vocabulary = object.__new__(Vocabulary)
     vars(vocabulary).update(size=len(pieces), pieces=pieces, special={end}, end_tokens={end})
-    vars(vocabulary).update(nameable=set(), strips_leading_space=False)
+    vars(vocabulary).update(texts=dict(enumerate(pieces[:end])), nameable=set(), strips_leading_space=False)
     grammars, chance, compared = GrammarCache(vocabulary, Settings()), random.Random(1), 0
     for _ in range(150):
         source, plain = random_grammar(chance)

@@ -6,7 +6,6 @@ from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from endpoint.errors import RequestError
 from endpoint.grammar.grammar import GrammarCache
-from endpoint.grammar.pieces import PieceIndex, text_pieces
 from endpoint.grammar.spelling import takes
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
@@ -183,6 +182,6 @@ def test_turn_markers_stay_masked_though_a_grammar_names_them():
 
 @pytest.mark.parametrize("text", [b"t", b" the quick", b"hello", b"\xff\xfe"])
 def test_the_index_finds_what_a_scan_would(text):
-    pieces = text_pieces(VOCABULARY).items()
+    pieces = VOCABULARY.texts.items()
     scanned = [token for token, piece in pieces if piece.startswith(text) or text.startswith(piece)]
-    assert sorted(PieceIndex.of(VOCABULARY).agreeing_with(text)) == scanned
+    assert sorted(VOCABULARY.index.agreeing_with(text)) == scanned

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from llguidance import LLMatcher
 
 from endpoint.errors import RequestError
-from endpoint.grammar.pieces import PieceIndex, text_pieces
+from endpoint.grammar.pieces import PieceIndex
 from endpoint.grammar.program import check_engine, feed
 from endpoint.grammar.repeats.place import Place
 from endpoint.grammar.repeats.preview import Preview
@@ -39,8 +39,8 @@ class RepeatGuard:
     def __init__(self, table: TokenTable) -> None:
         self._table = table
         self._pieces = table.vocabulary.pieces
-        self._index = PieceIndex.of(table.vocabulary)
-        pieces = text_pieces(table.vocabulary)
+        self._index = table.vocabulary.index
+        pieces = table.vocabulary.texts
         stripped = {token: piece.lstrip(bytes(BLANKS)) for token, piece in pieces.items()}
         self._unindented = PieceIndex({token: piece for token, piece in stripped.items() if piece})
         commas = [token for token, piece in pieces.items() if b"," in piece]

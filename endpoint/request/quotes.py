@@ -1,5 +1,7 @@
 """The text that a request's quotes are stretches of."""
 
+from collections.abc import Mapping
+
 from endpoint.errors import RequestError
 from endpoint.request import Request
 
@@ -21,7 +23,7 @@ def _default_source(request: Request) -> tuple[str, str]:
     if isinstance(request.prompt, str):
         return request.prompt, "is the prompt by default, which "
     for message in reversed(request.prompt):
-        if not isinstance(message, int) and message["role"] == "user":
+        if isinstance(message, Mapping) and message["role"] == "user":
             content = message["content"]
             parts = [content] if isinstance(content, str) else content
             text = "\n".join(part for part in parts if isinstance(part, str))

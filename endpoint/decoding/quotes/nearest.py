@@ -129,10 +129,10 @@ def _plain(character: str) -> str:
         return " "
     if character == "'":
         return '"'
-    base, *rest = unicodedata.normalize("NFKD", character.casefold())
+    parts = unicodedata.normalize("NFKD", character.casefold())
     # A Korean syllable decomposes too, but into letters.
-    is_accented = all(map(unicodedata.combining, rest))
-    return _ALIKE.get(unicodedata.category(character), base if is_accented else character)
+    is_accented = all(map(unicodedata.combining, parts[1:]))
+    return _ALIKE.get(unicodedata.category(character), parts[0] if is_accented else character)
 
 
 def _is_among(word: str, words: list[str]) -> bool:

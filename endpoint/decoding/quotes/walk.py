@@ -51,6 +51,26 @@ class QuotingWalk(MaskedWalk):
         self._settled = SampleState(self._draft_task)
         self._redraft([])
 
+    def _new_rng(self) -> np.random.Generator:
+        return np.random.default_rng(self._seeds.integers(2**63))
+
+    def _redraft(self, outcomes: list[Outcome], follow: bool = True) -> None:
+        """Makes these the tokens after the sample's. With `follow`, a quote that they open is drafted on."""
+        self._draft = MaskedWalk(self._draft_task, self._outbox, self._new_rng(), self._settled.fork())
+        # The tokens that the sample has not taken yet, each with its text, and all of that text.
+        self._drafted: list[tuple[Outcome, bytes]] = []
+        self._text = b""
+        # Where the content of the quote that is being drafted starts.
+        self._opened: int | None = None
+        # The latest items of a list, if the source has nothing like them. Taken out at once, they would be
+        # drafted again, so they stay until the model has written what follows.
+        self._invented: list[tuple[int, int]] = []
+        for outcome in outcomes:
+            if self._draft.sample.reason is None:
+                self._extend(outcome)
+        if not follow:
+            self._opened = None
+
     def draw(self) -> Decoder[Outcome | None]:
         draft = self._draft.sample
         while draft.reason is None and not self._has_final_token():
@@ -75,26 +95,6 @@ class QuotingWalk(MaskedWalk):
             self._settled.push(masked.token)
             self._redraft([])
         return masked
-
-    def _new_rng(self) -> np.random.Generator:
-        return np.random.default_rng(self._seeds.integers(2**63))
-
-    def _redraft(self, outcomes: list[Outcome], follow: bool = True) -> None:
-        """Makes these the tokens after the sample's. With `follow`, a quote that they open is drafted on."""
-        self._draft = MaskedWalk(self._draft_task, self._outbox, self._new_rng(), self._settled.fork())
-        # The tokens that the sample has not taken yet, each with its text, and all of that text.
-        self._drafted: list[tuple[Outcome, bytes]] = []
-        self._text = b""
-        # Where the content of the quote that is being drafted starts.
-        self._opened: int | None = None
-        # The latest items of a list, if the source has nothing like them. Taken out at once, they would be
-        # drafted again, so they stay until the model has written what follows.
-        self._invented: list[tuple[int, int]] = []
-        for outcome in outcomes:
-            if self._draft.sample.reason is None:
-                self._extend(outcome)
-        if not follow:
-            self._opened = None
 
     def _has_final_token(self) -> bool:
         """A quote may yet change, and an item may be left out together with its comma."""

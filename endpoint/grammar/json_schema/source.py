@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
-import regex
+import regex  # type: ignore[import-untyped, unused-ignore]
 from numpy.typing import NDArray
 
 # The offsets of a quote, in code points.

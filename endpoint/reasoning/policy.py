@@ -1,5 +1,6 @@
 """What a prompt and a request mean for the thought: whether there is one, and how long it may be."""
 
+import re
 from dataclasses import dataclass, replace
 
 from endpoint.decoding.task import Task
@@ -135,9 +136,15 @@ class Reasoning:
     def _closing_text(self, style: ThoughtStyle) -> str:
         """What the template writes between a thought and its answer."""
         reply = {"role": "assistant", "content": _PROBE_ANSWER, "reasoning_content": _PROBE_THOUGHT}
-        text = self._prompter.trial([{"role": "user", "content": "Hi"}, reply], enable_thinking=True)
+        chat = [{"role": "user", "content": "Hi"}, reply]
+        text = self._prompter.trial(chat, enable_thinking=True)
         between = text.partition(_PROBE_THOUGHT)[2].partition(_PROBE_ANSWER)[0]
-        return between if between.strip() == style.closer else style.closing
+        if between.strip() == style.closer:
+            return between
+        # SmolLM3's leaves thoughts out, but writes an empty one when thinking is off.
+        empty = rf"{re.escape(style.opener)}\s*?(\n?{re.escape(style.closer)}\s+){_PROBE_ANSWER}"
+        found = re.search(empty, self._prompter.trial(chat, enable_thinking=False))
+        return found[1] if found else style.closing
 
 
 def _stage_after(prompt: Prompt, style: ThoughtStyle) -> Stage:

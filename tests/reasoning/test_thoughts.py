@@ -87,6 +87,20 @@ def test_max_reasoning_tokens(options):
     assert all(len(event.top) == 2 for event in sample.tokens)
 
 
+def test_a_thought_is_closed_as_the_template_closes_an_empty_one():
+    """SmolLM3 has one line break after the marker, and its template writes no earlier thought."""
+    template = (
+        "{% set empty = '<think>\n\n</think>\n' if enable_thinking is false else '' %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ empty if m.role == 'assistant' }}"
+        "{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n{{ empty }}"
+    )
+    model = Scripted(tokenizer_of(template, markers="added"))
+    (sample,) = model.reply(
+        f"<think>{ENDLESS}\n</think>\n{ANSWER}", grammar=SCHEMA, max_reasoning_tokens=5
+    ).samples
+    assert b"".join(event.token.piece for event in sample.tokens).count(b"\n</think>\n{") == 1
+
+
 def test_free_text_stays_whole_and_is_drawn_as_without_reasoning():
     assert result(OPENS.one(CLOSED + "Hi")) == (THOUGHT, CLOSED + "Hi", None)
     assert result(OPENS.one(CLOSED + "Hi", stop=("</think>",)))[:2] == (THOUGHT, f"{THOUGHT}\n")

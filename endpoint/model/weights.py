@@ -26,6 +26,7 @@ from endpoint.model.bitsandbytes_fixes import (
     keep_activations_whole,
     keep_stored_layout,
 )
+from endpoint.model.decision_config import read_decision_config
 from endpoint.model.llava import OriginalLlava, OriginalLlavaConfig
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import count_weights
@@ -103,6 +104,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         vocab_size=vocab_size,
         context_length=plan.context_length,
         default_sampling=plan.default_sampling,
+        decision_config=read_decision_config(plan.base),
         device=device,
         dtype=plan.precision.dtype,
         native_off=native_off,

@@ -337,6 +337,16 @@ def test_the_upload_has_the_checkpoint_in_use_and_no_secrets(trained, tmp_path, 
     assert {Path(name).parts[0] for name in left} == {".env", "checkpoint-50", "checkpoint-500"}
 
 
+def test_the_files_of_a_decision_model_are_uploaded(adapter, capsys):
+    files = {"decision.json": "{}", "decision_template.jinja": "{{ state }}"}
+    for name, text in (files | {".gitignore": "*_template.jinja\n"}).items():
+        (adapter / name).write_text(text)
+    assert pack(adapter) == 0
+    printed = capsys.readouterr()
+    assert files.keys() <= uploaded(adapter, printed.out)
+    assert ".gitignore keeps decision_template.jinja out" in printed.out + printed.err
+
+
 @pytest.mark.parametrize(
     ("name", "text", "warning"),
     [

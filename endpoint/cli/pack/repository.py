@@ -155,9 +155,9 @@ def _carry_calibration(settings: dict[str, Any], folder: Path) -> dict[str, byte
 
 
 def _is_loaded(name: str) -> bool:
-    return name.startswith(("adapter_", "chat_template", "model", "pytorch_model", "tokenizer")) or (
-        name.endswith(MODEL_CONFIG)
-    )
+    return name.startswith(
+        ("adapter_", "chat_template", "decision", "model", "pytorch_model", "tokenizer")
+    ) or (name.endswith(MODEL_CONFIG))
 
 
 def _refusal(conflicts: list[str], keeps_card: bool) -> str:

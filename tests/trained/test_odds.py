@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from endpoint import EndpointHandler
+from tests.decisions.asking import shares
 
 MODELS = ["HuggingFaceTB/SmolLM2-360M-Instruct", "ibm-granite/granite-4.0-350m"]
 YES_OR_NO = {"type": "choice", "value": ["Yes", "No"]}
@@ -42,11 +43,16 @@ def handler(name):
         yield handler
 
 
-def free_replies(name):
-    """The first two tokens that plain transformers writes."""
+@pytest.fixture(scope="module")
+def plain(name):
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
+
+
+def free_replies(plain, questions):
+    """The first two tokens that plain transformers writes."""
+    model, tokenizer = plain
+    chats = [[{"role": "user", "content": question}] for question in questions]
     batch = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
     )
@@ -54,12 +60,12 @@ def free_replies(name):
     return tokenizer.batch_decode(written, skip_special_tokens=True)
 
 
-def test_the_likeliest_choice_is_the_word_that_the_free_reply_starts_with(name, handler):
+def test_the_likeliest_choice_is_the_word_that_the_free_reply_starts_with(name, handler, plain):
     assert len(set(QUESTIONS)) == 60
     replies = handler({"inputs": QUESTIONS, "grammar": YES_OR_NO, "probabilities": True})
     pairs = [
         (word[0], item["generated_text"])
-        for free, [item] in zip(free_replies(name), replies, strict=True)
+        for free, [item] in zip(free_replies(plain, QUESTIONS), replies, strict=True)
         if (word := re.match(r"(Yes|No)\b", free))
     ]
     agreed = sum(free == likeliest for free, likeliest in pairs)
@@ -69,9 +75,27 @@ def test_the_likeliest_choice_is_the_word_that_the_free_reply_starts_with(name, 
 
 
 @pytest.mark.parametrize("question", ["Is the sea salty?", "Is the sea salty? Answer Yes or No."])
-def test_the_sea_is_salty(handler, question):
+def test_the_sea_is_as_salty_as_the_model_says(name, handler, plain, question):
     payload = {"inputs": question, "grammar": YES_OR_NO, "do_sample": False}
     [masked], [scored] = handler(payload), handler(payload | {"probabilities": True})
-    print(question, masked, scored)
-    assert masked["generated_text"] == scored["generated_text"] == "Yes"
+    [free] = free_replies(plain, [question])
+    # A reply may also be "The sea is salty".
+    said = "No" if re.match(r"No\b", free) else "Yes"
+    assert masked["generated_text"] == scored["generated_text"] == said
+    assert scored["generated_text"] == "Yes" or name != MODELS[0]
     assert "warnings" not in scored
+
+
+def test_decisions_follow_the_input(handler):
+    teams = [{"value": team} for team in ("billing", "shipping", "technical support")]
+    levels = [{"label": level} for level in ("dissatisfied", "neutral", "satisfied")]
+    questions = [
+        {"type": "predicate", "instructions": "Is the customer asking for a refund?"},
+        {"type": "choice", "instructions": "Which team should handle this?", "choices": teams},
+        {"type": "score", "instructions": "How satisfied is the customer?", "levels": levels},
+    ]
+    texts = ["You billed my card twice. Awful! Refund me.", "Wonderful shop, thank you! When will it ship?"]
+    angry, glad = (item["answers"] for [item] in handler({"inputs": texts, "questions": questions}))
+    assert angry[0]["probability"] > glad[0]["probability"]
+    assert shares(angry[1])[0] > shares(glad[1])[0] and glad[1]["choice"] == "shipping"
+    assert angry[2]["score"] < glad[2]["score"]

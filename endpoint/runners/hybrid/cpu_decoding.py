@@ -5,11 +5,11 @@ convolve thousands of channels over a few tokens. Together they cost more than t
 batch would be hardly faster than its rows one after another.
 """
 
-import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -20,50 +20,43 @@ from endpoint.kernels.cpu.library import kernels
 from endpoint.layers.linear import Linear
 
 _NORM_EPSILON = 1e-6
+# The names of the functions that are stood in for, in the pass that this thread is running.
+_replaced: ContextVar[tuple[str, ...]] = ContextVar("replaced", default=())
 
 
 class CpuDecoding:
-    """Stands in for this model's layers alone, since other code in the process may share their class."""
+    """transformers' layers look these functions up in the model's module, so they are wrapped there.
+
+    Outside `applied`, any other model in the process still gets the originals.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._forwards: dict[nn.Module, MethodType] = {}
-        # By the name of the function that each replaces. They hand any other case on to that function.
-        stand_ins: dict[str, Callable[..., Any]] = {"causal_conv1d_forward": _convolve}
+        # They hand any other case on to the function that they replace.
+        stand_ins: dict[str, Callable[..., Any]] = {}
+        if all(weight.is_cpu for weight in model.parameters()):
+            stand_ins["causal_conv1d_forward"] = _convolve
         if any(isinstance(layer, Linear) and layer.matrix for layer in model.modules()):
             stand_ins["torch_recurrent_gated_delta_rule"] = _delta_rule
-        for layer in model.modules():
-            forward = inspect.unwrap(type(layer).forward)
-            if not isinstance(forward, FunctionType):
-                continue
-            called = forward.__globals__.keys() & set(forward.__code__.co_names)
-            replaced = {name: stand_ins[name] for name in called & stand_ins.keys()}
-            if replaced and _runs_plainly_on_cpu(layer):
-                self._forwards[layer] = MethodType(_with_stand_ins(forward, replaced), layer)
+        self._names = tuple(stand_ins)
+        for module in {sys.modules.get(type(layer).__module__) for layer in model.modules()}:
+            for name, stand_in in stand_ins.items():
+                original = getattr(module, name, None)
+                if original and getattr(original, "func", None) is not _either:
+                    setattr(module, name, partial(_either, name, stand_in, original))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        for layer, forward in self._forwards.items():
-            vars(layer)["forward"] = forward
+        token = _replaced.set(self._names)
         try:
             yield
         finally:
-            for layer in self._forwards:
-                del vars(layer)["forward"]
+            _replaced.reset(token)
 
 
-def _runs_plainly_on_cpu(layer: nn.Module) -> bool:
-    """accelerate moves offloaded weights in a `forward` of its own."""
-    hooked = any("forward" in vars(module) for module in layer.modules())
-    return not hooked and all(weight.is_cpu for weight in layer.parameters())
-
-
-def _with_stand_ins(forward: FunctionType, stand_ins: dict[str, Callable[..., Any]]) -> FunctionType:
-    names = dict(forward.__globals__)
-    for name, stand_in in stand_ins.items():
-        names[name] = partial(stand_in, names[name])
-    twin = FunctionType(forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__)
-    twin.__kwdefaults__ = forward.__kwdefaults__
-    return twin
+def _either(
+    name: str, stand_in: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    return stand_in(original, *args, **options) if name in _replaced.get() else original(*args, **options)
 
 
 def _convolve(

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,8 +16,8 @@ from endpoint.kernels.cpu.library import trim_heap
 from endpoint.kernels.cpu.matrix import Matrix
 from endpoint.kernels.cpu.weight import PackedWeight
 
-# transformers leaves the other weights of a quantized checkpoint in 16 bits.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_HALVES: dict[tuple[str, ...], torch.dtype] = {("BF16",): torch.bfloat16, ("F16",): torch.float16}
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 # What is changed meanwhile belongs to the whole process.
 _one_at_a_time = threading.Lock()
@@ -26,32 +27,53 @@ _one_at_a_time = threading.Lock()
 def packed_as_read() -> Iterator[None]:
     """For `from_pretrained` of a float32 model on the CPU."""
     thread = threading.current_thread()
+    # The modules that wait for a matrix, and the types in which the checkpoint has tensors of each shape.
+    waiting: list[Any] = []
+    stored: defaultdict[tuple[int, ...], set[str]] = defaultdict(set)
+
+    def opened(file: Any) -> None:
+        """The embedding may be half of a model, so it and the output layer are never widened to float32."""
+        if threading.current_thread() is not thread:
+            return
+        for tensor in map(file.get_slice, file.keys()):
+            stored[tuple(tensor.get_shape())].add(tensor.get_dtype())
+        shapes = {module.weight.shape for module in waiting if isinstance(module, nn.Embedding)}
+        for weight in (module.weight for module in waiting):
+            if weight.is_meta and weight.shape in shapes:
+                weight.data = weight.data.to(_HALVES.get(tuple(stored[weight.shape]), torch.float32))
 
     def pack(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
-        # transformers marks what came from the checkpoint.
-        if threading.current_thread() is not thread or not getattr(weight, "_is_hf_initialized", False):
+        if threading.current_thread() is not thread:
             return None
         is_matrix = name == "weight" and (type(module) is nn.Linear or isinstance(module, nn.Embedding))
-        is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.dtype in _FLOATS
+        is_matrix = (
+            is_matrix and type(weight) is nn.Parameter and weight.ndim == 2 and weight.dtype in _FLOATS
+        )
+        # transformers marks what came from the checkpoint.
+        if not getattr(weight, "_is_hf_initialized", False):
+            if is_matrix:
+                waiting.append(module)
+            return None
         trim_heap()
-        if not (is_matrix and is_plain and weight.ndim == 2 and weight.numel()):
+        if not (is_matrix and weight.is_cpu and weight.numel()):
             return None
         packed = PackedWeight.of(Matrix.lossless(weight))
         vars(packed).update(vars(weight))
         return packed
 
-    with _one_at_a_time, _one_tensor_at_a_time(), register_module_parameter_registration_hook(pack):
+    with _one_at_a_time, _one_tensor_at_a_time(opened), register_module_parameter_registration_hook(pack):
         yield
 
 
 @contextmanager
-def _one_tensor_at_a_time() -> Iterator[None]:
+def _one_tensor_at_a_time(opened: Callable[[Any], None]) -> Iterator[None]:
     """transformers' threads would read far ahead, and every page of a mapped file would stay resident."""
     names, before = vars(modeling_utils), os.environ.get(_NO_THREADS)
     safe_open = names["safe_open"]
 
     def unmapped(*args: Any, **options: Any) -> Any:
-        return safe_open(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
+        opened(file := safe_open(*args, **options | ({"backend": "pread"} if "backend" in options else {})))
+        return file
 
     names["safe_open"], os.environ[_NO_THREADS] = unmapped, "1"
     try:

@@ -62,9 +62,17 @@ def test_a_tied_embedding_is_held_once_and_stays_packed(family, tmp_path):
 @needs_transformers_5
 @needs_cpu_quantization
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-@pytest.mark.parametrize(("quantization", "share"), [("none", 1.3), ("4bit", 0.7)])
-def test_loading_never_holds_a_second_copy(tiny_folder, tmp_path, quantization, share):
-    model = tiny.make_model(hidden_size=512, intermediate_size=512, num_hidden_layers=20).bfloat16()
+@pytest.mark.parametrize(
+    ("quantization", "sizes", "share"),
+    [
+        ("none", {"intermediate_size": 512, "num_hidden_layers": 20}, 1.3),
+        ("4bit", {"intermediate_size": 512, "num_hidden_layers": 20}, 0.7),
+        # This one is nearly all embedding and output layer. The second is packed beside the first.
+        ("none", {"vocab_size": 40000}, 1.7),
+    ],
+)
+def test_loading_never_holds_a_second_copy(tiny_folder, tmp_path, quantization, sizes, share):
+    model = tiny.make_model(hidden_size=512, **sizes).bfloat16()
     folder, settings = tiny.save(tmp_path, model), Settings(device="cpu", quantization=quantization)
     # For all that the libraries load late.
     load_model(tiny_folder, settings)

@@ -31,7 +31,7 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-1.7B-Instruct",
 )
 WEIGHTS = {"16bit": "16 bits", "4bit": "4 bits and a LoRA"}
-LLAMA_FLAGS = f"--parallel {STREAMS} --kv-unified --ctx-size 4096 --flash-attn on"
+LLAMA_FLAGS = f"--parallel {STREAMS} --kv-unified --ctx-size 4096 --flash-attn on --no-mmap"
 LONG_PROMPT = 1000
 OBJECTS = 2
 

@@ -7,6 +7,7 @@ import torch
 from endpoint.engine.batching import Batching
 from endpoint.engine.fallback import Fallback
 from endpoint.errors import SetupError, UnavailableError
+from endpoint.kernels.cpu.library import trim_heap
 from endpoint.model import compat
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.memory import RECURRENT_LAYERS, layer_kinds
@@ -30,6 +31,8 @@ def build_backend(loaded: LoadedModel, settings: Settings, image_prompt: Prompt 
     except UnavailableError as error:
         reason = str(error)
     else:
+        # The check's passes leave much freed memory behind.
+        trim_heap()
         return Batching(loaded, runner, plan, settings)
     if settings.engine == "batching":
         raise SetupError(f"engine: this model cannot be batched, because {reason}; set engine to auto")

@@ -67,8 +67,8 @@ def test_a_tied_embedding_is_held_once_and_stays_packed(family, tmp_path):
     [
         ("none", {"intermediate_size": 512, "num_hidden_layers": 20}, 1.3),
         ("4bit", {"intermediate_size": 512, "num_hidden_layers": 20}, 0.7),
-        # This one is nearly all embedding and output layer. The second is packed beside the first.
-        ("none", {"vocab_size": 40000}, 1.7),
+        # One tensor at a time is held twice. This model is nearly all embedding, and float32 would make it 3.
+        ("none", {"vocab_size": 40000, "tie_word_embeddings": True}, 2.3),
     ],
 )
 def test_loading_never_holds_a_second_copy(tiny_folder, tmp_path, quantization, sizes, share):

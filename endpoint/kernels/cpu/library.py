@@ -43,7 +43,7 @@ def require_floats(tensor: torch.Tensor, *shape: int) -> None:
 
 
 def trim_heap() -> None:
-    """glibc would keep the weights that were freed after packing."""
+    """Returns freed memory to the system, which glibc would keep."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -30,7 +30,7 @@ def load_base(base, quantization="none", device="cpu", dtype=torch.float32, auto
 
 def dequantized(base, quantization):
     """A float32 model with the weights that quantizing leaves."""
-    from bitsandbytes.functional import dequantize_4bit
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     plain = load_base(base)
     for name, weight in load_base(base, quantization).named_parameters():
@@ -38,7 +38,17 @@ def dequantized(base, quantization):
             plain.get_parameter(name).data = dequantize_4bit(weight.data, weight.quant_state)
         elif hasattr(weight, "SCB"):
             plain.get_parameter(name).data = weight.data * weight.SCB[:, None] / 127
+    if quantization == "4bit":
+        # bitsandbytes leaves stacked experts alone, so each is quantized here as a linear layer would be.
+        for module in (each for each in plain.modules() if "is_transposed" in vars(each)):
+            for stack in (each for name, each in module.named_parameters() if name.endswith("_proj")):
+                for weight in stack.data.mT if module.is_transposed else stack.data:
+                    weight.copy_(dequantize_4bit(*quantize_4bit(weight.contiguous(), quant_type="nf4")))
     return plain
+
+
+def with_adapter(model, adapter):
+    return peft.PeftModel.from_pretrained(model, adapter).eval()
 
 
 def train(model, seed=0, strength=0.1, config=None, **options):
@@ -62,8 +72,8 @@ def save(folder, base, seed=0, **options):
 def reference(base, adapter, **options):
     """The adapter as plain peft runs it. On a CPU, bitsandbytes' own 8-bit layers round the activations."""
     if options == {"quantization": "8bit"}:
-        return peft.PeftModel.from_pretrained(dequantized(base, "8bit"), adapter).eval()
-    return peft.PeftModel.from_pretrained(load_base(base, **options), adapter).eval()
+        return with_adapter(dequantized(base, "8bit"), adapter)
+    return with_adapter(load_base(base, **options), adapter)
 
 
 def edit_json(folder, name="adapter_config.json", **changes):

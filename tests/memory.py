@@ -9,4 +9,6 @@ def tensor_bytes():
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     # Earlier tests of torch.compile leave symbolic tensors, which hold no data and have no size.
-    return sum(each.nbytes for each in tensors if not each._has_symbolic_sizes_strides)
+    real = [each for each in tensors if not each._has_symbolic_sizes_strides and not each.is_meta]
+    # Views share their memory.
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in real}.values())

@@ -93,8 +93,9 @@ def _attend(
     # The query heads that share a key head become more tokens of it, so that no key is repeated.
     queries = queries.view(rows, count, layer.key_heads, group, -1).permute(0, 2, 3, 1, 4).flatten(2, 3)
     places = torch.arange(length, device=queries.device)
-    behind = places[-count:].repeat(group)[:, None] - places
-    visible = (behind >= 0) & (behind < (layer.window or length)) & (histories != ZERO_SLOT)[:, None, None]
+    own = places[-count:, None]
+    visible = ((places <= own) & (places > own - (layer.window or length))).repeat(group, 1)
+    visible = visible & (histories != ZERO_SLOT)[:, None, None]
     if layer.cap is None and sinks is None:
         mixed = functional.scaled_dot_product_attention(queries, keys, values, visible, scale=layer.scale)
     else:

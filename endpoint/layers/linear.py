@@ -128,6 +128,5 @@ def pack_linears(model: nn.Module) -> None:
     # A layer's own weights are freed before the next is packed.
     for root in (model, *(part for part in parts if isinstance(part, nn.Module))):
         for layer in routed_layers(root).values():
-            if isinstance(layer, Linear):
-                layer.pack()
-                trim_heap()
+            layer.pack()
+            trim_heap()

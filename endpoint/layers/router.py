@@ -100,6 +100,9 @@ class RoutedLayer(Wrapper):
         # Whether it takes the batch's tokens in order, so that different adapters can pass it together.
         self.mixes = True
 
+    def pack(self) -> None:
+        """Hands its weights to the C kernels, if it has any that they can read."""
+
 
 def routed_layers(model: nn.Module) -> dict[str, RoutedLayer]:
     """By their paths in the model as it is now."""

@@ -2,13 +2,15 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from accelerate import init_empty_weights
 from torch import nn
 from transformers import CLIPVisionModel
 from transformers.pytorch_utils import Conv1D
 
+from endpoint.layers.experts import projection_sizes
+from endpoint.layers.linear import linear_sizes
 from endpoint.model import compat
 from endpoint.model.llava import OriginalLlavaConfig
 from endpoint.model.prequantized import Capability, Prequantized
@@ -21,6 +23,34 @@ RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "recurrent"}
 _LAYERS_WITHOUT_KEYS = RECURRENT_LAYERS | {"mlp", "moe"}
 
 
+class PassSizes(NamedTuple):
+    """What the memory of a forward pass follows from."""
+
+    # The most inputs and outputs that one layer has for a token, and the most weights of a linear layer.
+    widest: int
+    largest: int
+    vocabulary: int
+    # The Triton kernels decode the scales of a doubly quantized checkpoint once, and keep them.
+    nested_scales: int
+
+    @classmethod
+    def of(cls, model: Any) -> "PassSizes":
+        """The model may be one with no weights, on the meta device."""
+        config = model.config.get_text_config()
+        vocabulary = getattr(config, "vocab_size", 0)
+        linear = [
+            each for module in model.modules() if (each := linear_sizes(module)) and each[1] != vocabulary
+        ]
+        chosen = getattr(config, "num_experts_per_tok", None) or 8
+        experts = [each for module in model.modules() for each in projection_sizes(module).values()]
+        widths = [*map(sum, linear), *(chosen * (inputs + outputs) // 2 for _, inputs, outputs in experts)]
+        largest = max((inputs * outputs for inputs, outputs in linear), default=0)
+        stored = getattr(model.config, "quantization_config", None) or {}
+        is_nested = dict(stored).get("bnb_4bit_use_double_quant", False)
+        scales = sum(inputs * outputs for inputs, outputs in linear) // 64 if is_nested else 0
+        return cls(max(widths, default=0), largest, vocabulary, scales)
+
+
 @dataclass(frozen=True)
 class WeightCounts:
     total: int
@@ -31,13 +61,13 @@ class WeightCounts:
     # How the files are quantized, and how many weights that covers.
     prequantized: Prequantized | None
     stored: int
+    passes: PassSizes
 
     def size(self, itemsize: int, quantization: str, capability: Capability = None) -> float:
         """In bytes, once it is loaded on a GPU of that capability or on a CPU."""
         if quantization in _QUANTIZED_BYTES:
-            return (
-                self.quantizable * _QUANTIZED_BYTES[quantization] + (self.total - self.quantizable) * itemsize
-            )
+            quantized = self.quantizable + self.fused_experts * self._takes_experts(quantization)
+            return quantized * _QUANTIZED_BYTES[quantization] + (self.total - quantized) * itemsize
         if self.prequantized and self.prequantized.stays_quantized(capability):
             return self.stored_size(itemsize)
         return self.total * itemsize
@@ -48,13 +78,20 @@ class WeightCounts:
 
     def left_unquantized(self, quantization: str) -> str | None:
         """A warning, if the quantization saves far less than its name promises."""
-        if quantization not in _QUANTIZED_BYTES or not self.fused_experts:
+        if (
+            quantization not in _QUANTIZED_BYTES
+            or not self.fused_experts
+            or self._takes_experts(quantization)
+        ):
             return None
         return (
             f"{quantization} leaves this model's experts unquantized, and they are "
-            f"{self.fused_experts / self.total:.0%} of its weights: bitsandbytes takes only linear layers, "
-            "and these experts share one tensor"
+            f"{self.fused_experts / self.total:.0%} of its weights; "
+            "load the original with quantization = 4bit"
         )
+
+    def _takes_experts(self, quantization: str) -> bool:
+        return quantization == "4bit" and not self.prequantized
 
 
 def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> WeightCounts:
@@ -78,6 +115,7 @@ def count_weights(auto_class: Any, config: Any, trust_remote_code: bool) -> Weig
         quantizable=sum(weight.numel() for weight in set(linear_weights.values())),
         fused_experts=sum(weight.numel() for weight in experts.values()),
         prequantized=stored,
+        passes=PassSizes.of(model),
         stored=sum(
             weight.numel()
             for name, weight in (linear_weights | experts).items()

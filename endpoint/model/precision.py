@@ -66,7 +66,13 @@ class Precision:
         if isinstance(config, OriginalLlavaConfig):
             # Its LoRAs come with whole projectors to put in their place.
             options["llm_int8_skip_modules"] = [*PROJECTORS, "lm_head"]
-        return {"quantization_config": BitsAndBytesConfig(**options)}
+        quantization = BitsAndBytesConfig(**options)
+        has_experts = any("expert" in name for name in config.get_text_config().to_dict())
+        if has_experts and self.quantization == "4bit" and not compat.OLD_STACK:
+            from endpoint.model.quantized_experts import METHOD
+
+            quantization.quant_method = METHOD
+        return {"quantization_config": quantization}
 
     def device_map(self, weight_bytes: float) -> Any:
         if self.device != "auto":

@@ -19,6 +19,7 @@ from endpoint.layers.pool import Pool
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
 from endpoint.model.loaded import LoadedModel
+from endpoint.model.memory import PassSizes
 from endpoint.prompt.prompt import Prompt
 from endpoint.runners.check import LoadCheck
 from endpoint.runners.compiled import BlockCompiler, remove_compiled_blocks
@@ -100,6 +101,9 @@ class _Builder:
             except UnavailableError as error:
                 if form.compiled:
                     remove_compiled_blocks(self._loaded.model)
+                if part == "triton":
+                    # The forms above it failed for the same cause.
+                    self._reasons |= {"compile": "", "fused": ""}
                 self._reasons[part] = reason = str(error)
                 log.info("The pass goes without %s, because %s", part, reason)
                 continue
@@ -121,7 +125,7 @@ class _Builder:
                 yield _Form(ours, triton, fused=True), "fused"
             # Alone, compiling gains little. But it spares a CUDA graph many small kernels.
             pays = setting == "auto" and triton and self._loaded.device.type == "cuda"
-            if is_flat and (setting == "on" or pays) and not self._reasons["compile"]:
+            if is_flat and (setting == "on" or pays):
                 yield _Form(ours, triton, compiled=True), "compile"
             if triton or ours:
                 yield _Form(ours, triton), "triton" if triton else "attention"
@@ -179,7 +183,7 @@ class _Builder:
         if not own.pool.layers and not states:
             raise UnavailableError("it keeps nothing in the cache that it is given")
         slot = bytes_per_row(store for layer in own.pool.layers.values() for store in layer)
-        passes = pass_bytes(loaded.model, loaded.vocab_size, loaded.dtype.itemsize, self._settings)
+        passes = pass_bytes(PassSizes.of(loaded.model), loaded.dtype.itemsize, self._settings)
         return Footprint(slot, len(own.pool.layers), bytes_per_row(states), passes)
 
     def _checked(self, form: _Form) -> Runner:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from endpoint.errors import SetupError, UnavailableError
-from endpoint.layers.linear import linear_sizes
+from endpoint.model.memory import PassSizes
 from endpoint.runners.hybrid.runner import STATES_PER_ROW
 from endpoint.settings import Default, Settings
 
@@ -75,29 +75,23 @@ def prefill_chunk(settings: Settings, on_gpu: bool) -> int:
     return settings.prefill_chunk or _CPU_CHUNK
 
 
-def pass_bytes(model: nn.Module, vocabulary: int, itemsize: int, settings: Settings) -> int:
-    """What passes take on a GPU. The model may be one with no weights, on the meta device."""
-    sizes = [each for module in model.modules() if (each := linear_sizes(module)) and each[1] != vocabulary]
+def pass_bytes(sizes: PassSizes, itemsize: int, settings: Settings) -> int:
+    """What passes take on a GPU."""
     tokens = prefill_chunk(settings, on_gpu=True) + _WIDEST_DEFAULT
-    # A gated MLP that is not fused keeps eight of its wide tensors alive at once.
-    activations = 8 * tokens * max(map(sum, sizes), default=0)
-    # A large pass decodes one 4-bit layer at a time.
-    decoded = max((inputs * outputs for inputs, outputs in sizes), default=0)
+    # An MLP that is not fused keeps several wide tensors alive, and 4-bit layers are decoded one by one.
+    numbers = 8 * tokens * sizes.widest + sizes.largest
     # Float32 logits, and the sampler's few copies of them.
-    return (activations + decoded) * itemsize + 6 * _WIDEST_DEFAULT * vocabulary * 4 + _GPU_OVERHEAD
+    return (
+        numbers * itemsize
+        + 4 * (6 * _WIDEST_DEFAULT * sizes.vocabulary + sizes.nested_scales)
+        + _GPU_OVERHEAD
+    )
 
 
-def plan_memory(
-    footprint: Footprint, settings: Settings, context_length: int, room: int | None = None
-) -> MemoryPlan:
-    """`room` is what the weights leave of each device, where that is not to be measured.
-
-    Raises `SetupError` if the pool does not fit, and `UnavailableError` if the states do not.
-    """
+def plan_memory(footprint: Footprint, settings: Settings, context_length: int) -> MemoryPlan:
+    """Raises `SetupError` if the pool does not fit, and `UnavailableError` if the states do not."""
     slot_bytes = footprint.slot or Counter({torch.device("cpu"): _SLOT_RECORD_BYTES})
-    free = {
-        device: free_bytes(device) if room is None else room for device in {*slot_bytes, *footprint.state}
-    }
+    free = {device: free_bytes(device) for device in {*slot_bytes, *footprint.state}}
     share = {device: _share(device, size, footprint.passes) for device, size in free.items()}
     on_gpu = all(device.type == "cuda" for device in free)
     width = _batch_width(settings, settings.cache_tokens or _fitting(slot_bytes, share), on_gpu)
@@ -156,6 +150,13 @@ def free_bytes(device: torch.device) -> int:
             used = min(int(Path("/sys/fs/cgroup", usage).read_text()), psutil.Process().memory_info().rss)
             free = min(free, ceiling - used)
     return free
+
+
+def pool_room(footprint: Footprint, room: int) -> int:
+    """The slots that the plan allows, with this many bytes beside the weights on each device."""
+    return _fitting(
+        footprint.slot, {device: _share(device, room, footprint.passes) for device in footprint.slot}
+    )
 
 
 def bytes_per_row(tensors: Iterable[Tensor]) -> Counter[torch.device]:

@@ -90,11 +90,30 @@ def test_hosts_gpus_and_the_command_are_given(check, tmp_path):
 
 
 @pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4 has a linear layer for each expert")
-def test_experts_that_4bit_leaves_whole_are_said_and_counted(check, tmp_path):
-    model = tiny.make_model("qwen3_moe", head_dim=16, num_experts=32, moe_intermediate_size=128)
-    _, report = check("--model", tiny.save(tmp_path, model), "--quantization", "4bit", "--no-weights")
-    assert "experts unquantized, and they are 95%" in report["warning"]
-    assert report["memory"].startswith("about 6.5 MB")
+def test_qwen3_30b_a3b_in_4bit_fits_a_24_gb_card(check, tmp_path):
+    sizes = {
+        "hidden_size": 2048,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+    }
+    sizes |= {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    tiny.save(tmp_path, tiny.make_model("qwen3_moe", head_dim=16, num_experts=2, moe_intermediate_size=64))
+    lora.edit_json(
+        tmp_path,
+        "config.json",
+        **sizes,
+        num_local_experts=128,
+        vocab_size=151_936,
+        max_position_embeddings=40_960,
+    )
+    _, report = check("--model", tmp_path, "--quantization", "4bit", "--no-weights")
+    assert "61.1 GB in 16 bits or 18.1 GB in 4bit" in report["memory"]
+    assert "unquantized" not in report.get("warning", "")
+    assert (
+        int(re.search(r"l4 x1 +24 GB  4bit: a context of ([\d,]+)", report["GPUs"])[1].replace(",", ""))
+        > 16_000
+    )
 
 
 def weights_in(**scheme):

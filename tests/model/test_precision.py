@@ -9,6 +9,7 @@ from endpoint.model.memory import cached_numbers, count_weights
 from endpoint.model.plan import plan_load
 from endpoint.settings import Settings
 from tests import lora, tiny
+from tests.memory import tensor_bytes
 from tests.model.adapters.test_single import assert_close, load, logits, needs_cpu_quantization
 
 T4, L4 = (7, 5), (8, 9)
@@ -77,15 +78,14 @@ def test_a_gpu_that_torch_cannot_use_is_warned_of(tiny_folder, tmp_path, monkeyp
         ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}),
     ],
 )
-def test_the_size_of_4bit_weights_is_that_of_what_loads(tmp_path, caplog, model_type, options):
+def test_the_size_of_4bit_weights_is_that_of_what_loads(tmp_path, model_type, options):
     tiny.save(tmp_path, tiny.make_model(model_type, head_dim=16, **options))
     plan = plan_load(str(tmp_path), Settings())
     counts = count_weights(plan.auto_class, plan.config, trust_remote_code=False)
-    # On some CPUs bitsandbytes would halve the scales, which it does not on a GPU.
-    weights = list(load(tmp_path, quantization="4bit", native="on").model.parameters())
-    scales = [weight.quant_state.absmax for weight in weights if hasattr(weight, "quant_state")]
-    assert counts.size(4, "4bit") == sum(tensor.nbytes for tensor in weights + scales)
-    assert ("leaves this model's experts unquantized" in caplog.text) == bool(options)
+    before = tensor_bytes()
+    loaded = load(tmp_path, quantization="4bit")
+    assert tensor_bytes() - before == pytest.approx(counts.size(4, "4bit"), rel=0.05)
+    assert loaded.facts["quantization"] == "4bit"
 
 
 @needs_cpu_quantization

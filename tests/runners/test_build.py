@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from endpoint import EndpointHandler, SetupError
 from endpoint.cli.bench.shapes import SHAPES
 from endpoint.layers.attention import Attention
+from endpoint.model.memory import PassSizes
 from endpoint.model.weights import load_model
 from endpoint.runners import check, memory, survey
 from endpoint.settings import Settings
@@ -80,8 +81,8 @@ def test_an_8b_adapter_leaves_a_16_gb_card_a_pool_for_several_whole_contexts():
     # Nested scales are held as stored, a byte each, and decoded.
     held = weights // 2 + weights // 64 * 5 + 2 * 128_256 * 4096 * 2 + 64 * 4 * sum(map(sum, projections))
     free = (15_360 - 600) * 2**20 - held
-    passes = memory.pass_bytes(model, 128_256, 2, Settings())
+    passes = memory.pass_bytes(PassSizes.of(model), 2, Settings())
     footprint = memory.Footprint(Counter({torch.device("cuda"): SLOT_BYTES}), 32, passes=passes)
-    plan = memory.plan_memory(footprint, Settings(), 8192, room=free)
-    assert plan.capacity >= 4 * 8192
-    assert plan.capacity * SLOT_BYTES + passes < free
+    slots = memory.pool_room(footprint, free)
+    assert slots >= 4 * 8192
+    assert slots * SLOT_BYTES + passes < free

@@ -1,17 +1,19 @@
 """The machines that Inference Endpoints rents, and how much context a model has on each."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from endpoint.model.adapters.saved import SavedAdapter
 from endpoint.model.memory import WeightCounts, cached_numbers
 from endpoint.model.precision import SHARE_FOR_WEIGHTS, choose_quantization, gpu_dtype, named_dtype
+from endpoint.runners.memory import Footprint, pass_bytes, pool_room
 from endpoint.settings import Settings
 
 # What CUDA itself takes of each GPU.
 _CUDA_GB = 1
-# Of the memory that the weights leave, the part that the engine gives to keys and values.
-_POOL_SHARE = 0.7
 # A machine is not recommended for less context than this, unless the model has no more.
 _USEFUL_CONTEXT = 4096
 
@@ -112,7 +114,9 @@ class MemoryNeeds:
         token_bytes = cached_numbers(self.config) * dtype.itemsize
         if not token_bytes:
             return Fit(machine, precision, self.context, None)
-        tokens = int((free - weights) * _POOL_SHARE / token_bytes)
+        passes = machine.count * pass_bytes(self.weights.passes, dtype.itemsize, self.settings)
+        footprint = Footprint(Counter({torch.device("cuda"): token_bytes}), 1, passes=passes)
+        tokens = pool_room(footprint, int(free - weights))
         # Rounded down to two digits, which is all that an estimate can bear.
         step = 10 ** max(len(str(tokens)) - 2, 0)
         tokens -= tokens % step

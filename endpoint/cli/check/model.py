@@ -106,8 +106,6 @@ def _describe_memory(plan: LoadPlan, counts: WeightCounts, context: int, report:
     on_gpu = (
         f"on a GPU, {_size(counts.size(2, 'none'))} in 16 bits or {_size(counts.size(2, '4bit'))} in 4bit"
     )
-    if counts.fused_experts:
-        on_gpu += ", which leaves the experts in 16 bits"
     if (stored := counts.prequantized) and stored.method not in BITSANDBYTES:
         on_gpu = f"stored in {stored.method}, {_size(counts.stored_size(2))}"
         if stored.bytes_per_weight is None:

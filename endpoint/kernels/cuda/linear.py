@@ -97,13 +97,14 @@ class TritonLinear:
             self._bias = torch.cat(biases)
         # Whether `multiply` can read them all as one.
         self._alike = all(each.data is not None and each.scale_block == first.scale_block for each in weights)
-        self._table = None
-        # The interpreter runs no assembly.
-        if first.code is not None and first.code.is_cuda and dtype.itemsize == 2:
-            self._table = matmul.lookup_table(first.code.to(dtype))
+        self._table = matmul.lookup_table(first.code, dtype)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         """As a linear layer gives it. `adapters` is as kernels/cuda/lora.py describes it."""
+        first = self.weights[0]
+        if adapters is None and first.code is None and len(self.weights) == 1:
+            # With no LoRA and nobody to add up partial sums, cuBLAS needs one launch for our two.
+            return first.module(x)
         parts = self.parts(x.reshape(-1, x.shape[-1]).contiguous(), adapters)
         out = parts[0]
         if len(parts) > 1 or parts.dtype != x.dtype:

@@ -11,13 +11,19 @@ nibbles then meets its own plane of the input: every fourth column.
 
 import triton
 import triton.language as tl
-from torch import Tensor, int32, uint8
+from torch import Tensor, dtype, int32, uint8
 
 from endpoint.kernels.cuda.lora import expanded, locate
 
 
-def lookup_table(code: Tensor) -> Tensor:
+def lookup_table(code: Tensor | None, precision: dtype) -> Tensor | None:
     """For `lookup_assembly`: the low bytes of the 16-bit values of `code`, and then the high ones."""
+    if code is None or not code.is_cuda or precision.itemsize != 2:
+        return None
+    return table_bytes(code.to(precision))
+
+
+def table_bytes(code: Tensor) -> Tensor:
     return code.view(uint8).view(16, 2).T.contiguous().view(int32).flatten()
 
 
@@ -70,63 +76,40 @@ def _of_layer(layer, first, second, third):
     return chosen
 
 
-@triton.jit(do_not_specialize=["tokens", "first_layer", "layers"])
-def multiply(
+@triton.jit
+def _product(
     x,
-    weights_0,
-    weights_1,
-    weights_2,
-    scales_0,
-    scales_1,
-    scales_2,
+    token,
+    live,
+    weights,
+    scales,
     code,
     table,
-    bias,
-    adapters,
-    shrunk,
-    parts,
-    tokens,
+    column,
     inputs,
-    outputs_0,
-    outputs_1,
-    outputs_2,
-    first_layer,
-    layers,
+    outputs,
+    first_step,
+    last_step,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
-    RANK_ROOM: tl.constexpr,
-    SHRUNK_SPLITS: tl.constexpr,
 ):
-    """`x` times up to three layers, with their biases and LoRAs, as partial sums [split, token, output].
+    """[column, token], over some steps of DEPTH inputs.
 
     The weights are the left operand, so that they are decoded in registers and few tokens waste little. With
-    4-bit weights, `inputs` is a multiple of 64 and `x` is the `planes` of `shrink`. The interpreter runs no
-    assembly, so it is given no `table`.
-    Grid: (tokens / TOKENS, blocks of outputs, splits).
+    4-bit weights, `inputs` is a multiple of 64 and `x` is in planes. The interpreter runs no assembly, so it
+    is given no `table`.
     """
-    layer, column, outputs, before = locate(tl.program_id(1), outputs_0, outputs_1, outputs_2, COLUMNS)
-    weights = _of_layer(layer, weights_0, weights_1, weights_2)
-    if code is not None:
-        scales = _of_layer(layer, scales_0, scales_1, scales_2)
-    first_token = tl.program_id(0) * TOKENS
-    token = first_token + tl.arange(0, TOKENS)
-    live = (token < tokens)[None, :]
     real = (column < outputs)[:, None]
-    split = tl.program_id(2)
-    splits = tl.num_programs(2)
-    steps = (inputs + DEPTH - 1) // DEPTH
-    share = (steps + splits - 1) // splits
-
     if table is not None:
         # Loaded once, they stay in registers. As constants they would cost an instruction at each use.
         t0, t1, t2, t3 = tl.load(table), tl.load(table + 1), tl.load(table + 2), tl.load(table + 3)
         t4, t5, t6, t7 = tl.load(table + 4), tl.load(table + 5), tl.load(table + 6), tl.load(table + 7)
 
     total = tl.full([COLUMNS, TOKENS], 0.0, tl.float32)
-    for step in tl.range(split * share, tl.minimum((split + 1) * share, steps), num_stages=STAGES):
+    for step in tl.range(first_step, last_step, num_stages=STAGES):
         if code is None:
             k = step * DEPTH + tl.arange(0, DEPTH)
             tile = tl.load(weights + column[:, None] * inputs + k[None, :], real & (k < inputs)[None, :], 0.0)
@@ -164,7 +147,78 @@ def multiply(
                 at = token[None, :] * inputs + plane * blocks * 16 + word[:, None]
                 rows = tl.load(x + at, live & known[:, None], 0.0)
                 total = tl.dot(tile * scale, rows, total, input_precision="ieee")
+    return total
 
+
+@triton.jit(do_not_specialize=["tokens", "first_layer", "layers"])
+def multiply(
+    x,
+    weights_0,
+    weights_1,
+    weights_2,
+    scales_0,
+    scales_1,
+    scales_2,
+    code,
+    table,
+    bias,
+    adapters,
+    shrunk,
+    parts,
+    tokens,
+    inputs,
+    outputs_0,
+    outputs_1,
+    outputs_2,
+    first_layer,
+    layers,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+    RANK_ROOM: tl.constexpr,
+    SHRUNK_SPLITS: tl.constexpr,
+):
+    """`x` times up to three layers, with their biases and LoRAs, as partial sums [split, token, output].
+
+    Grid: (tokens / TOKENS, blocks of outputs, splits).
+    """
+    layer, column, outputs, before = locate(tl.program_id(1), outputs_0, outputs_1, outputs_2, COLUMNS)
+    weights = _of_layer(layer, weights_0, weights_1, weights_2)
+    scales = scales_0
+    if code is not None:
+        scales = _of_layer(layer, scales_0, scales_1, scales_2)
+    first_token = tl.program_id(0) * TOKENS
+    token = first_token + tl.arange(0, TOKENS)
+    live = (token < tokens)[None, :]
+    real = (column < outputs)[:, None]
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    steps = (inputs + DEPTH - 1) // DEPTH
+    share = (steps + splits - 1) // splits
+
+    first_step = split * share
+    last_step = tl.minimum(first_step + share, steps)
+    total = _product(
+        x,
+        token,
+        live,
+        weights,
+        scales,
+        code,
+        table,
+        column,
+        inputs,
+        outputs,
+        first_step,
+        last_step,
+        TOKENS,
+        COLUMNS,
+        DEPTH,
+        STAGES,
+        SCALE_BLOCK,
+    )
     if adapters is not None:
         total = expanded(
             total,
@@ -188,3 +242,71 @@ def multiply(
         total += tl.load(bias + before + column[:, None], real & (split == 0), 0.0).to(tl.float32)
     at = (split * tokens + token[None, :]) * (outputs_0 + outputs_1 + outputs_2) + before + column[:, None]
     tl.store(parts + at, total, live & real)
+
+
+@triton.jit
+def multiply_experts(
+    x,
+    weights,
+    scales,
+    code,
+    table,
+    order,
+    starts,
+    out,
+    inputs,
+    outputs,
+    experts,
+    EXPERTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr,
+):
+    """Each row of `x` times its own expert's weights, which lie one after another.
+
+    `order` lists the rows by expert, and `starts` says where each expert's begin in it. So the routing is
+    data, and one CUDA graph serves any. Grid: (the most blocks that the rows can take, outputs / COLUMNS).
+    """
+    each = tl.arange(0, EXPERTS)
+    begins = tl.load(starts + each, each < experts, 0).to(tl.int32)
+    ends = tl.load(starts + each + 1, each < experts, 0).to(tl.int32)
+    blocks = (ends - begins + TOKENS - 1) // TOKENS
+    passed = tl.cumsum(blocks, 0) <= tl.program_id(0)
+    expert = tl.sum(passed.to(tl.int32), 0)
+    if expert >= experts:
+        return
+    block = tl.program_id(0) - tl.sum(tl.where(passed, blocks, 0), 0)
+    at = tl.load(starts + expert) + block * TOKENS + tl.arange(0, TOKENS)
+    known = at < tl.load(starts + expert + 1)
+    token = tl.load(order + at, known, 0)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    before = expert.to(tl.int64) * outputs
+    if code is None:
+        weights += before * inputs
+    else:
+        weights += before * (inputs // 64) * 16
+        scales += before * (inputs // 64) // (SCALE_BLOCK // 64)
+    live = known[None, :]
+    steps = (inputs + DEPTH - 1) // DEPTH
+    total = _product(
+        x,
+        token,
+        live,
+        weights,
+        scales,
+        code,
+        table,
+        column,
+        inputs,
+        outputs,
+        0,
+        steps,
+        TOKENS,
+        COLUMNS,
+        DEPTH,
+        STAGES,
+        SCALE_BLOCK,
+    )
+    tl.store(out + token[None, :] * outputs + column[:, None], total, live & (column < outputs)[:, None])

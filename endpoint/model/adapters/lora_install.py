@@ -9,6 +9,7 @@ from accelerate.hooks import remove_hook_from_module
 from torch import Tensor, nn
 
 from endpoint.layers.copies import Copies, LoraEmbedding, WidenedHead
+from endpoint.layers.experts import install_experts
 from endpoint.layers.linear import Linear, install_linears
 from endpoint.layers.router import Router, routed_layers
 from endpoint.model.adapters.lora_keys import MatchedLora, match_lora, unknown_module
@@ -29,6 +30,7 @@ class LoraSwitch:
         self._sites = sites
         self.router = Router()
         install_linears(model, self.router)
+        install_experts(model, self.router)
         # For each site with a row for each token, how many rows it has now.
         self._token_rows = {name: _token_rows(site) for name, site in sites.items() if site.role}
         self._widen(loras.values())
@@ -63,6 +65,8 @@ class LoraSwitch:
 
     def add(self, key: str, lora: MatchedLora) -> None:
         """If this raises, `remove` takes out what it left."""
+        for name, stacks in lora.experts.items():
+            self._sites[name].module.add(key, stacks)
         for name in dict.fromkeys([*lora.replacements, *lora.factors]):
             site = self._sites[name]
             tensors, factors = lora.replacements.get(name), lora.factors.get(name)

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 from torch import Tensor
 
+from endpoint.layers.experts import ExpertFactors
 from endpoint.layers.linear import Factors
+from endpoint.model.adapters.expert_keys import EXPERT_KEY, expert_factors
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
 from endpoint.model.adapters.sites import Site, embed_scale, own_tensors
 
@@ -32,6 +35,7 @@ _LEVELS = {
 class MatchedLora:
     # By site.
     factors: dict[str, Factors] = field(default_factory=dict)
+    experts: dict[str, ExpertFactors] = field(default_factory=dict)
     # By site, then by parameter: tensors that take the place of the base's.
     replacements: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
@@ -41,16 +45,20 @@ def match_lora(weights: AdapterWeights, sites: Mapping[str, Site]) -> MatchedLor
     adapter = weights.saved
     if not adapter.is_plain_lora:
         return None
-    places = _places({_module_of(key) for key in weights.tensors}, sites)
+    is_stacked = any(site.experts for site in sites.values())
+    places = _places({_module_of(key, is_stacked) for key in weights.tensors}, sites)
     if places is None:
         return None
     config = adapter.config()
     halves: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    stacks: dict[str, dict[str, dict[str, Tensor]]] = defaultdict(dict)
     whole = {}
     for key, tensor in weights.tensors.items():
-        site = sites[places[_module_of(key)]]
-        if factor := _FACTOR.fullmatch(key):
-            if site.kind != ("linear" if factor[2] else "embedding"):
+        site = sites[places[_module_of(key, is_stacked)]]
+        if site.experts and (expert := EXPERT_KEY.fullmatch(key)):
+            stacks[expert[1]].setdefault(expert[2], {})[expert[3]] = tensor
+        elif factor := _FACTOR.fullmatch(key):
+            if site.kind != ("linear" if factor[2] else "embedding") and not _is_router(site):
                 return None
             if halves[factor[1]].setdefault(factor[2] or factor[3], tensor) is not tensor:
                 raise adapter.fault(f"holds more than one adapter's tensors for {factor[1]}; save only one")
@@ -63,15 +71,28 @@ def match_lora(weights: AdapterWeights, sites: Mapping[str, Site]) -> MatchedLor
     for saved, pair in halves.items():
         if len(pair) < 2:
             raise adapter.fault(f"has only lora_{next(iter(pair))} for {saved}; save it again")
-        names = (places[saved], saved.removeprefix("base_model.model."))
+        names: tuple[str, ...] = (places[saved], saved.removeprefix("base_model.model."))
+        if _is_router(sites[places[saved]]):
+            names += tuple(f"{name}.weight" for name in names)
         rank = _by_pattern(config.rank_pattern, names, config.r)
         if pair["A"].ndim != 2 or (len(pair["A"]), pair["B"].shape[-1]) != (rank, rank):
             raise adapter.fault(f"has rank {rank} in its config, but {len(pair['A'])} in {saved}")
-        alpha = _by_pattern(config.alpha_pattern, names, config.lora_alpha)
-        scale = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+        site, scale = sites[places[saved]], _scale(config, names, "", rank)
         if adapter.scales_embeddings:
-            scale *= embed_scale(sites[places[saved]].innermost) or 1
-        lora.factors[places[saved]] = (pair["A"].float(), pair["B"].float().T * scale)
+            scale *= embed_scale(site.innermost) or 1
+        down, up = pair["A"].float(), pair["B"].float().T * scale
+        if not _is_router(site):
+            lora.factors[places[saved]] = (down, up)
+        elif site.replaceable["weight"] == (up.shape[1], down.shape[1]):
+            # It is small, and does more than a product, so the adapter gets a merged copy.
+            lora.replacements[places[saved]] = {"weight": site.innermost.weight.float().cpu() + up.T @ down}
+        else:
+            return None
+    for saved, own in stacks.items():
+        scales = partial(_scale, config, (places[saved], saved.removeprefix("base_model.model.")))
+        lora.experts[places[saved]] = expert_factors(
+            adapter, saved, own, sites[places[saved]].experts, scales
+        )
     _check_complete(adapter, config, lora, sites)
     _check_shapes(adapter, lora, sites)
     _drop_unchanged(lora, sites)
@@ -80,15 +101,27 @@ def match_lora(weights: AdapterWeights, sites: Mapping[str, Site]) -> MatchedLor
 
 def unknown_module(weights: AdapterWeights, sites: Mapping[str, Site]) -> str | None:
     """A module of the adapter that the model does not have, under any name that it may go by."""
-    saved = {_module_of(key) for key in weights.tensors}
+    is_stacked = any(site.experts for site in sites.values())
+    saved = {_module_of(key, is_stacked) for key in weights.tensors}
     if _places(saved, sites) is not None:
         return None
     names = {name.removeprefix("base_model.model.") for name in saved}
     return min(names - sites.keys(), default=None)
 
 
-def _module_of(key: str) -> str:
-    factor = _FACTOR.fullmatch(key)
+def _is_router(site: Site) -> bool:
+    """Of a mixture of experts, under transformers 5."""
+    return not site.kind and len(site.replaceable.get("weight", ())) == 2 and hasattr(site.parent, "experts")
+
+
+def _scale(config: Any, names: tuple[str, ...], suffix: str, rank: int) -> float:
+    alpha = _by_pattern(config.alpha_pattern, tuple(name + suffix for name in names), config.lora_alpha)
+    return float(alpha / (math.sqrt(rank) if config.use_rslora else rank))
+
+
+def _module_of(key: str, is_stacked: bool = False) -> str:
+    """`is_stacked` says that the model has no module for each expert."""
+    factor = (is_stacked and EXPERT_KEY.fullmatch(key)) or _FACTOR.fullmatch(key)
     return factor[1] if factor else _PEFT_WRAPPER.sub("", key).rpartition(".")[0]
 
 
@@ -99,7 +132,8 @@ def _places(saved: set[str], sites: Mapping[str, Site]) -> dict[str, str] | None
         return exact if len(set(exact.values())) == len(saved) else None
 
     def essence(parts: list[str]) -> tuple[str, ...]:
-        return tuple(part for part in parts if part not in _LEVELS)
+        # transformers 5 renamed Mixtral's.
+        return tuple(part.replace("block_sparse_moe", "mlp") for part in parts if part not in _LEVELS)
 
     candidates = defaultdict(list)
     for name in sites:
@@ -151,7 +185,7 @@ def _replacements(
 def _check_complete(adapter: SavedAdapter, config: Any, lora: MatchedLora, sites: Mapping[str, Site]) -> None:
     # A whole stack may be absent: an image model's text half is often trained as a model of its own.
     stacks = {_stack_of(name) for name in lora.factors}
-    filled = {*lora.factors, *lora.replacements}
+    filled = {*lora.factors, *lora.experts, *lora.replacements}
     untouched = _untouched_parts(filled, sites)
     for name, site in sites.items():
         if name in lora.factors or name.startswith(untouched):

@@ -10,9 +10,11 @@ import torch
 from packaging.version import Version
 from torch import Tensor, nn
 
+from endpoint.layers.experts import install_experts, quant_states
 from endpoint.layers.linear import install_linears
 from endpoint.layers.router import Router, Wrapper
 from endpoint.model.adapters import BASE
+from endpoint.model.adapters.expert_keys import EXPERT_KEY
 from endpoint.model.adapters.saved import AdapterWeights, SavedAdapter
 from endpoint.model.adapters.sites import embed_scale
 
@@ -42,6 +44,8 @@ class PeftSwitch:
         for key, weights in adapters.items():
             adapter = weights.saved
             config = adapter.config()
+            if any(map(EXPERT_KEY.fullmatch, weights.tensors)):
+                _require_plain_experts(model, adapter)
             alters_base = _resize(model, config, weights.tensors) or adapter.rebuilds_base
             alters_base |= _overwrites_base(model, config, weights.tensors)
             if alters_base and len(adapters) > 1:
@@ -58,6 +62,7 @@ class PeftSwitch:
         self.model: Any = self.wrapped if self.adds_tokens else model
         self.router = Router()
         install_linears(model, self.router)
+        install_experts(model, self.router)
 
     def match(self, weights: AdapterWeights) -> AdapterWeights:
         """Layers that peft left alone at the start may be packed by now, and it cannot wrap or copy them."""
@@ -168,6 +173,18 @@ class PeftSwitch:
                     f"has no tensor for {key.replace(f'.{slot}', '')}, which its config calls for; "
                     "it is incomplete, or base_model is wrong"
                 )
+
+
+def _require_plain_experts(model: nn.Module, adapter: SavedAdapter) -> None:
+    if adapter.expert_layout != "rank_major" and adapter.options.get("target_parameters"):
+        raise adapter.fault(
+            "has Unsloth's layout of experts, which peft misreads; deploy only plain LoRAs with it"
+        )
+    if any(quant_states(module, "down_proj") for module in model.modules() if "has_gate" in vars(module)):
+        raise adapter.fault(
+            "changes experts, and peft cannot do that in 4 bits; deploy only plain LoRAs, "
+            "or set quantization to none"
+        )
 
 
 def _form(adapter: SavedAdapter) -> str:

@@ -27,12 +27,12 @@ _INERT = {
 _PLAIN_OPTIONS = {
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "bias"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    "fan_in_fan_out",
+    *("fan_in_fan_out", "target_parameters"),
 }
 # A config keeps these after they have done their work, or though they had none. The tensors show which.
 _LEFTOVERS = {
     *("corda_config", "loftq_config", "lora_ga_config", "astra_config", "megatron_config", "use_qalora"),
-    *("ensure_weight_tying", "trainable_token_indices"),
+    *("ensure_weight_tying", "trainable_token_indices", "lora_B_layout"),
 }
 _STARTS_FROM_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 # These subtract part of the base's weights, in a way that peft repeats when it loads.
@@ -48,6 +48,8 @@ class SavedAdapter:
     options: dict[str, Any]
     # Whether the peft that saved it multiplied an embedding's LoRA by the embedding's own scale.
     scales_embeddings: bool
+    # How the columns of lora_B are ordered for stacked experts. None for Unsloth's, if it does not say.
+    expert_layout: str | None
     # The tokens that end its replies, besides the deployment's.
     stop_tokens: tuple[int, ...] = ()
 
@@ -145,8 +147,14 @@ def read_adapter(source: Source) -> SavedAdapter:
     known = _known_options(options)
     options = {name: value for name, value in options.items() if name in known or _is_set(value)}
     _refuse_unknown(source, {name: value for name, value in options.items() if name not in _LEFTOVERS})
+    by_unsloth = any("unsloth" in name for name in (*saved, *(saved.get("auto_mapping") or ())))
+    layout = saved.get("lora_B_layout") or (None if by_unsloth else "rank_major")
+    if layout not in (None, "rank_major", "grouped_by_expert"):
+        raise SetupError(f"{subject} has lora_B_layout = {layout!r}, which is not known; merge the adapter")
     # The release that began to record its version, 0.18, also began to apply the scale.
-    return SavedAdapter(source, options, scales_embeddings=bool(saved.get("peft_version")))
+    return SavedAdapter(
+        source, options, scales_embeddings=bool(saved.get("peft_version")), expert_layout=layout
+    )
 
 
 def _known_options(options: Mapping[str, Any]) -> set[str]:

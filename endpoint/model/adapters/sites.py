@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from endpoint.layers.experts import projection_sizes
 from endpoint.layers.linear import Linear, linear_sizes
 from endpoint.layers.router import Wrapper
 
@@ -27,6 +28,8 @@ class Site:
     # Whether it is the input embedding, one tied to that, or the output layer.
     role: Literal["embedding", "head"] | None
     has_parameters: bool
+    # As `projection_sizes` gives them, if it is a mixture's experts.
+    experts: dict[str, tuple[int, int, int]]
     # The shapes of the tensors that an adapter may replace.
     replaceable: dict[str, tuple[int, ...]]
     # For each parameter, every site and attribute that holds the same tensor.
@@ -75,6 +78,7 @@ def find_sites(model: Any) -> dict[str, Site]:
             widths=_widths(module),
             role=_role(module, embedding, head),
             has_parameters=bool(parameters),
+            experts={} if any(each.is_meta for each in parameters.values()) else projection_sizes(module),
             replaceable=_replaceable(module),
             ties={own: holders[id(parameter)] for own, parameter in parameters.items()},
         )

@@ -11,9 +11,12 @@ from endpoint.errors import UnavailableError
 from endpoint.kernels.cuda import elementwise
 from endpoint.kernels.cuda.attention import PagedAttention
 from endpoint.kernels.cuda.card import Card
+from endpoint.kernels.cuda.experts import multiply_experts
 from endpoint.kernels.cuda.linear import TritonLinear, Weights, lora_table
+from endpoint.kernels.cuda.matmul import lookup_table
 from endpoint.layers.attention import Attention, AttentionKernel
 from endpoint.layers.batch import ForwardBatch, sent
+from endpoint.layers.experts import Experts, quant_states
 from endpoint.layers.linear import Linear
 from endpoint.layers.pool import Pool, write
 from endpoint.layers.router import bare_name, routed_layers
@@ -35,6 +38,9 @@ class TritonKernels:
         for number, layer in enumerate(self._layers):
             weights = Weights.of(layer.base_layer, layer.in_features, layer.out_features, loaded.dtype)
             layer.triton = TritonLinear([weights], number, loaded.dtype, self.card)
+        for experts in routed_layers(loaded.model).values():
+            if isinstance(experts, Experts):
+                self._install_experts(experts)
         launcher = cache(partial(PagedAttention, card=self.card))
         self.attention = {each: launcher(each.heads, each.key_heads, each.size) for each in survey.attention}
         # All layers read the same tiles.
@@ -66,6 +72,14 @@ class TritonKernels:
             return self.attention[layer](queries.contiguous(), stores, batch.tiles, *scoring)
 
         return attend
+
+    def _install_experts(self, layer: Experts) -> None:
+        for name, (_, inputs, _) in layer.sizes.items():
+            if states := quant_states(layer.base_layer, name):
+                if inputs % 64:
+                    return
+                states[0].table = lookup_table(states[0].code, self._loaded.dtype)
+        layer.triton = partial(multiply_experts, self.card)
 
     def adapters_changed(self) -> None:
         factors: dict[str, dict[int, list[Tensor]]] = defaultdict(dict)

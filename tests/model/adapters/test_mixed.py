@@ -140,12 +140,13 @@ def test_other_architectures_mix(tmp_path, model_type, overrides):
     assert_close(mixed(load(base, adapters=adapters), ROWS[:3]), alone(base, adapters, ROWS[:3]))
 
 
-def test_a_lora_on_experts_is_right_and_does_not_mix(tmp_path):
+def test_a_lora_on_experts_is_right_and_mixes_where_they_are_stacked(tmp_path):
     base = tiny.save(tmp_path / "base", tiny.make_model("mixtral", num_local_experts=2))
     adapters = {"a": lora.save(tmp_path / "a", base, target_modules=["q_proj", "w1", "w2", "w3"])}
     loaded = load(base, adapters=adapters)
-    assert not loaded.adapters.mixable
-    assert_close(mixed(loaded, ["a", "a"]), alone(base, adapters, ["a", "a"]))
+    assert loaded.adapters.mixable != compat.OLD_STACK
+    rows = ["a", "a" if compat.OLD_STACK else "base"]
+    assert_close(mixed(loaded, rows), alone(base, adapters, rows))
 
 
 def test_dora_beside_a_lora_runs_one_at_a_time(tiny_folder, adapters, tmp_path):

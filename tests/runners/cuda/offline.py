@@ -6,6 +6,7 @@ for each launch. `--all` tries more shapes. TRITON_INTERPRET must not be set.
 
 import json
 import sys
+from types import SimpleNamespace
 
 import torch
 import triton
@@ -13,8 +14,9 @@ from triton.backends.compiler import GPUTarget
 
 from endpoint.kernels.cuda import card, elementwise
 from endpoint.kernels.cuda.attention import PagedAttention, Tiles
+from endpoint.kernels.cuda.experts import multiply_experts
 from endpoint.kernels.cuda.linear import TritonLinear, Weights
-from endpoint.kernels.cuda.matmul import lookup_table
+from endpoint.kernels.cuda.matmul import table_bytes
 
 # The most that one program may have on a T4, on an A10G or L4, and on an H100.
 SHARED_BYTES = {75: 64 * 1024, 86: 99 * 1024, 90: 227 * 1024}
@@ -76,9 +78,21 @@ def linear(driver, inputs, outputs, four_bit, tokens, with_lora=True):
         weights = [each._replace(data=each.data.view(torch.int16), **parts) for each in weights]
     layer = TritonLinear(weights, 0, driver.dtype, driver.card)
     if four_bit and driver.card.tensor_cores:
-        layer._table = lookup_table(code.to(driver.dtype))
-    layer(driver.empty(tokens, inputs), torch.zeros(4, dtype=torch.int64) if with_lora else None)
+        layer._table = table_bytes(code.to(driver.dtype))
+    x = driver.empty(tokens, inputs)
+    layer(x, torch.zeros(4, dtype=torch.int64)) if with_lora else layer.parts(x, None)
     driver.report(f"{'4-bit' if four_bit else 'plain'} {layer.tiling(tokens)} {tokens}")
+
+
+def experts(driver, rows):
+    routing = SimpleNamespace(order=torch.arange(rows), starts=torch.arange(9))
+    code = torch.linspace(-1, 1, 16)
+    table = table_bytes(code.to(driver.dtype))
+    state = SimpleNamespace(shape=(256, 256), scales=torch.ones(64), code=code, table=table, blocksize=64)
+    x = driver.empty(rows, 256)
+    multiply_experts(driver.card, x, torch.empty((8, 2**15), dtype=torch.uint8), routing, state)
+    multiply_experts(driver.card, x, driver.empty(8, 4, 256), routing)
+    driver.report(f"experts {rows}")
 
 
 def between_products(driver):
@@ -103,8 +117,10 @@ def compile_for(capability, everything):
     linear(driver, 4096, (256, 64, 64), True, 1)
     linear(driver, 4096, (256,), False, 1)
     linear(driver, 256, (256, 64, 64), True, 512)
+    experts(driver, 8)
     if not everything:
         return
+    experts(driver, 512)
     for heads in ((32, 8, 128), (16, 8, 256), (8, 2, 512), (28, 4, 96), (71, 1, 64)):
         attention(driver, *heads)
     for four_bit in (True, False):

@@ -14,7 +14,7 @@ from tests.runners.cuda.offline import SHARED_BYTES  # noqa: E402
 
 # Triton dropped the T4's tensor cores in 3.3.
 CAPABILITIES = [75, 86, 90] if triton.__version__.startswith(("3.1.", "3.2.")) else [86, 90]
-PRODUCTS = {"_attend", "multiply", "shrink", "expand"}
+PRODUCTS = {"_attend", "multiply", "multiply_experts", "shrink", "expand"}
 
 
 def test_every_kernel_compiles_within_each_cards_shared_memory():

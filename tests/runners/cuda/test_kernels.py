@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from endpoint.kernels.cuda.attention import PagedAttention
 from endpoint.kernels.cuda.card import Card
 from endpoint.kernels.cuda.linear import Tiling, TritonLinear, Weights, lora_table
-from endpoint.kernels.cuda.matmul import lookup_assembly, lookup_table
+from endpoint.kernels.cuda.matmul import lookup_assembly, table_bytes
 from endpoint.layers.attention import Attention, TorchAttention
 from endpoint.layers.batch import RESERVED_SLOTS, ForwardBatch, Segment
 from endpoint.layers.pool import Pool
@@ -164,7 +164,7 @@ def test_the_assembly_looks_up_every_nibble():
     """The interpreter cannot run PTX, so its few instructions are played here."""
     code = torch.randn(16, generator=torch.Generator().manual_seed(0)).bfloat16()
     bits_of = [bits & 0xFFFF for bits in code.view(torch.int16).tolist()]
-    table = [number & 0xFFFFFFFF for number in lookup_table(code).tolist()]
+    table = [number & 0xFFFFFFFF for number in table_bytes(code).tolist()]
 
     def permute(low, high, picks):
         assert not picks & 0x8888, "that bit would copy a byte's sign"

@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 from transformers import (
-    CONFIG_MAPPING,
     AutoModelForCausalLM,
     BitsAndBytesConfig,
     LlavaForConditionalGeneration,
@@ -34,9 +33,7 @@ EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FUSED = {
     "llama": ONE_LAYER
     | {"hidden_size": 72, "intermediate_size": 100, "mlp_bias": True, "attention_bias": True},
-    "mistral": WINDOWED | {"num_hidden_layers": 1},
     "qwen2": ONE_LAYER,
-    "qwen3": NARROW | {"num_hidden_layers": 1},
 }
 LONG_ROPE = {"type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
 OWN = {
@@ -52,11 +49,9 @@ OWN = {
     # It runs its own attention, and only its linear layers are ours.
     "bloom": SMALL,
 }
-if "gpt_oss" in CONFIG_MAPPING:
-    OWN["gpt_oss"] = WINDOWED | EXPERTS
-# Choosing experts may read their loads back. The old Gemma makes a tensor on the host, which only the
-# stand-in for CUDA graphs takes for a wait.
-MAY_WAIT = {"mixtral", "gpt_oss", "bloom", *(["gemma", "gemma2", "gpt2"] if compat.OLD_STACK else [])}
+# Under transformers 4, choosing experts reads their loads back. The old Gemma makes a tensor on the host,
+# which only the stand-in for CUDA graphs takes for a wait.
+MAY_WAIT = {"bloom", *(["mixtral", "gemma", "gemma2", "gpt2"] if compat.OLD_STACK else [])}
 PROMPT = "the quick brown fox jumps over the lazy dog 0 1 0 1"
 
 

@@ -4,11 +4,15 @@ import gc
 
 import torch
 
+from endpoint.kernels.cpu.weight import PackedWeight
+
 
 def tensor_bytes():
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     # Earlier tests of torch.compile leave symbolic tensors, which hold no data and have no size.
     real = [each for each in tensors if not each._has_symbolic_sizes_strides and not each.is_meta]
+    # A packed weight only stands for the tensors that the C kernels read.
+    real = [each for each in real if not isinstance(each, PackedWeight)]
     # Views share their memory.
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in real}.values())

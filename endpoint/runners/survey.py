@@ -93,7 +93,9 @@ def _install_attention(loaded: LoadedModel, run: Any) -> list[Attention]:
     # The keys that each layer of the pool was made for.
     owners: dict[int, Tensor] = {}
 
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    ) -> Any:
         place = (type(module), module.layer_idx)
         if place in found or key.shape != value.shape or key.shape[2] != _TOKENS:
             raise UnavailableError(
@@ -101,7 +103,7 @@ def _install_attention(loaded: LoadedModel, run: Any) -> list[Attention]:
             )
         others = {name for name, each in options.items() if isinstance(each, Tensor)} - _KNOWN_TENSORS
         # transformers 4 builds a mask for any attention function, and 5 only for its own.
-        if others or (mask is not None and not compat.OLD_STACK):
+        if others or (attention_mask is not None and not compat.OLD_STACK):
             raise UnavailableError(f"its attention takes a {min(others, default='mask')} of its own")
         # The last layers of Gemma 3n and 4 read the keys and values of earlier ones.
         shared = next((index for index, own in owners.items() if own is key), None)
@@ -121,6 +123,8 @@ def _install_attention(loaded: LoadedModel, run: Any) -> list[Attention]:
 
     if "position_ids" not in inspect.signature(model.forward).parameters:
         raise UnavailableError("its forward pass takes no positions")
+    if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
+        raise UnavailableError("it scales its queries by their place in the cache")
     # The registry is shared by every model in the process.
     name = f"survey_{id(found)}"
     ALL_ATTENTION_FUNCTIONS[name] = attend

@@ -103,11 +103,16 @@ class Service:
         return self._engine.healthy
 
     def start(
-        self, requests: Sequence[Request], deliver: Callable[[Event], None], trie: Trie | None = None
+        self,
+        requests: Sequence[Request],
+        deliver: Callable[[Event], None],
+        trie: Trie | None = None,
+        is_paused: Callable[[], bool] | None = None,
     ) -> Callable[[], None]:
         """Checks every request, starts them all, and returns a function that cancels them.
 
-        `deliver` runs on the model thread and must not block. `trie` replaces the kept or fresh one.
+        `deliver` runs on the model thread and must not block: a caller that falls behind says so through
+        `is_paused`. `trie` replaces the kept or fresh one.
         """
         check_totals(requests, self.settings)
         with ExitStack() as unless_accepted:
@@ -132,6 +137,8 @@ class Service:
                     jobs += DecisionJobs(planned, lease, request.cache_salt, ready_at + seconds, emit).jobs
                 else:
                     jobs.append(self._job(planned, lease, emit, trie, ready_at + seconds))
+            for job in jobs:
+                job.is_paused = is_paused
             self._engine.submit(jobs)
             # From here on, the engine releases each lease with its job.
             unless_accepted.pop_all()

@@ -48,6 +48,8 @@ class Job:
     mask_threads: MaskThreads | None = None
     # How much of the prompt was in the cache when the job's first row ran.
     cached_tokens: int | None = None
+    # While its caller is behind with the events, the job takes no steps.
+    is_paused: Callable[[], bool] | None = None
     cancelled: bool = False
     started: bool = False
     done: bool = False

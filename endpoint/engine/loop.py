@@ -19,6 +19,7 @@ from endpoint.errors import GenerationError, OverloadedError
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
+_ALL_PAUSED_SECONDS = 0.01
 
 
 class Engine:
@@ -152,7 +153,10 @@ class Engine:
     def _admit(self, backend: Backend) -> list[Job]:
         """One job of each caller, then a second of each, so that a large batch cannot keep others waiting."""
         turns = itertools.chain.from_iterable(itertools.zip_longest(*self._callers))
-        running = list(itertools.islice(filter(None, turns), backend.width))
+        ready = (job for job in turns if job and not (job.is_paused and job.is_paused()))
+        running = list(itertools.islice(ready, backend.width))
+        if self._callers and not running:
+            time.sleep(_ALL_PAUSED_SECONDS)
         if running != self._running:
             # A job that has to make way gives up its slots, and later resumes from what is still cached.
             for job in set(self._running).difference(running):

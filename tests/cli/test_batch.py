@@ -187,9 +187,9 @@ def test_only_the_lines_on_which_the_model_failed_run_again(generate, job, monke
     arguments, output = job
     start = Service.start
 
-    def faulty(service, requests, deliver, trie):
+    def faulty(service, requests, deliver, *options):
         if requests[0].prompt != "hello 3":
-            return start(service, requests, deliver, trie)
+            return start(service, requests, deliver, *options)
         deliver(Failed(error=GenerationError("out of memory")))
         return lambda: None
 
@@ -206,7 +206,7 @@ def test_a_row_that_failed_between_its_samples_gets_each_of_them_once(generate, 
     arguments, output = job
     start = Service.start
 
-    def faulty(service, requests, deliver, trie):
+    def faulty(service, requests, deliver, *options):
         def without_the_second_sample(event):
             if isinstance(event, Ended):
                 deliver(Failed(error=GenerationError("out of memory")))
@@ -214,7 +214,7 @@ def test_a_row_that_failed_between_its_samples_gets_each_of_them_once(generate, 
                 deliver(event)
 
         is_hit = requests[0].prompt == "hello 3"
-        return start(service, requests, without_the_second_sample if is_hit else deliver, trie)
+        return start(service, requests, without_the_second_sample if is_hit else deliver, *options)
 
     with monkeypatch.context() as patch:
         patch.setattr(Service, "start", faulty)

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import wait
 from contextlib import redirect_stdout
 
 import pytest
@@ -166,21 +167,28 @@ def test_a_running_job_keeps_its_files_to_itself_and_its_state_outlives_sigkill(
     assert added["alignment"]["valid_probability"][1] < before[0]["alignment"]["valid_probability"][1]
 
 
-def test_an_unread_pipe_holds_up_the_model_and_sigterm_ends_the_wait(generate, monkeypatch):
-    delivered, deliver = [], runner._Runner._deliver
-    monkeypatch.setattr(runner._Runner, "_deliver", lambda *a: (deliver(*a), delivered.append(1)))
+def test_an_unread_pipe_pauses_the_job_but_not_the_model_thread_and_sigterm_ends_the_wait(
+    generate, monkeypatch
+):
+    answered, delivered, deliver = [], [], runner._Runner._deliver
+    monkeypatch.setattr(runner._Runner, "_deliver", lambda *a: (deliver(*a), delivered.append(a[0])))
     monkeypatch.setattr(runner, "_MOST_EVENTS", 16)
 
     def has_stalled():
         count = len(delivered)
         time.sleep(0.5)
-        return 500 < count == len(delivered)
+        if stalled := 500 < count == len(delivered):
+            answered.append(delivered[0]._service._engine.call(lambda: True))
+            wait(answered, timeout=10)
+            answered[:] = [answered[0].done()]
+        return stalled
 
     reader, writer = os.pipe()
     with open(reader) as unread:
         with open(writer, "w") as pipe, redirect_stdout(pipe), signal_when(has_stalled, signal.SIGTERM):
             assert generate("hi", "--choice", "x", "-n", 100_000_000, "--output", "-")[0] == 130
         found = records(unread.read())
+    assert answered == [True]
     assert [record["index"] for record in found] == list(range(len(found)))
 
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # The time limit of a request that was given none.
 FOREVER = 1e9
-# The model waits when this many events are unread, as when nobody reads the output.
+# The requests pause when this many events are unread, as when nobody reads the output.
 _MOST_EVENTS = 1024
 # How many requests may finish behind a slow one before no more are started.
 _MOST_WAITING = 10_000
@@ -117,10 +117,9 @@ class _Runner:
         self._notes = notes
         self._stop = stop
         self._resumable = resumable
-        self._events: queue.Queue[tuple[_Pending, Event]] = queue.Queue(_MOST_EVENTS)
+        self._events: queue.SimpleQueue[tuple[_Pending, Event]] = queue.SimpleQueue()
         self._pending: deque[_Pending] = deque()
         self._running = 0
-        self._listening = True
         self.model_failed = False
         self._exact_samples = 0
         self._exact_attempts = 0
@@ -141,7 +140,6 @@ class _Runner:
                     self._take(*self._events.get(timeout=0.2), bar)
                 self._write_what_is_due()
         finally:
-            self._listening = False
             self._cancel()
 
     def _most_running(self, entries: Sequence[Entry]) -> int:
@@ -159,8 +157,9 @@ class _Runner:
 
     def _start(self, entry: Entry, bar: "tqdm[Any]") -> None:
         pending = _Pending(entry, next_index=entry.written)
+        deliver = partial(self._deliver, pending)
         try:
-            pending.cancel = self._service.start([entry.request], partial(self._deliver, pending), self._trie)
+            pending.cancel = self._service.start([entry.request], deliver, self._trie, self._is_behind)
         except RequestError as error:
             self._fail(entry, error)
             bar.update(entry.request.n - entry.written)
@@ -169,12 +168,12 @@ class _Runner:
         self._running += 1
 
     def _deliver(self, pending: _Pending, event: Event) -> None:
-        """Runs on the model thread. It may block, because this process has no other caller to serve."""
-        wanted = isinstance(event, Started | Finished | Ended | Failed)
-        if wanted or (isinstance(event, Token) and pending.entry.call.details):
-            while self._listening:
-                with suppress(queue.Full):
-                    return self._events.put((pending, event), timeout=0.2)
+        """Runs on the model thread."""
+        if isinstance(event, Started | Finished | Ended | Failed) or pending.entry.call.details:
+            self._events.put((pending, event))
+
+    def _is_behind(self) -> bool:
+        return self._events.qsize() >= _MOST_EVENTS
 
     def _take(self, pending: _Pending, event: Event, bar: "tqdm[Any]") -> None:
         entry = pending.entry

@@ -1,7 +1,6 @@
 """Trains a LoRA on train.csv, whose tickets and labels are made up: python train.py BASE_MODEL FOLDER"""
 
 import csv
-import json
 import sys
 from pathlib import Path
 
@@ -15,19 +14,22 @@ from transformers import (
     set_seed,
 )
 
+from endpoint.decisions.wording import OPENING, user_turn, worded
+from endpoint.request.questions import parse_questions
+
 HERE = Path(__file__).parent
-SYSTEM = (HERE / "system.txt").read_text(encoding="utf-8").strip()
+(QUESTION,) = parse_questions((HERE / "questions.json").read_text(encoding="utf-8"))
 # The label of a token that adds nothing to the loss.
 IGNORED = -100
 
 
 def encode(tokenizer: AutoTokenizer, row: dict[str, str]) -> dict[str, list[int]]:
-    """The prompt as it will be served, then the answer and the end token. Only those two are learned."""
-    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": row["ticket"]}]
+    """The prompt as it will be served, and then the label. Only that is learned."""
+    question, _ = worded(QUESTION)
+    messages = [{"role": "user", "content": user_turn(row["ticket"], question)}]
     text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer.encode(text, add_special_tokens=False)
-    label = {"team": row["team"], "urgent": row["urgent"].lower() == "true"}
-    answer = [*tokenizer.encode(json.dumps(label), add_special_tokens=False), tokenizer.eos_token_id]
+    prompt = tokenizer.encode(text + OPENING, add_special_tokens=False)
+    answer = tokenizer.encode(f" {row['team']}", add_special_tokens=False)
     return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
 
 
@@ -40,7 +42,7 @@ def train(base: str, folder: str) -> None:
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(base).float(), lora)
     arguments = TrainingArguments(
         folder,
-        num_train_epochs=4,
+        num_train_epochs=3,
         per_device_train_batch_size=4,
         learning_rate=1e-3,
         logging_strategy="epoch",

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from endpoint import EndpointHandler
 from endpoint.cli import main
 from tests.conftest import REAL_MODEL
 
@@ -41,35 +42,50 @@ def follow(tmp_path, monkeypatch, capsys):
     def run(page, model):
         text = (ROOT / f"docs/{page}.md").read_text().replace(REAL_MODEL, model)
         printed = []
-        for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-            if language == "sh":
-                printed += map(run_command, block.replace("\\\n", "").splitlines())
-            else:
-                exec(block, {})
-                printed.append(capsys.readouterr().out)
+        for block in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
+            printed += map(run_command, block.replace("\\\n", "").splitlines())
         return printed
 
     return run
 
 
-def test_the_tutorial_goes_from_rows_to_routing(follow, tiny_folder):
+def test_the_tutorial_goes_from_rows_to_a_deployed_decision(follow, tiny_folder):
     pytest.importorskip("matplotlib")
     is_real = bool(os.environ.get("TUTORIAL_REAL_MODEL"))
-    trained, table, routed, _ = follow("tutorial", REAL_MODEL if is_real else tiny_folder)
-    print(table, routed)
+    if not is_real:
+        # A random model cannot learn to read in seconds, so its tickets name their team.
+        for file in Path("examples/triage").glob("*.csv"):
+            with file.open(newline="") as table:
+                header, *rows = csv.reader(table)
+            with file.open("w", newline="") as table:
+                csv.writer(table).writerows(
+                    [header, *([id, team * 8 + id, team, ""] for id, _, team, _ in rows)]
+                )
+    trained, table, promise, _, packed, checked = follow("tutorial", REAL_MODEL if is_real else tiny_folder)
+    print(table, promise)
     losses = [float(loss) for loss in re.findall(r"'loss': '?([\d.e-]+)", trained)]
     assert losses[-1] < losses[0]
-    assert re.search(r"valid +100.0% +100.0%", table)
     base, tuned = map(float, re.search(r"\naccuracy +([\d.]+)% +([\d.]+)%", table).groups())
     assert tuned > base or not is_real
-    assert "Confusion matrix" in Path("report.html").read_text()
-    assert re.fullmatch(r"((a person|account|billing|bug|feature) \([01]\.\d\d\): .+\n){2}", routed)
-    with open("triaged.csv", encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert len(rows) == 40
-    for row in rows:
-        assert row["/team"] == json.loads(row["generated_text"])["team"]
-        assert 0 < float(row["probability /team"]) <= 1
+    assert "Confusion matrix" in Path("scores.html").read_text()
+    assert "Error against coverage" in Path("calibration.html").read_text()
+    assert "at most 15% of accepted new rows" in promise
+    assert "hf upload" in packed and "at most 15% error on team" in checked
+
+    with (
+        open("triaged.csv", encoding="utf-8-sig", newline="") as file,
+        open("examples/triage/test.csv") as test,
+    ):
+        rows, labelled = list(csv.DictReader(file)), list(csv.DictReader(test))
+    pairs = zip(rows, labelled, strict=True)
+    right = [row["team"] == truth["team"] for row, truth in pairs if row["accepted team"] == "true"]
+    print(f"{sum(right)} of {len(right)} accepted test rows are right")
+    assert len(right) >= 10 and sum(right) >= 0.75 * len(right)
+    questions = json.loads(Path("examples/triage/questions.json").read_text())
+    with EndpointHandler("triage-lora") as handler:
+        (item,) = handler({"inputs": rows[0]["ticket"], "parameters": {"questions": questions}})
+    assert item["answers"][0]["choice"] == rows[0]["team"]
+    assert json.dumps(item["answers"][0]["accepted"]) == rows[0]["accepted team"]
 
 
 def test_the_batch_pages_commands_run(follow, tiny_folder, monkeypatch):

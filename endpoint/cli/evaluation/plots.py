@@ -55,7 +55,7 @@ def coverage_plot(promise: Promise) -> str:
     )
     axes.axhline(promise.max_error, color=colour(5), linestyle="--", linewidth=1, label="--max-error")
     if threshold is not None:
-        axes.axvline(rows.counts(threshold)[1] / len(rows), color=colour(2), label="The threshold")
+        axes.axvline(int(rows.counts(threshold)[1]) / len(rows), color=colour(2), label="The threshold")
     top = min(1, max(2.5 * promise.max_error, 1.5 * bounds[0]))
     axes.set_ylim(-0.03 * top, 1.03 * top)
     figure.legend(loc="outside upper center", ncols=4, frameon=False, fontsize="small", columnspacing=1)

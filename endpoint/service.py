@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import endpoint
+from endpoint.answer import answer, check_probabilities, scores_choices
 from endpoint.calibration import Asking, read_calibration
 from endpoint.decisions.decision import Decision
 from endpoint.decisions.jobs import DecisionJobs
@@ -32,7 +33,6 @@ from endpoint.model.adapters.registry import Lease
 from endpoint.model.loaded import LoadedModel
 from endpoint.model.weights import load_model
 from endpoint.prepare import Capacity, Prepared, Preparer, check_totals
-from endpoint.probabilities.answer import answer, check_probabilities, scores_choices
 from endpoint.probabilities.asking import asking_of
 from endpoint.probabilities.words import WordBreaks
 from endpoint.prompt.prompt import Prompter

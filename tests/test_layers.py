@@ -20,7 +20,7 @@ LAYERS = [
     {"prompt"},
     {"runners", "tools", "probabilities"},
     {"engine", "reasoning"},
-    {"prepare", "decisions"},
+    {"prepare", "answer", "decisions"},
     {"service"},
     {"handler", "server"},
     {"cli"},

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from endpoint.answer import answer
 from endpoint.events import Started, collect
-from endpoint.probabilities.answer import answer
 from endpoint.request import Request, Sampling
 from endpoint.request.constraint import parse_constraint
 from tests.toy import Toy

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from endpoint.answer import answer
 from endpoint.events import Started, collect
 from endpoint.json_text import scalars_of
-from endpoint.probabilities.answer import answer
 from endpoint.request import Request
 from endpoint.request.constraint import parse_constraint
 from tests.toy import END, Toy

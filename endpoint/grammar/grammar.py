@@ -46,11 +46,15 @@ class Grammar:
         language: Language,
         warnings: tuple[str, ...] = (),
         schema: Schema | None = None,
+        revision: int = 1,
         quoting: Quoting | None = None,
     ) -> None:
         self.schema = schema
         self.quoting = quoting
         self.warnings = warnings
+        # What aligned sampling learns holds only for the masks that it was learned under, so a state file
+        # records this. It rises for just those grammars whose masks a release changes.
+        self.revision = revision
         self.text_tokens = language.text_tokens
         self._language = language
         self._table = language.table
@@ -191,7 +195,15 @@ class GrammarCache(SizedCache[Grammar]):
         mask_time = settings.max_mask_time * (1 + (len(quoting.source.text) / 50_000 if quoting else 0))
         orders = KeyOrders(schema.key_orders if schema else constraint.key_orders)
         language = Language(program, self._table, mask_time, text_tokens, orders, guard)
-        return Grammar(language, warnings, schema, quoting), size
+        revision = 2 if text_tokens or _changed_in_revision_2(constraint, lark) else 1
+        return Grammar(language, warnings, schema, revision, quoting), size
+
+
+def _changed_in_revision_2(constraint: Constraint, lark: str) -> bool:
+    """Key order, sets, formats and the meaning of \\s. The bound on digits binds too late to matter."""
+    if constraint.kind == "json":
+        return "%if" in lark or Mark.ONCE in lark or bool(re.search(r'"format"|\\[sS]', constraint.source))
+    return constraint.kind == "regex" and bool(re.search(r"\\S|\[\^.*\\s", constraint.source))
 
 
 def _mentioned_tokens(vocabulary: Vocabulary, mentions: Iterable[str]) -> frozenset[int]:

@@ -116,6 +116,23 @@ def test_the_cache_counts_what_a_lexer_builds_with_use():
     assert cache.get(constraints[3]) is not grammars[3]
 
 
+@pytest.mark.parametrize(
+    ("value", "kind", "revision"),
+    [
+        ('root ::= "0" | "1" root', "ebnf", 1),
+        (["a", "b"], "choice", 1),
+        (r"\d+\s", "regex", 1),
+        ({"type": "array", "items": {"enum": [1, 2]}}, "json", 1),
+        ({"type": "object", "properties": {"a": {"type": "null"}}, "additionalProperties": False}, "json", 1),
+        ({"type": "object", "properties": {"a": {}, "b": {}}, "additionalProperties": False}, "json", 2),
+        ({"type": "string", "format": "duration"}, "json", 2),
+        (r"\S+", "regex", 2),
+    ],
+)
+def test_only_grammars_whose_masks_changed_have_a_new_revision(value, kind, revision):
+    assert compiled(value, kind).revision == revision
+
+
 def test_threads_share_a_cache_and_its_grammars():
     cache = GrammarCache(VOCABULARY, Settings())
 

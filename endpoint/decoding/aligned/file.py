@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from endpoint.decoding.aligned.store import Setup
+from endpoint.decoding.aligned.store import MASKS, Setup
 from endpoint.decoding.aligned.trie import EDGE_BYTES, NODE_BYTES, ROWS, Trie, TrieNode
 from endpoint.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 _FORMAT = "grammar-endpoint-trie"
 _VERSION = "1"
@@ -38,8 +41,9 @@ def encode_trie(trie: Trie, setup: Setup, runs: int) -> bytes:
             np.hstack([np.zeros((ROWS, 0)), *(node.table for _, _, node in nodes)])
         ),
     }
-    header = {"format": _FORMAT, "version": _VERSION, "setup": json.dumps(dict(setup)), "runs": str(runs)}
-    return save(arrays, header | {"sha256": _digest(arrays)})
+    digests = {name: digest for name, digest in setup.items() if name != MASKS}
+    header = {"format": _FORMAT, "version": _VERSION, "setup": json.dumps(digests), "runs": str(runs)}
+    return save(arrays, header | {MASKS: setup.get(MASKS, "1"), "sha256": _digest(arrays)})
 
 
 def write_state(path: Path, data: bytes) -> None:
@@ -63,6 +67,10 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
         reason = f"was learned under another setup (it differs in: {', '.join(changed)})"
         raise RequestError(str(path), f"{reason}; repeat that setup or name another file")
     trie.runs = int(header["runs"])
+    if header.get(MASKS, "1") != setup.get(MASKS, "1"):
+        # Its bounds were summed over other tokens, and would keep `exact` from the newly allowed ones.
+        log.warning("%s was learned when this grammar allowed other tokens, so learning starts afresh", path)
+        return
     size = NODE_BYTES * len(arrays["nodes"]) + EDGE_BYTES * arrays["edges"].shape[1]
     if not trie.grow(size):
         raise RequestError(str(path), f"needs {size / 2**20:.1f} MB of memory; raise trie_cache_mb")
@@ -80,7 +88,8 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
 
 def _changed_parts(header: dict[str, str], setup: Setup) -> list[str]:
     saved = json.loads(header["setup"])
-    return sorted(name for name in saved.keys() | setup.keys() if saved.get(name) != setup.get(name))
+    names = (saved.keys() | setup.keys()) - {MASKS}
+    return sorted(name for name in names if saved.get(name) != setup.get(name))
 
 
 def _read(path: Path) -> tuple[dict[str, str], _Arrays]:

@@ -13,6 +13,8 @@ from endpoint.decoding.task import Task
 
 # What a trie was learned under: for each part of the setup, a digest.
 Setup = Mapping[str, str]
+# One more entry, which is no digest: the revision of the grammar's masks, if later than the first.
+MASKS = "masks"
 
 
 def describe_setup(task: Task, **parts: object) -> Setup:
@@ -26,7 +28,10 @@ def describe_setup(task: Task, **parts: object) -> Setup:
         parts["start"] = list(task.start)
     if task.grammar and task.grammar.quoting:
         parts["quote_from"] = task.grammar.quoting.source.text
-    return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for name, part in parts.items()}
+    setup = {name: hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for name, part in parts.items()}
+    if task.strip_leading_space or task.token_grammar or (task.grammar and task.grammar.revision > 1):
+        setup[MASKS] = "2"
+    return setup
 
 
 class TrieStore:

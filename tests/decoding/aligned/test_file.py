@@ -3,11 +3,9 @@
 from pathlib import Path
 
 import pytest
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 
 from endpoint.decoding.aligned.file import load_trie, save_trie
-from endpoint.decoding.aligned.store import describe_setup
+from endpoint.decoding.aligned.store import MASKS, describe_setup
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.request import Sampling
 from tests.toy import Toy
@@ -26,14 +24,13 @@ def test_version_1_opens_whole():
     assert toy.calls == 0
 
 
-@pytest.mark.parametrize("masks", ["1", "2"])
-def test_a_file_with_a_revision_of_its_masks_opens_whole(tmp_path, masks):
-    toy, learned, path = Toy(["0", "1"]), Trie(), tmp_path / "state"
+def test_bounds_that_were_summed_over_other_masks_are_dropped(tmp_path, caplog):
+    toy, learned = Toy(["0", "1"]), Trie()
     toy.sample(GRAMMAR, "exact", 10, learned)
-    save_trie(path, learned, {"prompt": "a"}, runs=3)
-    with safe_open(path, "numpy") as file:
-        header = file.metadata() | {"masks": masks}
-    save_file(load_file(path), tmp_path / "stored", header)
-    load_trie(tmp_path / "stored", trie := Trie(), {"prompt": "a"})
-    assert (trie.runs, trie.bounds()) == (3, learned.bounds())
-    assert trie.bounds() != (0, 1)
+    setups = [{"prompt": "a"}, {"prompt": "a", MASKS: "2"}]
+    for saved in setups:
+        save_trie(tmp_path / "state", learned, saved, runs=3)
+        for now in setups:
+            load_trie(tmp_path / "state", trie := Trie(), now)
+            assert (trie.runs, trie.bounds()) == (3, learned.bounds() if now is saved else (0, 1))
+    assert caplog.text.count("starts afresh") == 2

@@ -54,9 +54,9 @@ class NativeAttention:
         self, layer: Attention, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None
     ) -> Tensor:
         stores = self._pool.layer(layer.index, keys, values)
-        new = (None, None) if layer.shares else (keys, values)
+        new_keys, new_values = (None, None) if layer.shares else (keys, values)
         options: dict[str, Any] = {"scale": layer.scale, "window": layer.window, "cap": layer.cap}
-        return native.attend(queries, *new, stores, self._table, sinks=sinks, **options)
+        return native.attend(queries, new_keys, new_values, stores, self._table, sinks=sinks, **options)
 
 
 class TorchAttention:

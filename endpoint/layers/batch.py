@@ -91,18 +91,20 @@ class ForwardBatch:
             positions.extend(range(start + shift, end + shift))
             slots.extend(segment.slots[start:end])
             wanted.extend(range(len(ids) - segment.logit_rows, len(ids)))
-        return cls(
-            segments,
-            *(torch.from_numpy(np.frombuffer(part, np.int64)) for part in (ids, positions, slots, wanted)),
-            spans=spans_of((segment.adapter, segment.count) for segment in segments),
-            logit_spans=spans_of((segment.adapter, segment.logit_rows) for segment in segments),
-        )
+        tensors = [
+            torch.from_numpy(np.frombuffer(part, np.int64)) for part in (ids, positions, slots, wanted)
+        ]
+        spans = spans_of((segment.adapter, segment.count) for segment in segments)
+        logit_spans = spans_of((segment.adapter, segment.logit_rows) for segment in segments)
+        return cls(segments, tensors[0], tensors[1], tensors[2], tensors[3], spans, logit_spans)
 
     def to(self, device: torch.device) -> "ForwardBatch":
         if device == self.ids.device:
             return self
-        names = ("ids", "positions", "slots", "wanted")
-        return replace(self, **{name: sent(getattr(self, name), device) for name in names})
+        ids, positions, slots, wanted = (
+            sent(each, device) for each in (self.ids, self.positions, self.slots, self.wanted)
+        )
+        return replace(self, ids=ids, positions=positions, slots=slots, wanted=wanted)
 
     def only_wanted(self) -> "ForwardBatch":
         """For the layers that come after the wanted tokens were picked out."""

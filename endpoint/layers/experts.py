@@ -123,7 +123,7 @@ class Experts(RoutedLayer):
                 out = routing.each(x, lambda expert, rows: self.linears[name][expert](rows))
             for factors, pairs, own in loras:
                 if name in factors:
-                    out[pairs] += _low_rank(x[pairs], *factors[name], own, triton)
+                    out[pairs] += _low_rank(x[pairs], factors[name], own, triton)
             return out + getattr(module, f"{name}_bias")[experts] if module.has_bias else out
 
         first, last = self.sizes
@@ -156,14 +156,15 @@ class Experts(RoutedLayer):
 
 def install_experts(model: nn.Module, router: Router) -> None:
     for parent in list(model.modules()):
-        for name, child in parent._modules.items():
+        for name, child in list(parent.named_children()):
             # peft, and accelerate for offloaded weights, swap the stacked tensors in each call.
-            is_ours = child is not None and projection_sizes(child) and not isinstance(parent, BaseTunerLayer)
+            is_ours = projection_sizes(child) and not isinstance(parent, BaseTunerLayer)
             if is_ours and not any(weight.is_meta for weight in child.parameters()):
                 parent._modules[name] = Experts(child, router)
 
 
-def _low_rank(x: Tensor, down: Tensor, up: Tensor, routing: Routing, triton: Any) -> Tensor:
+def _low_rank(x: Tensor, factors: tuple[Tensor, Tensor], routing: Routing, triton: Any) -> Tensor:
+    down, up = factors
     x = x.to(down.dtype)
     if triton:
         return triton(triton(x, down, routing), up, routing)

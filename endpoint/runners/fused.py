@@ -106,10 +106,10 @@ class NativeForward(FusedForward):
 
     def adapters_changed(self) -> None:
         super().adapters_changed()
-        layers = [each for each in self.decoder.layers.modules() if isinstance(each, Linear) and each.matrix]
+        layers = [each for each in self.decoder.layers.modules() if isinstance(each, Linear)]
         self._tables = {
             key: self._native.adapter_table(
-                {each.matrix: each.parts[key] for each in layers if key in each.parts}
+                {each.matrix: each.parts[key] for each in layers if each.matrix and key in each.parts}
             )
             for key in self.loaded.adapters.keys
         }

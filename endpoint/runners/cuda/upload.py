@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,9 +61,11 @@ class Layout:
         host[self._starts[2] :][: self.size] = JUNK_SLOT
         loras = [(tables[key], start, stop) for key, start, stop in batch.spans if key in tables]
         entries = [len(loras), *(number for lora in loras for number in lora)]
-        tokens = (part.numpy() for part in (batch.ids, batch.positions, batch.slots, batch.wanted))
+        sections: list[Any] = [
+            part.numpy() for part in (batch.ids, batch.positions, batch.slots, batch.wanted)
+        ]
         for start, room, numbers in zip(
-            self._starts, self._lengths, (*tokens, entries, narrow, wide), strict=False
+            self._starts, self._lengths, (*sections, entries, narrow, wide), strict=False
         ):
             host[start : start + room][: len(numbers)] = numbers
         return staged

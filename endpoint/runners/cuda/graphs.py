@@ -4,7 +4,7 @@ import time
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -48,35 +48,33 @@ class GraphedForward(Forward):
         self._adapter = adapter
         largest = most_tokens + -most_tokens % 16
         self.sizes = [size for size in _SIZES if size < largest] + [largest]
-        layouts = [Layout(size, min(size, _MOST_ROWS), kernels.tile_tokens) for size in self.sizes]
+        self._layouts = [Layout(size, min(size, _MOST_ROWS), kernels.tile_tokens) for size in self.sizes]
         self._history_room = min(_MOST_ROWS * self.pool.capacity, _MOST_HISTORY)
         # Graphs read and write these by address.
-        length = layouts[-1].header + self._history_room
+        length = self._layouts[-1].header + self._history_room
         self._buffer = torch.zeros(length, dtype=torch.int64, device=self.loaded.device)
         self._inputs = self._outputs = torch.empty(0)
-        # The graphs read these by address too, even after the model has put others in their place.
-        self._kept = [each.data for each in (*self.loaded.model.parameters(), *self.loaded.model.buffers())]
         self.graphs: dict[tuple[int, bool], Graph] = {}
-        capture = recorder.Recorder(self.loaded.device)
-        # Largest first, so that the graphs of the others fit in its memory. Beside a large pass, the launches
-        # for LoRAs that are not there cost nothing.
-        with _fixed_ropes(self.loaded.model):
-            for layout in reversed(layouts):
-                for with_lora in (True, False) if adapter == BASE and layout.size <= _MOST_ROWS else (True,):
-                    self.graphs[layout.size, with_lora] = self._record(capture, layout, with_lora)
+        self._record_all()
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         return self.inner(batch)
 
     def serves(self, adapter: str) -> bool:
         if self._adapter != BASE:
-            return adapter == self._adapter
+            return adapter == self._adapter and bool(self.graphs)
         if isinstance(self.inner, FusedForward):
             return self.inner.serves(adapter)
         return adapter not in self._kernels.beyond_tables
 
     def adapters_changed(self) -> None:
         self.inner.adapters_changed()
+        adapters = self.loaded.adapters
+        if self._adapter not in adapters.keys:
+            # The default adapter was replaced, and its last request has ended.
+            self._adapter = adapters.default
+            with suppress(UnavailableError):
+                self._record_all()
 
     def graph_for(self, batch: ForwardBatch, with_lora: bool) -> Graph | None:
         index = bisect_left(self.sizes, len(batch.ids))
@@ -103,6 +101,24 @@ class GraphedForward(Forward):
         }
         return max(4, *(size for size in seconds if seconds[size] <= _DRAFT_COST * seconds[1])) - 1
 
+    def _record_all(self) -> None:
+        self.graphs = {}
+        # The graphs read these by address too, even after the model has put others in their place.
+        self._kept = [each.data for each in (*self.loaded.model.parameters(), *self.loaded.model.buffers())]
+        capture = recorder.Recorder(self.loaded.device)
+        # Largest first, so that the graphs of the others fit in its memory. Beside a large pass, the launches
+        # for LoRAs that are not there cost nothing.
+        kinds = [(layout, True) for layout in self._layouts]
+        kinds += [
+            (layout, False) for layout in self._layouts if self._adapter == BASE and layout.size <= _MOST_ROWS
+        ]
+        kinds.sort(key=lambda kind: -kind[0].size)
+        with _fixed_ropes(self.loaded.model):
+            self.graphs = {
+                (layout.size, with_lora): self._record(capture, layout, with_lora)
+                for layout, with_lora in kinds
+            }
+
     def _upload(self, layout: Layout, batch: ForwardBatch, with_lora: bool) -> ForwardBatch:
         staged = layout.staged(batch, self._kernels.addresses, pinned=self._buffer.is_cuda)
         self._buffer[: len(staged)].copy_(staged, non_blocking=True)
@@ -123,9 +139,9 @@ class GraphedForward(Forward):
             self._outputs[: len(outputs)] = outputs
 
         with self.loaded.adapters.applied([self._adapter]), self.router.running(batch):
-            if not self.graphs:
+            if not self._inputs.numel():
                 self._inputs = self.inner.embed(batch).clone()
-            if not self.graphs or layout.size == 1:
+            if layout.size in (1, self.sizes[-1]):
                 # A first run may wait for what it sets up once.
                 run()
                 if recorder.waits_on_device(run):

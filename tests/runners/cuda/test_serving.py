@@ -199,6 +199,9 @@ def test_a_deployed_adapter_that_is_more_than_a_lora_is_served(options, tmp_path
     adapter = lora.save(tmp_path / "lora", base, target_modules=["v_proj"], **options)
     with EndpointHandler(adapter, **ON, quantization="none") as handler:
         assert_logprobs_match(ask(handler, ["hello"])[0], lora.reference(base, adapter))
+        retrained = lora.save(tmp_path / "retrained", base, 1, target_modules=["v_proj"], **options)
+        handler.load_adapter("default", retrained)
+        assert_logprobs_match(ask(handler, ["hello"])[0], lora.reference(base, retrained))
         assert served_only_by_graphs(handler)
         assert_logprobs_match(ask(handler, ["hello"], adapter_id="base")[0], lora.load_base(base))
 

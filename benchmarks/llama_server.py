@@ -34,6 +34,7 @@ WEIGHTS = {"16bit": "16 bits", "4bit": "4 bits and a LoRA"}
 LLAMA_FLAGS = f"--parallel {STREAMS} --kv-unified --ctx-size 4096 --flash-attn on --no-mmap"
 LONG_PROMPT = 1000
 OBJECTS = 2
+MOST_REPEATED, DRAWS = 0.15, 10
 
 
 class Workloads:
@@ -88,6 +89,13 @@ class Round:
     rate: float
     prompt_tokens: int
     reply_tokens: int
+    # The share of the replies' pairs of words that the same reply had before.
+    repeated: float
+
+
+def repeated_share(texts):
+    pairs = [list(itertools.pairwise(text.split())) for text in texts]
+    return sum(len(own) - len(set(own)) for own in pairs) / max(1, sum(map(len, pairs)))
 
 
 def run_round(server, work, bodies):
@@ -99,13 +107,26 @@ def run_round(server, work, bodies):
     read, written = (
         sum(reply["usage"][f"{kind}_tokens"] for reply in replies) for kind in ("prompt", "completion")
     )
+    texts = [reply["choices"][0]["message"]["content"] or "" for reply in replies]
     if work == "extraction":
-        done = sum(is_person(reply["choices"][0]["message"]["content"]) for reply in replies)
+        done = sum(map(is_person, texts))
     elif written != sum(body["max_tokens"] for body in bodies):
         raise RuntimeError(f"{work}: the replies came to {written} tokens, not to their limits")
     else:
         done = read if work == "first_token" else written
-    return Round(done / seconds, read, written)
+    return Round(done / seconds, read, written, repeated_share(texts))
+
+
+def fair_round(servers, work, workloads):
+    """A small model sometimes falls into a loop, which a draft races through. Such a round is drawn again."""
+    for _ in range(DRAWS):
+        bodies = getattr(workloads, work)()
+        found = {server: run_round(server, work, bodies) for server in servers}
+        if len({each.prompt_tokens for each in found.values()}) > 1:
+            raise RuntimeError("the two servers made different prompts of the same messages")
+        if all(each.repeated <= MOST_REPEATED for each in found.values()):
+            return found
+    raise RuntimeError(f"{work}: this model's replies repeat themselves, which would flatter drafting")
 
 
 def flags_for(model, weights, files):
@@ -135,16 +156,12 @@ def compare(args, model, weights):
             server.chat(body, whole_length=False)
         loaded = [server.peak_bytes() for server in servers]
         for work in args.only:
-            rounds = {server: [] for server in servers}
+            rounds = []
             for number in range(args.rounds):
-                bodies = getattr(workloads, work)()
-                for server in reversed(servers) if number % 2 else servers:
-                    rounds[server].append(run_round(server, work, bodies))
-                last = [own[-1] for own in rounds.values()]
-                progress(f"{model}, {weights}, {work}: ours {last[0]}, llama-server {last[1]}")
-                if last[0].prompt_tokens != last[1].prompt_tokens:
-                    raise RuntimeError("the two servers made different prompts of the same messages")
-            rates = [[each.rate for each in own] for own in rounds.values()]
+                found = fair_round(servers[::-1] if number % 2 else servers, work, workloads)
+                rounds.append([found[server] for server in servers])
+                progress(f"{model}, {weights}, {work}: ours and llama-server's {rounds[-1]}")
+            rates = [[each.rate for each in own] for own in zip(*rounds, strict=True)]
             yield (
                 LABELS[work],
                 *(median(own, ".2f" if work == "extraction" else ".1f") for own in rates),

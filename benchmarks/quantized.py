@@ -14,9 +14,9 @@ from endpoint import EndpointHandler
 CASES = {
     "full precision": {},
     "4bit, bitsandbytes": {"quantization": "4bit", "native": "off"},
-    "4bit, native": {"quantization": "4bit", "native": "on"},
+    "4bit, native": {"quantization": "4bit"},
     "8bit, bitsandbytes": {"quantization": "8bit", "native": "off"},
-    "8bit, native": {"quantization": "8bit", "native": "on"},
+    "8bit, native": {"quantization": "8bit"},
 }
 
 

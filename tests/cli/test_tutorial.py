@@ -69,8 +69,8 @@ def test_the_tutorial_goes_from_rows_to_a_deployed_decision(follow, tiny_folder)
     assert tuned > base or not is_real
     assert "Confusion matrix" in Path("scores.html").read_text()
     assert "Error against coverage" in Path("calibration.html").read_text()
-    assert "at most 15% of accepted new rows" in promise
-    assert "hf upload" in packed and "at most 15% error on team" in checked
+    assert "at most 10% of accepted new rows" in promise
+    assert "hf upload" in packed and "at most 10% error on team" in checked
 
     with (
         open("triaged.csv", encoding="utf-8-sig", newline="") as file,

@@ -123,8 +123,11 @@ class _Builder:
         for triton in (False,) if self._reasons["triton"] else (True, False):
             if is_flat and setting != "on" and (triton or not self._loaded.native_off):
                 yield _Form(ours, triton, fused=True), "fused"
-            # Alone, compiling gains little. But it spares a CUDA graph many small kernels.
-            pays = setting == "auto" and triton and self._loaded.device.type == "cuda"
+            pays = (
+                setting == "auto"
+                and self._loaded.device.type == "cuda"
+                and len(self._loaded.facts["devices"]) == 1
+            )
             if is_flat and (setting == "on" or pays):
                 yield _Form(ours, triton, compiled=True), "compile"
             if triton or ours:

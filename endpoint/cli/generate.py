@@ -3,6 +3,7 @@
 import argparse
 import os
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from endpoint.cli.batch import flags
@@ -52,13 +53,15 @@ def run(args: argparse.Namespace) -> int:
         )
 
         # Imported late, so that mistakes in the command are reported before torch has loaded.
-        from endpoint.cli.batch.state import kept_trie
+        from endpoint.cli.batch.state import as_learned, kept_trie
         from endpoint.service import Service
 
         service = stack.enter_context(closing(Service(path, job.settings)))
         trie = None
         if args.state:
-            trie = stack.enter_context(kept_trie(service, entries[0].request, Path(args.state)))
+            request = as_learned(service, entries[0].request, Path(args.state))
+            entries = [replace(entries[0], request=request)]
+            trie = stack.enter_context(kept_trie(service, request, Path(args.state)))
         run_entries(service, entries, output, notes, trie=trie)
         return int(notes.failed)
 

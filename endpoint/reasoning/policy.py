@@ -59,7 +59,7 @@ class Reasoning:
             self._header = prompter.spell(self.style.header)
 
     def applies_to(self, request: Request) -> bool:
-        if self.style is None or request.forced_prefix:
+        if self.style is None or request.forced_prefix or request.ignores_thought:
             return False
         # A grammar that spells out the end of a thought was written for the whole reply.
         constraint = request.constraint

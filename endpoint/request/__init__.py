@@ -125,6 +125,8 @@ class Request:
     max_reasoning_tokens: int | None = None
     # Leave the thought out of the text even where no grammar or tool holds the answer.
     answer_only: bool = False
+    # The grammar holds from the first token, whatever the template says about thinking.
+    ignores_thought: bool = False
 
     sampling: Sampling = Sampling()
     seed: int | None = None

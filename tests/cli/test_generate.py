@@ -92,13 +92,14 @@ def test_state_resumes_what_was_learned_and_appends(generate, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "state"]
 
 
-def test_an_earlier_releases_state_of_a_thinking_model_goes_on_whole(release, generate, tmp_path):
+def test_the_first_releases_state_of_a_thinking_model_goes_on_whole(release, generate, tmp_path):
     template = tiny.CHATML.replace("assistant\n", "assistant\n<think>\n")
     tokenizer = tokenizer_of(template, also="</think>", markers="added")
     model = tiny.save(tmp_path / "thinks", tiny.make_model(vocab_size=len(tokenizer)), tokenizer)
     arguments = ["hi", *BITS, "-n", 200, "--state", tmp_path / "state", "--output", tmp_path / "out"]
-    release("e4e2f5c", "-m", "endpoint", "generate", "--model", model, "--native", "off", *arguments)
-    assert generate(*arguments, model=model)[0] == 0
+    release("8a04faa", "-m", "endpoint", "generate", "--model", model, "--native", "off", *arguments)
+    code, _, err = generate(*arguments, model=model)
+    assert (code, "without closing the model's thought" in err) == (0, True)
     found = [record["alignment"] for record in records((tmp_path / "out").read_text())]
     assert found[200]["attempts"] == 1 < found[0]["attempts"]
     assert found[200]["valid_probability"] == pytest.approx(found[199]["valid_probability"], rel=0.01)

@@ -32,7 +32,7 @@ _DEFINING_SETTINGS = (
 )
 
 # Markers hold a digest of these fields, in this order. Any other counts only if it is set, so that a release
-# with a new option still knows an unfinished job. One that is gone counts as false.
+# with a new option still knows an unfinished job.
 _ALWAYS_DIGESTED: dict[type, str] = {
     Request: """prompt template images truncate adapter tools chat_template_kwargs enable_thinking
         reasoning_effort continue_final_message add_generation_prompt max_reasoning_tokens answer_only

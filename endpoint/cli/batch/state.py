@@ -4,10 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from endpoint.cli.batch.notes import say
-from endpoint.decoding.aligned.file import encode_trie, load_trie, save_trie, write_state
+from endpoint.decoding.aligned.file import encode_trie, load_trie, save_trie, was_learned_under, write_state
 from endpoint.decoding.aligned.trie import Trie
 from endpoint.errors import GenerationError, RequestError
 from endpoint.request import Request
@@ -16,6 +17,20 @@ from endpoint.service import Service
 # Most is learned at the start, so the first saves come quickly and the pause then doubles.
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 60.0
+
+
+def as_learned(service: Service, request: Request, file: Path) -> Request:
+    """The first release knew nothing of thoughts, and a file of its goes on under the prompt that it had."""
+    if not file.exists() or was_learned_under(file, service.setup_of(request)):
+        return request
+    earlier = replace(request, ignores_thought=True)
+    if not was_learned_under(file, service.setup_of(earlier)):
+        return request
+    say(
+        f"warning: {file} was learned without closing the model's thought, and goes on in that way; "
+        "name a new file for answers that follow a closed thought"
+    )
+    return earlier
 
 
 @contextmanager

@@ -86,6 +86,11 @@ def load_trie(path: Path, trie: Trie, setup: Setup) -> None:
     trie.root = next(iter(nodes), None)
 
 
+def was_learned_under(path: Path, setup: Setup) -> bool:
+    header, _ = _read(path)
+    return not _changed_parts(header, setup)
+
+
 def _changed_parts(header: dict[str, str], setup: Setup) -> list[str]:
     saved = json.loads(header["setup"])
     names = (saved.keys() | setup.keys()) - {MASKS}

@@ -42,7 +42,7 @@ def packed_as_read() -> Iterator[None]:
             if weight.is_meta and weight.shape in shapes:
                 weight.data = weight.data.to(_HALVES.get(tuple(stored[weight.shape]), torch.float32))
 
-    def pack(module: nn.Module, name: str, weight: Any) -> nn.Parameter | None:
+    def pack(module: nn.Module, name: str, weight: Any) -> Any:
         if threading.current_thread() is not thread:
             return None
         is_matrix = name == "weight" and (type(module) is nn.Linear or isinstance(module, nn.Embedding))

@@ -78,7 +78,7 @@ def attend(
         require_floats(sinks, heads)
         layer.sinks = sinks.data_ptr()
     out = queries.new_empty(queries.shape)
-    addresses = [each.data_ptr() for each in new] or [None, None]
+    addresses: Iterable[int | None] = [each.data_ptr() for each in new] or [None, None]
     call(
         "run_attention",
         byref(layer),

@@ -59,7 +59,9 @@ class AdapterTable:
 
     def __init__(self, loras: Sequence[Lora | None]) -> None:
         self._loras = loras
-        self._structures = (LoraStruct * len(loras))(*(lora.structure if lora else () for lora in loras))
+        self._structures = (LoraStruct * len(loras))(
+            *(lora.structure if lora else LoraStruct() for lora in loras)
+        )
         self.address = addressof(self._structures)
         self.rank = max((lora.rank for lora in loras if lora), default=0)
 

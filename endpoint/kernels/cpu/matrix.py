@@ -155,7 +155,9 @@ def spans(loras: Sequence[tuple[LoraTable, int, int]], rows: int) -> AdaptersStr
     edges = [0, *chain.from_iterable(sorted(each[1:] for each in loras)), rows]
     if edges != sorted(edges):
         raise ValueError(f"the LoRAs' rows overlap, or are not among the {rows} that there are")
-    each = (SpanStruct * len(loras))(*((table.address, start, stop) for table, start, stop in loras))
+    each = (SpanStruct * len(loras))(
+        *(SpanStruct(table.address, start, stop) for table, start, stop in loras)
+    )
     return AdaptersStruct(each, len(loras), max(table.rank for table, _, _ in loras))
 
 

@@ -22,7 +22,9 @@ class PackedWeight(Tensor):
 
     def __new__(cls, held: list[Matrix | Tensor], shape: tuple[int, ...]) -> "PackedWeight":
         with torch.inference_mode(False):
-            weight: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+            weight: Any = Tensor._make_wrapper_subclass(
+                cls, shape, dtype=torch.float32, device=torch.device("cpu")
+            )
         weight._held = held
         return weight
 
@@ -60,7 +62,7 @@ class PackedWeight(Tensor):
             return func(*args, **options)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is torch.ops.aten.detach.default:

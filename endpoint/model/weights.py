@@ -19,7 +19,7 @@ from endpoint.kernels.cpu.matrix import sound
 from endpoint.layers.linear import pack_linears
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
-from endpoint.model.adapters.proof import probe_logits
+from endpoint.model.adapters.proof import probe_logits, require_finite
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.model.adapters.saved import AdapterWeights
 from endpoint.model.bitsandbytes_fixes import (
@@ -139,10 +139,7 @@ def _logits_width(model: Any, plan: LoadPlan) -> int:
     if plan.images_need:
         subject = f"the model cannot take images, as {plan.images_need}; nor does it run without one"
     logits = explained(subject, lambda: probe_logits(model))
-    if plan.precision.dtype == torch.float16 and logits.isnan().any():
-        raise SetupError("the model's numbers overflow in float16; set dtype to bfloat16 or float32")
-    if not logits.isfinite().any():
-        raise SetupError("the model's logits are not finite; set dtype to float32, or check its weights")
+    require_finite(logits, plan.precision.dtype)
     # Some models drop the padding of their output layer.
     return logits.shape[-1]
 

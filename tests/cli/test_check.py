@@ -5,11 +5,11 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from endpoint.cli import main
 from endpoint.model import compat
-from tests import lora, tiny
+from tests import lora, pictures, tiny
 from tests.cli.configs import LLAMA_8B, write_config
 from tests.conftest import SHARED, needs_shared
 
@@ -30,6 +30,17 @@ def check(capsys):
         return status, report
 
     return run
+
+
+def test_an_image_model_whose_logits_are_not_finite_fails(check, tmp_path):
+    folder = pictures.save_llava(tmp_path)
+    assert check("--model", folder)[0] == 0
+    weights = load_file(file := f"{folder}/model.safetensors")
+    broken = {key: each * float("nan") for key, each in weights.items() if "projector" in key}
+    save_file({key: each.clone() for key, each in (weights | broken).items()}, file, {"format": "pt"})
+    status, report = check("--model", folder)
+    assert status != 0
+    assert "logits are not finite" in " ".join(report.values())
 
 
 def test_a_model_is_described(check, tiny_folder):

@@ -4,9 +4,12 @@ import json
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from endpoint.cli.check.report import Report
 from endpoint.events import collect
 from endpoint.model.adapters import BASE
+from endpoint.model.adapters.proof import probe_logits, require_finite
 from endpoint.model.adapters.registry import AdapterRegistry
 from endpoint.request import Request
 from endpoint.service import Service
@@ -24,7 +27,12 @@ def try_model(path: str, settings: Settings, report: Report, request: Request | 
                 _try_request(service, request, report)
     finally:
         service.close()
-    _describe_adapters(service.loaded.adapters, report)
+    loaded = service.loaded
+    if loaded.processor is not None:
+        # Loading has tried only a text model. The service is closed, so the model is this thread's.
+        with torch.inference_mode():
+            require_finite(probe_logits(loaded.model, loaded.adapters.proof.picture), loaded.dtype)
+    _describe_adapters(loaded.adapters, report)
 
 
 def _engine_path(info: dict[str, Any], settings: Settings) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from endpoint.errors import SetupError
 from endpoint.layers.copies import Copies
 from endpoint.layers.router import bare_name, routed_layers
 from endpoint.model.adapters import BASE
@@ -30,7 +31,7 @@ class Proof:
     def __init__(self, switch: LoraSwitch | PeftSwitch, takes_images: bool) -> None:
         self._switch = switch
         self._takes_images = takes_images
-        self._picture: Mapping[str, Tensor] | None = None
+        self.picture: Mapping[str, Tensor] | None = None
         # Adapters that change no text, until it is known whether there is a picture to try them on.
         self._waiting: dict[str, AdapterWeights] | None = {} if takes_images else None
         # By key, the largest change of a logit that the base has too. Without any change there is no entry.
@@ -38,7 +39,7 @@ class Proof:
 
     def use_picture(self, inputs: Mapping[str, Tensor] | None) -> None:
         """`inputs` are those of a prompt with a picture, if the model is given any."""
-        waiting, self._waiting, self._picture = self._waiting, None, inputs
+        waiting, self._waiting, self.picture = self._waiting, None, inputs
         self.check(waiting or {})
 
     def check(self, adapters: Mapping[str, AdapterWeights]) -> None:
@@ -57,9 +58,9 @@ class Proof:
                 self._waiting[key] = weights
                 continue
             moved = _moved_layers(weights.tensors)
-            if self._picture:
+            if self.picture:
                 self._switch.select([BASE])
-                if self._differs(key, weights, probe_logits(model, self._picture), self._picture):
+                if self._differs(key, weights, probe_logits(model, self.picture), self.picture):
                     continue
             elif self._takes_images:
                 # Its image encoder never runs here.
@@ -95,6 +96,13 @@ def probe_logits(model: Any, inputs: Mapping[str, Tensor] | None = None) -> Tens
         given["decoder_input_ids"] = ids[: len(given["input_ids"])]
     with torch.no_grad():
         return model(**given, attention_mask=torch.ones_like(given["input_ids"])).logits[:, -_PROBE_TOKENS:]
+
+
+def require_finite(logits: Tensor, dtype: torch.dtype) -> None:
+    if dtype == torch.float16 and logits.isnan().any():
+        raise SetupError("the model's numbers overflow in float16; set dtype to bfloat16 or float32")
+    if not logits.isfinite().any():
+        raise SetupError("the model's logits are not finite; set dtype to float32, or check its weights")
 
 
 @contextmanager

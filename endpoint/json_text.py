@@ -30,6 +30,11 @@ _PLAIN_RUNS = {
     RAW_END: re.compile(rb"[^>]*"),
 }
 _WHOLE_ESCAPE = re.compile(rb"\\[^u]|\\u(?![dD][89abAB])....|\\u....\\u....", re.DOTALL)
+_HEX = "[0-9a-fA-F]"
+_ESCAPE = re.compile(
+    rf"\\[^u]|\\u(?![dD][89a-fA-F]){_HEX}{{4}}|\\u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"
+)
+_UP_TO_OPEN_ESCAPE = re.compile(rf"(?:[^\\]|{_ESCAPE.pattern})*+")
 
 
 class Phase(Enum):
@@ -108,6 +113,29 @@ class Scalar(NamedTuple):
 
 
 START = Cursor()
+
+
+class Unescaper:
+    """Rewrites JSON as it grows, with characters outside ASCII in place of their escapes."""
+
+    def __init__(self, is_on: bool = True) -> None:
+        self._is_on = is_on
+        self._held = ""
+
+    def add(self, text: str, is_last: bool = False) -> str:
+        """Part of an escape waits for the rest."""
+        if not self._is_on:
+            return text
+        text = self._held + text
+        whole = _UP_TO_OPEN_ESCAPE.match(text)
+        assert whole is not None
+        self._held = "" if is_last else text[whole.end() :]
+        return _ESCAPE.sub(_character, whole[0]) + (text[whole.end() :] if is_last else "")
+
+
+def _character(escape: re.Match[str]) -> str:
+    character = json.loads(f'"{escape[0]}"') if escape[0][1] == "u" else ""
+    return escape[0] if character.isascii() else character
 
 
 def scan(data: bytes, cursor: Cursor = START) -> Iterator[Step]:

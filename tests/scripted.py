@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ from endpoint.events import Ended, Started, Text, Token, ToolCall, collect
 from endpoint.grammar.grammar import GrammarCache
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.prepare import Capacity, Preparer
+from endpoint.probabilities.fields import score_fields
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request, Sampling
 from endpoint.request.constraint import parse_constraint
@@ -68,7 +70,8 @@ class Scripted:
         events = [Started(prompt_tokens=len(prepared.task.prompt), seed=0)]
 
         def answer(task, emit):
-            return decode(task, None if task.alignment == "mask" else Trie(), emit)
+            review = partial(score_fields, task) if task.json and prepared.request.probabilities else None
+            return decode(task, None if task.alignment == "mask" else Trie(), emit, review)
 
         decoder = prepared.decode(prepared.task, answer, events.append)
         for step, questions in enumerate(decoder):

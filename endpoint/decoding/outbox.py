@@ -11,6 +11,7 @@ from endpoint.decoding.sample import SampleState, scored
 from endpoint.decoding.task import Task
 from endpoint.decoding.tokens import TokenMask
 from endpoint.events import Aligned, Event, Finished, Text, Token
+from endpoint.json_text import Unescaper
 
 # Looks at a finished sample before its `Finished` is sent. It may ask questions, and add extras and warnings.
 Review = Callable[[SampleState], Decoder[None]]
@@ -26,8 +27,9 @@ class Outbox:
         self._emit = emit
         self._trie = trie
         self._review = review
-        # For each sample that is being streamed: its index, and how many of its tokens are sent.
-        self._live: dict[SampleState, tuple[int, int]] = {}
+        self._unescapes = task.grammar is not None and task.grammar.has_escapes
+        # For each sample that is being streamed: its index, how many tokens are sent, and its filter.
+        self._live: dict[SampleState, tuple[int, int, Unescaper]] = {}
         self._numbered = 0
         self._unreviewed: deque[tuple[SampleState, Finished]] = deque()
         self.drawn = Drawn(task) if task.distinct else None
@@ -63,12 +65,12 @@ class Outbox:
         if self.drawn and not self.drawn.add(sample.text, in_language=bool(sample.valid)):
             return False
         index = self._send_tokens(sample)
-        del self._live[sample]
-        if sample.tail:
-            self._emit(Text(index=index, text=sample.tail))
+        _, _, unescaper = self._live.pop(sample)
+        if tail := unescaper.add(sample.tail, is_last=True):
+            self._emit(Text(index=index, text=tail))
         finished = Finished(
             index=index,
-            generated_text=sample.text,
+            generated_text=Unescaper(self._unescapes).add(sample.text, is_last=True),
             finish_reason=sample.reason,
             generated_tokens=len(sample.steps),
             valid=sample.valid,
@@ -112,14 +114,14 @@ class Outbox:
 
     def _send_tokens(self, sample: SampleState) -> int:
         if sample not in self._live:
-            self._live[sample] = self._numbered, 0
+            self._live[sample] = self._numbered, 0, Unescaper(self._unescapes)
             self._numbered += 1
         task = self._task
-        index, sent = self._live[sample]
+        index, sent, unescaper = self._live[sample]
         for step in sample.steps[sent:]:
             # A recorded step has a log-probability even when the request did not ask for them.
             token = scored(task, step.token, step.logprob if task.scored else None)
             top = tuple(scored(task, *entry) for entry in step.top) if step.top else ()
-            self._emit(Token(index=index, token=token, text=step.text, top=top))
-        self._live[sample] = index, len(sample.steps)
+            self._emit(Token(index=index, token=token, text=unescaper.add(step.text), top=top))
+        self._live[sample] = index, len(sample.steps), unescaper
         return index

@@ -29,6 +29,7 @@ from endpoint.settings import Settings
 __all__ = ["Grammar", "GrammarCache", "Matcher"]
 
 _EXCESS_DIGITS = re.compile(rb"([0-9]{%d})[0-9]+" % MAX_DIGITS)
+_ASCII_ESCAPES = (*(b"\\%c" % letter for letter in b'"\\bfnrt'), rb"\u000", rb"\u001")
 _NUMBERING = re.compile(rb"(?<=..)[0-9]+[^0-9]*\Z")
 
 
@@ -71,6 +72,11 @@ class Grammar:
         """Every scalar that an `enum` or a `const` of the schema names."""
         return self.schema.listed_values if self.schema else ()
 
+    @property
+    def has_escapes(self) -> bool:
+        """Whether the schema names characters outside ASCII, which the model may write as escapes."""
+        return self.schema is not None and self.schema.has_escapes
+
     def matcher(self, drop_leading_space: bool = False) -> Matcher:
         """With `drop_leading_space`, a space that the first token starts with is not part of the text."""
         return Matcher(self._language, self._spaced_start if drop_leading_space else None)
@@ -91,12 +97,20 @@ class Grammar:
     def branches(self, text: bytes) -> list[tuple[frozenset[int], bool]]:
         """For each prefix of `text`: the bytes that may follow, and whether it is a whole string."""
         matcher = self.matcher()
-        found = [(matcher.following_bytes(), matcher.complete)]
+        found = [(self._ways_on(matcher), matcher.complete)]
         for byte in text:
             if not matcher.consume_text(bytes([byte])):
                 break
-            found.append((matcher.following_bytes(), matcher.complete))
+            found.append((self._ways_on(matcher), matcher.complete))
         return found + [(frozenset(), False)] * (len(text) + 1 - len(found))
+
+    def _ways_on(self, matcher: Matcher) -> frozenset[int]:
+        """The bytes that may follow, less a backslash that only respells characters which may follow too."""
+        following = matcher.following_bytes()
+        if self.has_escapes and not bytes(following).isascii():
+            if not any(map(matcher.allows_text, _ASCII_ESCAPES)):
+                return following - {ord("\\")}
+        return following
 
     def _start_without_space(self) -> SpacedStart | None:
         """None if every text of the grammar starts with a space, which the first token then has to supply."""

@@ -232,7 +232,8 @@ def _listed_values(task: Task, matcher: Matcher, lead: bytes) -> tuple[list[Any]
 
 def _spellings(value: Any) -> list[bytes]:
     forms = [value, int(value)] if isinstance(value, float) and value.is_integer() else [value]
-    return [json.dumps(form, ensure_ascii=False).encode(errors="backslashreplace") for form in forms]
+    texts = dict.fromkeys(json.dumps(form, ensure_ascii=each) for form in forms for each in (False, True))
+    return [text.encode(errors="backslashreplace") for text in texts]
 
 
 def _endings(lead: bytes, spelling: bytes) -> list[bytes]:

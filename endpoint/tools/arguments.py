@@ -74,6 +74,10 @@ class Schemas:
         return tuple(order for schema in schemas for order in schema.key_orders)
 
     @property
+    def has_escapes(self) -> bool:
+        return any(schema.has_escapes for schema in (*self.arguments.values(), self.answer) if schema)
+
+    @property
     def quoting(self) -> int:
         """How many of the schemas have quotes."""
         return sum(schema.has_quotes for schema in (*self.arguments.values(), self.answer) if schema)

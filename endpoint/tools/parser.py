@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from endpoint.events import Call, Text, ToolCall
+from endpoint.json_text import Unescaper
 from endpoint.tools.call_forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
 from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Tagged
@@ -40,6 +41,7 @@ class _CallSoFar:
     reader: ArgumentReader
     # As the model wrote it, to be given back as text if the call comes to nothing.
     written: list[str]
+    unescaper: Unescaper
     arguments: list[str] = field(default_factory=list)
 
 
@@ -57,10 +59,16 @@ class CallParser:
     """Splits a sample into text and calls, as events of sample 0. A call that is cut off or wrong is text.
 
     Only whitespace next to a good call is dropped. With `prose` false, no call opens after text.
+    With `unescapes`, arguments and a JSON answer have characters outside ASCII in place of their escapes.
     """
 
     def __init__(
-        self, style: CallFormat, forms: Sequence[Form], schemas: ToolSchemas, prose: bool = True
+        self,
+        style: CallFormat,
+        forms: Sequence[Form],
+        schemas: ToolSchemas,
+        prose: bool = True,
+        unescapes: bool = False,
     ) -> None:
         self.calls: list[Call] = []
         self.text = ""
@@ -69,6 +77,8 @@ class CallParser:
         self._style = style
         self._schemas = schemas
         self._prose = prose
+        self._unescapes = unescapes
+        self._answer = Unescaper(unescapes and not prose)
         self._at_start = [_Opening(form.opener + form.head, form) for form in forms]
         self._in_text = [start for start in self._at_start if start.form and start.form.marked]
         self._in_list: list[_Opening] = []
@@ -156,7 +166,8 @@ class CallParser:
             self._after_text = start.opens_text
             return
         identifier = f"call_{secrets.token_hex(12)}"
-        self._open = _CallSoFar(form, self._opened, identifier, self._reader_for(form), [written])
+        reader = self._reader_for(form)
+        self._open = _CallSoFar(form, self._opened, identifier, reader, [written], Unescaper(self._unescapes))
         self._opened += 1
         self._out.append(ToolCall(index=0, call=self._open.number, id=identifier, name=form.tool))
 
@@ -196,7 +207,7 @@ class CallParser:
         return end != _NOT_YET
 
     def _send(self, call: _CallSoFar, arguments: str) -> None:
-        if not arguments:
+        if not (arguments := call.unescaper.add(arguments)):
             return
         call.arguments.append(arguments)
         last = self._out[-1] if self._out else None
@@ -227,7 +238,9 @@ class CallParser:
         return taken
 
     def _release(self, length: int) -> None:
-        if text := self._take(length):
+        taken = self._take(length)
+        self._after_text |= bool(taken)
+        if text := self._answer.add(taken, is_last=self._finishing):
             self._show(text)
 
     def _show(self, text: str) -> None:

@@ -103,7 +103,7 @@ class ToolUse:
 
         new_translator = partial(
             Translator,
-            lambda: CallParser(style, forms, schemas, prose),
+            lambda: CallParser(style, forms, schemas, prose, schemas.has_escapes),
             markers={token: name for name, token in self._tokens.items()},
             accepts_text=None if prose else accepts_text,
         )

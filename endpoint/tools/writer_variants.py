@@ -215,7 +215,7 @@ class _PythonValues(Writer):
     def constants(self, keys: tuple[Hashable, ...]) -> Rule:
         values = [self.solver.values[key] for key in keys]
         if isinstance(values[0], str):
-            return [[self.quoted(self.texts(values))]]
+            return [[self.quoted(self.names(values))]]
         return super().constants(keys) + _python_constants(self, keys)
 
     def string(self, shape: Shape) -> Rule:

@@ -57,6 +57,7 @@ class Schema:
         self.mentions = (json.dumps(listed, ensure_ascii=False), *patterns)
         self.warnings = (*reader.warnings, *dict.fromkeys(productions.warnings))
         self.key_orders = tuple(map(tuple, productions.key_orders))
+        self.has_escapes = productions.has_escapes
         self.pattern_count = self._validator.pattern_count
 
     def _prepare_patterns(self, reader: Reader, budget: Budget) -> list[str]:

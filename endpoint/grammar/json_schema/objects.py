@@ -104,7 +104,7 @@ def _named_members(writer: Writer, shape: Shape) -> dict[str, Item]:
         term = shape.member(name, writer.solver.matched(shape, name))
         if term != (NEVER,) and all(writer.validator.accepts(fact.node, name) for fact in shape.all(Names)):
             mark = Mark.REQUIRED if name in required else Mark.OPTIONAL
-            members[name] = writer.rule([writer.marked_member(writer.texts([name]), term, mark)])
+            members[name] = writer.rule([writer.marked_member(writer.names([name]), term, mark)])
     return members
 
 

@@ -41,6 +41,8 @@ class Productions:
         # The rules that are written out as lists in any order, once it is known which elements are possible.
         self.unordered: dict[int, Unordered] = {}
         self.key_orders: list[list[str]] = []
+        # Whether some key or constant may be written with its characters outside ASCII as escapes.
+        self.has_escapes = False
         # Writes every string in place of `Writer.string`, for a language that no schema can state.
         self.write_string: Callable[[Writer], Rule] | None = None
         self.warnings: list[str] = []
@@ -120,12 +122,12 @@ class Writer:
         values = [self.solver.values[key] for key in keys]
         if isinstance(values[0], dict | list):
             return [self.constant(value) for value in values]
-        return [[Item(self.terminals.define(" | ".join(map(_spellings, values))))]]
+        return [[Item(self.terminals.define(" | ".join(map(self._spellings, values))))]]
 
     def constant(self, value: Any) -> list[Item]:
         self.budget.check()
         if not isinstance(value, dict | list):
-            return [Item(self.terminals.define(_spellings(value)))]
+            return [Item(self.terminals.define(self._spellings(value)))]
         if isinstance(value, list):
             repeatable = self.marked(Mark.AGAIN if self.productions.has_sets else None)
             elements = [self.rule([self.constant(item) + repeatable]) for item in value]
@@ -192,6 +194,25 @@ class Writer:
             " | ".join(literal(json.dumps(t, ensure_ascii=False)[1:-1]) for t in texts)
         )
 
+    def names(self, texts: Sequence[str]) -> str:
+        """Like `texts`, in every spelling that a model may have learned."""
+        plain = self.texts(texts)
+        escaped = [literal(spelling[1:-1]) for text in texts for spelling in self._escaped(text)]
+        return self.terminals.define(" | ".join([plain, *escaped])) if escaped else plain
+
+    def _spellings(self, value: object) -> str:
+        texts = [json.dumps(value, ensure_ascii=False), *self._escaped(value)]
+        if isinstance(value, float) and value.is_integer():
+            texts.append(str(int(value)))
+        return " | ".join(map(literal, texts))
+
+    def _escaped(self, value: object) -> list[str]:
+        """A model that was trained on what `json.dumps` writes by default knows only that spelling."""
+        if not isinstance(value, str) or value.isascii() or not self.terminals.in_json:
+            return []
+        self.productions.has_escapes = True
+        return [json.dumps(value)]
+
     def _run(self, character: str, size: Size) -> str:
         counts = quantifier(Item("", size.least, size.most))
         return self.terminals.define('""' if size.most == 0 else character + counts)
@@ -207,10 +228,3 @@ class Writer:
 
 def _has_format(shape: Shape) -> bool:
     return any(formats.parsed(fact.source) for fact in shape.all(Pattern))
-
-
-def _spellings(value: object) -> str:
-    texts = [json.dumps(value, ensure_ascii=False)]
-    if isinstance(value, float) and value.is_integer():
-        texts.append(str(int(value)))
-    return " | ".join(map(literal, texts))

@@ -107,9 +107,9 @@ class Grammar:
     def _ways_on(self, matcher: Matcher) -> frozenset[int]:
         """The bytes that may follow, less a backslash that only respells characters which may follow too."""
         following = matcher.following_bytes()
-        if self.has_escapes and not bytes(following).isascii():
-            if not any(map(matcher.allows_text, _ASCII_ESCAPES)):
-                return following - {ord("\\")}
+        may_respell = self.has_escapes and not bytes(following).isascii()
+        if may_respell and not any(map(matcher.allows_text, _ASCII_ESCAPES)):
+            return following - {ord("\\")}
         return following
 
     def _start_without_space(self) -> SpacedStart | None:

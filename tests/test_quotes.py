@@ -156,6 +156,11 @@ def test_a_draft_becomes_the_stretch_that_it_meant(model, wanted, meant):
     assert (value, list(quotes)) == ({"a": meant}, ["/a"] if meant else [])
 
 
+@pytest.mark.parametrize(("wanted", "meant"), [("서울", "서울에"), ("김철수", "김철수는"), ("부산", None)])
+def test_a_korean_word_is_found_before_its_particle(model, wanted, meant):
+    assert quoted(model, OR_NULL, json.dumps(wanted, ensure_ascii=False), "김철수는 서울에 간다")[0] == meant
+
+
 def test_escapes_in_a_draft_are_written_as_characters(model):
     options = {"grammar": grammar(QUOTE), "quote_from": SOURCE}
     assert model.one(json.dumps("明天去北京"), **options).generated_text == '"明天去北京"'

@@ -8,11 +8,13 @@ from endpoint.decisions.content import text_of, with_images
 from endpoint.decisions.scoring import Query, Spelling, Tokens
 from endpoint.decisions.wording import OPENING, user_turn, worded
 from endpoint.decoding.tokens import TokenMask, common_length
+from endpoint.errors import RequestError
 from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.probabilities.words import WordBreaks, last_kind
 from endpoint.prompt.prompt import Prompt, Prompter
 from endpoint.reasoning.policy import Reasoning
 from endpoint.request import Image, Message, Question, Request, State
+from endpoint.values import shown
 
 # Enough for the labels of the largest request, which the next row of a batch will ask about again.
 _REMEMBERED_SPELLINGS = 32_768
@@ -89,6 +91,9 @@ class GeneralQueries:
         for label, texts in enumerate(ways):
             for text in texts:
                 spelled.setdefault(self._label_tokens(text), (label, text))
+        if lost := set(range(len(ways))) - {label for tokens, (label, _) in spelled.items() if tokens}:
+            reason = f"the label {shown(ways[min(lost)][0])} has no tokens of its own in the model's tokenizer"
+            raise RequestError("questions", f"{reason}; spell it differently")
         going_on: dict[Tokens, set[int]] = {}
         for tokens in spelled:
             for length in range(1, len(tokens)):

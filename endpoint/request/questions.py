@@ -1,5 +1,6 @@
 """The `questions` of a decision, as OpenAI's /v1/decisions defines them."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -135,8 +136,11 @@ def _instructions(value: object, field: str) -> tuple[str, dict[str, Image]]:
     texts = []
     for place, entry in enumerate(value):
         if isinstance(part := parse_part(entry, f"{field}[{place}]"), Image):
-            images[placeholder(f"question {place}")] = part
-        texts.append(part if isinstance(part, str) else placeholder(f"question {place}"))
+            # Named by its content, since a model's template may put all the questions into one prompt.
+            name = placeholder(hashlib.sha256(f"{part.low_detail} {part.source}".encode()).hexdigest())
+            images[name] = part
+            part = name
+        texts.append(part)
     return "\n".join(texts), images
 
 

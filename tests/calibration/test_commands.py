@@ -8,7 +8,8 @@ import pytest
 
 from endpoint import EndpointHandler
 from endpoint.cli import main
-from tests.calibration.conftest import QUESTIONS
+from tests import pictures
+from tests.calibration.conftest import CHOICE, OPENING, QUESTIONS
 from tests.cli.commands import records
 
 
@@ -110,3 +111,50 @@ from endpoint.calibration import read_calibration
 assert read_calibration({labelled.for_choices!r}).questions[0].decide([0.5, 0.5])
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_file_knows_the_question_as_the_compared_adapter_asks_it(labelled, tiny_folder, tmp_path):
+    adapter = shutil.copytree(labelled.adapter, tmp_path / "trained")
+    (adapter / "decision.json").write_text("{}")
+    file = tmp_path / "out.json"
+    command = ["calibrate", *labelled.asking, f"--model={tiny_folder}", f"--adapters=tuned={adapter}"]
+    assert main([*command, "--compare=tuned", "--expected=red", "--max-error=0.9", f"--output={file}"]) == 0
+    with EndpointHandler(tiny_folder, adapters={"tuned": adapter}, calibration=file) as handler:
+        (item,) = handler({"inputs": "hi", "questions": QUESTIONS, "adapter_id": "tuned"})
+    assert "accepted" in item["answers"][0]
+
+
+def test_messages_with_the_same_text_and_other_images_are_distinct_rows(labelled, tmp_path, capsys):
+    def row(colour):
+        content = [{"type": "image", "image": pictures.drawn(colour)}, {"type": "text", "text": "Which?"}]
+        return json.dumps({"text": [{"role": "user", "content": content}], "y": "x"})
+
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(row, ["red", "green", "blue", "red"])))
+    command = ["calibrate", *labelled.choosing, f"--input={tmp_path / 'rows.jsonl'}", "--expected=y"]
+    assert main([*command, "--max-error=0.1", f"--output={tmp_path / 'out.json'}"]) == 1
+    assert "has 3 distinct labelled rows" in capsys.readouterr().err
+
+
+def test_instructions_of_one_word_are_part_of_the_question(labelled, tmp_path):
+    texts = [text.replace(OPENING, "Spam? ") + "." for text in labelled.columns["text"][:12]]
+    (tmp_path / "rows.csv").write_text("text,y\n" + "".join(f"{text},x\n" for text in texts))
+    file = tmp_path / "out.json"
+    command = ["calibrate", *labelled.choosing, f"--input={tmp_path / 'rows.csv'}", "--expected=y"]
+    assert main([*command, "--max-error=0.9", f"--output={file}"]) == 0
+    with EndpointHandler(labelled.adapter, calibration=file) as handler:
+        replies = handler({"inputs": ["Spam? abc", "Urgent? abc."]} | CHOICE)
+    assert ["accepted" in item for (item,) in replies] == [True, False]
+
+
+def test_rows_of_a_label_named_null_count_though_it_is_never_answered(labelled, tmp_path, capsys):
+    labels = ["a", "null"]
+    question = {"type": "choice", "instructions": "?", "choices": [{"value": each} for each in labels]}
+    (tmp_path / "questions.json").write_text(json.dumps([question]))
+    (tmp_path / "rows.csv").write_text("text,y\n" + "".join(f"{n},{labels[n % 2]}\n" for n in range(20)))
+    # So hot that both labels have the same odds, and the first is always the answer.
+    adapter = shutil.copytree(labelled.adapter, tmp_path / "trained")
+    (adapter / "decision.json").write_text('{"temperature": {"choice": 1e300}}')
+    command = ["calibrate", *labelled.rows, f"--model={adapter}", f"--input={tmp_path / 'rows.csv'}"]
+    command += [f"--questions={tmp_path / 'questions.json'}", "--expected=y", "--max-error=0.4", "--json"]
+    assert main([*command, f"--output={tmp_path / 'out.json'}"]) == 1
+    assert json.loads(capsys.readouterr().out)["question 1"]["rows"] == 20

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 
 from endpoint import EndpointHandler, RequestError
@@ -216,3 +217,12 @@ def test_what_cannot_be_answered_is_refused_by_name(handler, options, field):
     with pytest.raises(RequestError) as refused:
         handler({"inputs": "a", "questions": QUESTIONS} | options)
     assert refused.value.field == field
+
+
+def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused(tmp_path):
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    with EndpointHandler(tiny.save(tmp_path, tiny.make_model(), tokenizer)) as handler:
+        for labels in (["caf\xe9", "cafe\u0301"], ["caf\xe9", "cafe\u0301", "tea"]):
+            with pytest.raises(RequestError, match=r"^questions: .*cafe.*tokenizer"):
+                ask(handler, [choice(*labels)], "hi")

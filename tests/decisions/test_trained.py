@@ -120,3 +120,17 @@ def test_each_adapter_is_asked_in_its_own_way(tiny_folder, tmp_path):
 def test_a_damaged_file_is_named(tiny_folder, tmp_path, config):
     with pytest.raises(SetupError, match=f"decision.json: {next(iter(config))}"):
         EndpointHandler(with_files(tiny_folder, tmp_path, config, None))
+
+
+def test_questions_in_one_prompt_each_show_their_own_image(tmp_path):
+    template = "{% for q in questions %}<image>{{ q.instructions[1].text }}{% endfor %}"
+    template += "{% for q in questions %} {{ loop.index }}:<|mark|>{% endfor %}"
+    folder = with_files(pictures.save_llava(tmp_path / "llava"), tmp_path / "trained", CONFIG, template)
+
+    def about(colour):
+        image = {"type": "input_image", "image_url": pictures.drawn(colour)}
+        return PREDICATE | {"instructions": [image, {"type": "input_text", "text": "A fox?"}]}
+
+    with EndpointHandler(folder) as handler:
+        red, blue = (logs(ask(handler, [about(first), about("blue")])) for first in ("red", "blue"))
+    assert red != pytest.approx(blue, abs=1e-5)

@@ -52,7 +52,8 @@ def run(args: argparse.Namespace) -> int:
         service = stack.enter_context(closing(Service(path, job.settings)))
         info = service.info()
         (name,) = evaluation.adapter_names(args, info)
-        entries = [evaluation.for_adapter(example.entry, name) for example in examples]
+        examples = [replace(each, entry=evaluation.for_adapter(each.entry, name)) for each in examples]
+        entries = [example.entry for example in examples]
         records: list[Record] = []
         run_entries(service, entries, output, notes, collect=records.append)
         answers.unlink(missing_ok=True)

@@ -24,9 +24,8 @@ if TYPE_CHECKING:
     from endpoint.service import Service
 
 _FEW_ROWS = 10
-# Three words, or four letters of a script without spaces. Less than that at the start or the end of every row
-# is only a habit of the texts.
-_INSTRUCTIONS = re.compile(r"\w\W+\w+\W+\w|[\u0e00-\u109f\u3040-\u9fff]{4}")
+# One word may be the whole question. Punctuation at the start or the end of every row is only a habit.
+_INSTRUCTIONS = re.compile(r"\w")
 
 
 @dataclass(frozen=True)

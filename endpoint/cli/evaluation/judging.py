@@ -226,7 +226,8 @@ class _LabelReader:
             self._warn(example, f", {shown(label)}, is not in the grammar, so no answer can be right")
             return label
         # A field's options are named by text, which hides whether this one is null or a string.
-        is_null = option == "null" and bool(self._path) and option not in self._answered
+        is_field = bool(self._path) and not example.entry.request.questions
+        is_null = option == "null" and is_field and option not in self._answered
         return "" if is_null else option
 
     def _is_unknown_field(self, example: Example) -> bool:

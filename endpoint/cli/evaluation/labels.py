@@ -1,6 +1,6 @@
 """The right answer of each row, from one column or from a column for each field."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ from endpoint.cli.batch.notes import Notes
 from endpoint.cli.batch.rows import InputRow, loose, matching
 from endpoint.cli.evaluation.schema import constraint_of, properties_of
 from endpoint.errors import RequestError
+from endpoint.prompt.turns import parts_of
+from endpoint.request import Image
 from endpoint.values import parse_json, shown
 
 
@@ -30,9 +32,9 @@ class Example:
     def input(self) -> str:
         """The same for rows that are copies, whatever their letter case and spacing."""
         request = self.entry.request
-        return " ".join(loose(str(request.prompt)).split()) + "".join(
-            str(each.source) for each in request.images
-        )
+        parts = [part for turn in request.prompt if isinstance(turn, Mapping) for part in parts_of(turn)]
+        images = [*request.images, *(part for part in parts if isinstance(part, Image))]
+        return " ".join(loose(str(request.prompt)).split()) + "".join(str(each.source) for each in images)
 
 
 def label_columns(names: Sequence[str]) -> list[LabelColumn]:

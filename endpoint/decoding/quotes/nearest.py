@@ -139,9 +139,14 @@ def _is_among(word: str, words: list[str]) -> bool:
     """Whatever their endings, as in "refunded" and "15th"."""
     pairs = (sorted((word, other), key=len) for other in words if other[0] == word[0])
     return word in words or any(
-        long.startswith(short) and (long[len(short)].isalpha() if short.isdigit() else len(short) > 3)
+        long.startswith(short) and (long[len(short)].isalpha() if short.isdigit() else _letters(short) > 3)
         for short, long in pairs
     )
+
+
+def _letters(word: str) -> int:
+    """A Korean syllable has two or three."""
+    return len(unicodedata.normalize("NFD", word))
 
 
 def _words(text: str) -> list[str]:

@@ -92,7 +92,9 @@ class GeneralQueries:
             for text in texts:
                 spelled.setdefault(self._label_tokens(text), (label, text))
         if lost := set(range(len(ways))) - {label for tokens, (label, _) in spelled.items() if tokens}:
-            reason = f"the label {shown(ways[min(lost)][0])} has no tokens of its own in the model's tokenizer"
+            reason = (
+                f"the label {shown(ways[min(lost)][0])} has no tokens of its own in the model's tokenizer"
+            )
             raise RequestError("questions", f"{reason}; spell it differently")
         going_on: dict[Tokens, set[int]] = {}
         for tokens in spelled:

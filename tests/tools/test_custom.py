@@ -8,7 +8,6 @@ import pytest
 from endpoint import RequestError
 from endpoint.events import ToolCall
 from endpoint.grammar.cache import SizedCache
-from endpoint.grammar.json_schema.key_order import without_comments
 from endpoint.grammar.limits import byte_tokenizer, new_engine
 from endpoint.grammar.token_table import Mark
 from endpoint.request.tools import parse_tools
@@ -68,7 +67,7 @@ def compiled(definition, family="hermes"):
 @pytest.mark.parametrize("family", SPELLINGS)
 @pytest.mark.parametrize(("definition", "good", "bad"), CASES, ids=["sums", "patch", "counts"])
 def test_the_input_is_the_grammars_language(family, definition, good, bad):
-    lark = without_comments(compiled(definition, family).lark)
+    lark = compiled(definition, family).lark
     # The tokenizer of bytes has none of the matcher's marks, which are optional.
     start = new_engine(re.sub("|".join(Mark), "<[256]>", lark), byte_tokenizer())
 

@@ -94,8 +94,8 @@ def test_hosts_gpus_and_the_command_are_given(check, tmp_path):
     assert "for 8,030,261,248 parameters" in report["memory"]
     assert "the stock container can load it" in report["hosts"]
     assert gpus["nvidia-t4"] == "does not fit"
-    # 70% of the 6.9 GB that the weights leave, at 131,072 bytes a token.
-    assert gpus["nvidia-l4"] == "a context of 37,000, room for 37,000 tokens in all"
+    # 85% of the 4.8 GB that the weights and a pass of 2.1 GB leave, at 131,072 bytes a token.
+    assert gpus["nvidia-l4"] == "a context of 31,000, room for 31,000 tokens in all"
     assert gpus["nvidia-a100"].startswith("a context of 131,072,")
     assert "--instance-type nvidia-l4" in report["deploy"]
 

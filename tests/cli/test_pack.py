@@ -184,13 +184,13 @@ def test_packing_with_the_folders_own_copy_does_not_adopt_its_edits(adapter, mon
 
 
 def test_what_force_and_new_flags_replace_is_said(adapter, capsys):
-    (adapter / "requirements.txt").write_text("torch==2.1\nsentencepiece>=0.2\n")
+    (adapter / "requirements.txt").write_text("torch==2.1\ntiktoken>=0.7\n")
     (adapter / "endpoint.toml").write_text('adapters = {sql = "org/sql"}')
     assert pack(adapter) == 1
     assert "replaces your README.md too" in capsys.readouterr().err
     assert pack(adapter, "--force", "--adapters", "poems=org/poems") == 0
     printed = capsys.readouterr().out
-    assert "no longer has sentencepiece>=0.2;" in printed
+    assert "no longer has tiktoken>=0.7;" in printed
     assert "adapters was {'sql': 'org/sql'}" in printed
 
 

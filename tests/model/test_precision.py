@@ -105,7 +105,6 @@ def test_a_model_that_calls_that_layer_is_quantized_as_it_was_in_training(tmp_pa
     assert_close(logits(load(tmp_path, quantization="4bit").model), logits(as_trained))
 
 
-@pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")
 @needs_cpu_quantization
 @pytest.mark.parametrize("native", ["auto", "off"])
 def test_8bit_rows_do_not_depend_on_the_other_rows(tmp_path, native):
@@ -119,6 +118,7 @@ def test_8bit_rows_do_not_depend_on_the_other_rows(tmp_path, native):
     assert_close(logits(loaded.model, rows)[:1], expected)
 
 
+@pytest.mark.skipif(compat.OLD_STACK, reason="transformers 4.51 has no LFM2")
 def test_only_a_hybrids_attention_layers_keep_keys():
     model = tiny.make_model("lfm2", layer_types=["conv", "full_attention"])
     assert cached_numbers(model.config) * 2 == cached_numbers(tiny.make_model().config) == 2 * 2 * 2 * 16

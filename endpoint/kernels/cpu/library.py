@@ -15,7 +15,9 @@ import torch
 from endpoint.errors import UnavailableError
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-march=native", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC")
+_FLAGS = ["-march=native", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fopenmp", "-fPIC"]
+# For some processors GCC leaves a short chain of sums unfused, so a row would round differently when alone.
+_FLAGS += ["--param=avoid-fma-max-bits=0"]
 
 
 def kernels() -> ctypes.CDLL:

@@ -161,11 +161,18 @@ def test_a_real_models_choices_match_plain_forward_passes(real, plain):
 
 
 @pytest.mark.real_model
-def test_a_real_model_that_answers_in_a_sentence_has_its_first_word_counted(real):
-    [free] = real({"inputs": "Is the sun a star?", "do_sample": False, "max_new_tokens": 3})
-    [item] = real({"inputs": "Is the sun a star?", "probabilities": True} | choice(["Yes", "No"]))
+def test_a_real_model_that_answers_in_a_sentence_has_its_first_word_counted(real, plain):
+    model, tokenizer = plain
+    chat = [{"role": "user", "content": "Is it true that fish live in water?"}]
+    [free] = real({"inputs": chat, "do_sample": False, "max_new_tokens": 3})
+    [item] = real({"inputs": chat, "probabilities": True} | choice(["Yes", "No"]))
     assert free["generated_text"].startswith(item["generated_text"] + ",")
-    assert item["valid_probability"] > 0.3 and "warnings" not in item
+    ids = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    with torch.no_grad():
+        odds = model(torch.tensor([ids])).logits[0, -1].softmax(-1)
+    yes, no = odds[tokenizer.encode("Yes") + tokenizer.encode("No")].tolist()
+    assert item["probabilities"]["Yes"] == pytest.approx(yes / (yes + no), abs=0.005)
+    assert item["valid_probability"] == pytest.approx(yes + no, abs=0.005)
 
 
 @pytest.mark.real_model

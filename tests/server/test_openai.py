@@ -221,7 +221,7 @@ def test_the_model_name_picks_an_adapter(tiny):
     replies = {name: tiny.chat(model=name, **GREEDY) for name in ("tiny", "sql", "poems", "tgi")}
     texts = {name: reply.choices[0].message.content for name, reply in replies.items()}
     assert len(set(texts.values())) == 3 and texts["tiny"] == texts["tgi"]
-    assert [reply.model for reply in replies.values()] == ["tiny", "sql", "poems", "tiny", "tiny"]
+    assert [reply.model for reply in replies.values()] == ["tiny", "sql", "poems", "tiny"]
     assert tiny.hub().text_generation("hello", max_new_tokens=12, adapter_id="sql") == texts["sql"]
 
 

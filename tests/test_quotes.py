@@ -16,7 +16,7 @@ from endpoint.processors import GrammarLogitsProcessor
 from tests import masks
 from tests.calls import settled
 from tests.families import FAMILIES, ONE_PER_TOOL_FORMAT, model_of
-from tests.scripted import Scripted, calls_of, tool
+from tests.scripted import SAMPLED, Scripted, calls_of, tool
 
 QUOTE = {"type": "string", "format": "quote"}
 OR_NULL = {"type": ["string", "null"], "format": "quote"}
@@ -222,6 +222,44 @@ def test_a_reply_that_is_cut_closes_on_a_whole_word(model, budget):
     value, _ = quoted(model, record(a=QUOTE, b=OR_NULL), wanted, max_new_tokens=budget)
     assert SOURCE.startswith(value["a"])
     assert value["b"] in ("depot", None)
+
+
+@pytest.mark.parametrize(
+    ("schema", "wanted"),
+    [
+        (record(a=OR_NULL, b=OR_NULL), {"a": "Paris Hilton", "b": "1,200.50"}),
+        (record(a=OR_NULL, b=OR_NULL), {"a": "paris hilton", "b": "1,200.5"}),
+        (LIST, ["Paris Hilton", "1,200.50"]),
+        (LIST, ["Paris Hilton", "Obama", "1,200.50"]),
+    ],
+)
+def test_a_reply_that_is_cut_says_so_and_quotes_only_what_was_meant(model, schema, wanted):
+    options = {"grammar": grammar(schema), "quote_from": "Park 1 is where Paris Hilton paid 1,200.50."}
+    seen = set()
+    for budget in range(12, 40):
+        reply = model.reply(json.dumps(wanted), max_new_tokens=budget, **options)
+        finished = reply.samples[0].finished
+        value = json.loads(finished.generated_text)
+        seen.add(quotes := tuple(at(value, pointer) for pointer in finished.quotes))
+        if finished.finish_reason == "eos_token":
+            assert (quotes, reply.ended.warnings) == (("Paris Hilton", "1,200.50"), ())
+        else:
+            assert reply.ended.warnings[0].startswith("quotes: max_new_tokens cut")
+    assert seen - {()} == {("Paris",), ("Paris Hilton",), ("Paris Hilton", "1,200.50")}
+
+
+@pytest.mark.parametrize("budget", range(12, 20))
+def test_a_required_quote_that_had_no_room_is_blamed_on_the_limit(model, budget):
+    options = {"grammar": grammar(record(a=QUOTE, b=QUOTE)), "quote_from": SOURCE, "max_new_tokens": budget}
+    (warning,) = model.reply('{"a": "depot", "b": "1,200.50"}', **options).ended.warnings
+    assert warning.startswith("quotes: max_new_tokens cut")
+
+
+def test_an_aligned_method_weighs_whole_quotes(model):
+    """The mask alone gives "b" half of the time, as the model starts so and then leaves the source."""
+    options = {"grammar": grammar(QUOTE), "quote_from": "a b", "alignment": "exact", "n": 20}
+    reply = model.reply(['"a"', '"b!"'], sampling=SAMPLED, **options)
+    assert {sample.finished.generated_text for sample in reply.samples} == {'"a"'}
 
 
 @pytest.mark.parametrize("name", ONE_PER_TOOL_FORMAT)

@@ -8,11 +8,13 @@ The sample itself takes only what its own grammar allows.
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
+from endpoint.decoding.closing import Closer
 from endpoint.decoding.mask import MaskedWalk
 from endpoint.decoding.outbox import Outbox
 from endpoint.decoding.protocol import Decoder, ask_all
@@ -25,6 +27,8 @@ from endpoint.grammar.matcher import Matcher
 from endpoint.grammar.spelling import fewest_tokens, takes
 from endpoint.values import shown
 
+Found = TypeVar("Found")
+
 # Any string may go on like this, but no quote starts so, and it cannot stand between strings. Asking the
 # two grammars about it tells where a quote starts and ends in every notation.
 _PROBE = b" ~\xef\xbf\xbf"
@@ -35,6 +39,8 @@ _PATIENCE = 48
 _TELLING_BYTES = 8
 _MOST_INVENTED_ITEMS = 3
 _MOST_ENDS_TRIED = 32
+# With more tokens left than this, a quote is taken to leave room for the end of the reply.
+_AMPLE_ROOM = 256
 
 
 class QuotingWalk(MaskedWalk):
@@ -49,6 +55,8 @@ class QuotingWalk(MaskedWalk):
         self._draft_task = replace(task, grammar=draft_grammar, stop=())
         # The sample's tokens under the draft's grammar. The draft starts again from here after a change.
         self._settled = SampleState(self._draft_task)
+        # The rest of the reply, once the budget has decided it.
+        self._ending: tuple[int, ...] | None = None
         self._redraft([])
 
     def _new_rng(self) -> np.random.Generator:
@@ -71,9 +79,15 @@ class QuotingWalk(MaskedWalk):
         if not follow:
             self._opened = None
 
+    def advance(self) -> Decoder[bool]:
+        has_advanced = yield from super().advance()
+        if self._ending is not None:
+            yield from self._end_early(self._ending)
+        return has_advanced or self._ending is not None
+
     def draw(self) -> Decoder[Outcome | None]:
         draft = self._draft.sample
-        while draft.reason is None and not self._has_final_token():
+        while draft.reason is None and self._ending is None and not self._has_final_token():
             if (outcome := (yield from self._draft.draw())) is None:
                 break
             if quote := self._extend(outcome):
@@ -83,6 +97,10 @@ class QuotingWalk(MaskedWalk):
             elif self._invented:
                 self._end_list()
             draft = self._draft.sample
+        if draft.reason is not None and self._ending is None and (self._opened is not None or self._invented):
+            yield from self._end_cut_draft()
+        if self._ending is not None:
+            return None
         if self._drafted and self._takes([self._drafted[0][0]]):
             outcome, piece = self._drafted.pop(0)
             self._text = self._text[len(piece) :]
@@ -134,11 +152,10 @@ class QuotingWalk(MaskedWalk):
         return closed
 
     def _check_progress(self, start: int) -> Decoder[None]:
-        """Ends a draft that the budget has cut, or that rambles."""
-        is_cut = self._draft.sample.reason is not None
-        if is_cut or len(self._drafted) % _PATIENCE == 0:
+        """Ends a draft that rambles."""
+        if self._draft.sample.reason is None and len(self._drafted) % _PATIENCE == 0:
             found = yield from self._nearest(Written.at(self._text, start, None).value)
-            if is_cut or not found.is_meant:
+            if not found.is_meant:
                 yield from self._mend(start, None)
 
     def _mend(self, start: int, end: int | None) -> Decoder[None]:
@@ -152,18 +169,20 @@ class QuotingWalk(MaskedWalk):
         if string.value == "null" and self._replace(nulls, tail):
             return
         if end is not None and not self._invented and self._takes(self._spelled(text[:end])):
+            yield from self._leave_room(lead, string)
             return
         found = yield from self._nearest(string.value)
         if found.is_meant:
             spellings = [string.holding(quote) for quote in self._quotes_like(found)]
-            if end is not None and spellings[0] in self.sample.data:
+            if spellings[0] in self.sample.data:
                 # In a set, a part of an earlier item is not what the model meant by repeating it.
                 del spellings[1:]
             texts = [lead + spelling for spelling in spellings]
-            if found.wider and end is not None:
+            if found.wider:
                 wider = [lead + string.holding(quote) for quote in found.wider]
                 texts.insert(0, (yield from self._likeliest([texts[0], *wider])))
-            if self._replace(texts, tail, follow=end is not None):
+            if self._replace(texts, tail):
+                yield from self._leave_room(lead, string)
                 return
         elif (
             end is None
@@ -176,7 +195,10 @@ class QuotingWalk(MaskedWalk):
         elif self._replace(nulls, tail):
             return
         if not self._takes(self._spelled(_closed(lead))):
-            self._warn(string.value)
+            self._warn(
+                f"the model wrote {shown(string.value)}, and the source has nothing like it that the schema "
+                "allows, so it had to quote something else; let the field be null"
+            )
             self._redraft(self._spelled(lead + text[opener:]), follow=False)
         elif end is None:
             self._redraft(self._spelled(_closed(lead)))
@@ -184,13 +206,63 @@ class QuotingWalk(MaskedWalk):
             self._invented.append((opener, end))
             self._end_list()
 
+    def _leave_room(self, lead: bytes, string: Written) -> Decoder[None]:
+        """The closer would end the reply inside this quote, with any stretch that begins like it."""
+        outcomes = [outcome for outcome, _ in self._drafted]
+        is_tight = self._room(outcomes) <= _AMPLE_ROOM and self._takes(outcomes)
+        if is_tight and (yield from self._completed(outcomes)) is None:
+            yield from self._cut_short(lead, string)
+
+    def _end_cut_draft(self) -> Decoder[None]:
+        """If no ending fits, the sample takes what it can of the draft as it is."""
+        string = Written.at(self._text, len(self._text) if self._opened is None else self._opened, None)
+        opener = self._invented[0][0] if self._invented else before_opener(self._text[: self._opened])
+        yield from self._cut_short(self._text[:opener], string)
+        self._opened, self._invented = None, []
+
+    def _cut_short(self, lead: bytes, string: Written) -> Decoder[None]:
+        """Ends the reply with the first words of the quote, or else without it."""
+        value, ends = string.value, self._source.ends
+        # The last word of an open draft may not be whole, so "1," is the start of 1,200 before it is a 1.
+        if string.closer or (start := self._source.text.find(value)) < 0:
+            start, last, is_meant, _ = yield from self._nearest(value)
+            ends = ends[(ends <= last) & is_meant]
+        ends = ends[(ends > start) & (bool(string.closer) | (ends < start + len(value)))]
+        # Ever more words are left out, so that a long quote takes few tries.
+        tried = [*(ends[-(1 << step)] for step in range(len(ends).bit_length())), *ends[:1]]
+        string = replace(string, closer=b"")
+        parts = [*(string.holding(self._source.text[start:end]) for end in tried), *string.nulls()]
+        for text in [*(lead + part for part in parts), lead[: before_comma(lead)]]:
+            if self._ending is None:
+                self._ending = yield from self._completed(self._spelled(text))
+
+    def _completed(self, outcomes: list[Outcome]) -> Decoder[tuple[int, ...] | None]:
+        """Their tokens and an ending, if the budget has room for one."""
+        room, matcher = self._room(outcomes), self._after(outcomes)
+        if self._closer is None or matcher is None or room < 0:
+            return None
+        tokens = tuple(outcome.token for outcome in outcomes)
+        data = self.sample.data + b"".join(self._task.vocabulary.pieces[token] for token in tokens)
+        ending = yield from self._pausing(Closer(self._task).ending(matcher, data, b"", room))
+        return None if ending is None else tokens + ending
+
+    def _room(self, outcomes: list[Outcome]) -> int:
+        return self._task.max_new_tokens - len(self.sample.steps) - len(outcomes)
+
+    def _end_early(self, ending: tuple[int, ...]) -> Decoder[None]:
+        self._warn(
+            "max_new_tokens cut the reply, so its last quotes may be incomplete, missing or not the model's; "
+            "raise it"
+        )
+        return super()._end_early(ending)
+
     def _likeliest(self, texts: list[bytes]) -> Decoder[bytes]:
         """Of those that the sample can take. If it can take none, the first."""
         task, sample = self._task, self.sample
         logprobs = {texts[0]: -math.inf}
         for text in texts:
             outcomes = self._spelled(text)
-            if len(sample.steps) + len(outcomes) <= task.max_new_tokens and self._takes(outcomes):
+            if self._room(outcomes) >= 0 and self._takes(outcomes):
                 tokens = [outcome.token for outcome in outcomes]
                 steps = [
                     Score(path=sample.path.then(*tokens[:place]), tokens=[token], mask=task.drawable)
@@ -204,7 +276,7 @@ class QuotingWalk(MaskedWalk):
         lead, tail = self._text[: self._invented[0][0]], self._text[self._invented[-1][1] :]
         if tail.lstrip().startswith(b"]"):
             text = lead[: before_comma(lead)] + tail
-        elif len(self._invented) >= _MOST_INVENTED_ITEMS or self._draft.sample.reason is not None:
+        elif len(self._invented) >= _MOST_INVENTED_ITEMS:
             text = _closed(lead)
         elif self._opened is not None or _BETWEEN_ITEMS.fullmatch(tail):
             return
@@ -212,11 +284,11 @@ class QuotingWalk(MaskedWalk):
             text = lead + tail.lstrip(b", \t\r\n")
         self._redraft(self._spelled(text))
 
-    def _replace(self, texts: list[bytes], tail: bytes, follow: bool = True) -> bool:
+    def _replace(self, texts: list[bytes], tail: bytes) -> bool:
         """Goes on from the first of the texts that the sample's grammar takes, if there is one."""
         for text in texts:
             if self._takes(self._spelled(text)):
-                self._redraft(self._spelled(text + tail), follow)
+                self._redraft(self._spelled(text + tail))
                 return True
         return False
 
@@ -228,13 +300,15 @@ class QuotingWalk(MaskedWalk):
             yield self._source.text[found.start : end]
 
     def _nearest(self, content: str) -> Decoder[Nearest]:
-        search = nearest(self._source, content)
+        return self._pausing(nearest(self._source, content))
+
+    def _pausing(self, search: Generator[object, None, Found]) -> Decoder[Found]:
         try:
             while True:
                 next(search)
                 yield (Pause(path=self._draft.sample.path),)
         except StopIteration as result:
-            found: Nearest = result.value
+            found: Found = result.value
             return found
 
     def _spelled(self, text: bytes) -> list[Outcome]:
@@ -264,12 +338,9 @@ class QuotingWalk(MaskedWalk):
     def _takes(self, outcomes: list[Outcome]) -> bool:
         return self._after(outcomes) is not None
 
-    def _warn(self, content: str) -> None:
+    def _warn(self, reason: str) -> None:
         if not any(warning.startswith("quotes:") for warning in self._outbox.warnings):
-            self._outbox.warnings.append(
-                f"quotes: the model wrote {shown(content)}, and the source has nothing like it that the "
-                "schema allows, so it had to quote something else; let the field be null"
-            )
+            self._outbox.warnings.append(f"quotes: {reason}")
 
 
 def _closed(lead: bytes) -> bytes:

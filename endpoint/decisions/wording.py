@@ -1,16 +1,23 @@
 """How any chat model is asked a question. The input comes first, so that all questions share its prefill."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from endpoint.decisions.content import text_of
 from endpoint.request import Question
+from endpoint.request.questions import parse_questions
 
 # The reply is begun for the model, which would otherwise often open with a sentence.
 OPENING = "Answer:"
 # Inputs that say nothing. What a model answers to them is its prior (Zhao et al. 2021).
 EMPTY_INPUTS = ("", "N/A")
 _ALSO = {True: ("Yes", "true"), False: ("No", "false")}
+
+
+def messages_for(text: str, question: Mapping[str, object]) -> list[dict[str, str]]:
+    """The chat that asks a question about a text, to train on. A space and the label continue its reply."""
+    asked, _ = worded(*parse_questions([question]))
+    return [{"role": "user", "content": user_turn(text, asked)}, {"role": "assistant", "content": OPENING}]
 
 
 def user_turn(text: str, question: str) -> str:

@@ -1,6 +1,7 @@
 """Trains a LoRA on train.csv, whose tickets and labels are made up: python train.py BASE_MODEL FOLDER"""
 
 import csv
+import json
 import sys
 from pathlib import Path
 
@@ -14,21 +15,19 @@ from transformers import (
     set_seed,
 )
 
-from endpoint.decisions.wording import OPENING, user_turn, worded
-from endpoint.request.questions import parse_questions
+from endpoint.decisions import messages_for
 
 HERE = Path(__file__).parent
-(QUESTION,) = parse_questions((HERE / "questions.json").read_text(encoding="utf-8"))
+(QUESTION,) = json.loads((HERE / "questions.json").read_bytes())
 # The label of a token that adds nothing to the loss.
 IGNORED = -100
 
 
 def encode(tokenizer: AutoTokenizer, row: dict[str, str]) -> dict[str, list[int]]:
     """The prompt as it will be served, and then the label. Only that is learned."""
-    question, _ = worded(QUESTION)
-    messages = [{"role": "user", "content": user_turn(row["ticket"], question)}]
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    prompt = tokenizer.encode(text + OPENING, add_special_tokens=False)
+    messages = messages_for(row["ticket"], QUESTION)
+    text = tokenizer.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    prompt = tokenizer.encode(text, add_special_tokens=False)
     answer = tokenizer.encode(f" {row['team']}", add_special_tokens=False)
     return {"input_ids": prompt + answer, "labels": [IGNORED] * len(prompt) + answer}
 

@@ -8,6 +8,7 @@ import tokenizers
 import transformers
 
 from endpoint import EndpointHandler, RequestError
+from endpoint.decisions import messages_for
 from endpoint.dialects.handler import parse
 from tests import lora, pictures, tiny
 from tests.decisions.asking import (
@@ -226,3 +227,11 @@ def test_labels_that_the_tokenizer_cannot_tell_apart_are_refused(tmp_path):
         for labels in (["caf\xe9", "cafe\u0301"], ["caf\xe9", "cafe\u0301", "tea"]):
             with pytest.raises(RequestError, match=r"^questions: .*cafe.*tokenizer"):
                 ask(handler, [choice(*labels)], "hi")
+
+
+def test_the_messages_to_train_on_are_the_prompt_that_is_served():
+    tokenizer = tiny.make_tokenizer()
+    text = tokenizer.apply_chat_template(
+        messages_for(TEXT, PREDICATE), continue_final_message=True, tokenize=False
+    )
+    assert tokenizer.encode(text, add_special_tokens=False) == chat_ids(tokenizer, FOX.format(TEXT))

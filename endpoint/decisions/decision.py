@@ -56,6 +56,8 @@ class Asked:
     query: Query
     digest: str
     temperature: float = 1.0
+    # Without one, no prior is divided out, so the odds are not those that a calibration was fitted on.
+    has_input: bool = True
     # What is subtracted from each label's log-probability.
     prior: Sequence[float] | None = None
     # If the prior has yet to be found: the question about each empty input, and where to keep the result.
@@ -111,6 +113,7 @@ class Decision:
             odds = LabelOdds.of(scores.tolist(), each.digest)
             if each.calibrated:
                 shares, accepted = each.calibrated.decide(odds.probabilities)
+                accepted = accepted and each.has_input
                 odds = LabelOdds.of(np.log(shares + sys.float_info.min).tolist(), each.digest, accepted)
             answers.append(odds)
         return tuple(answers)
@@ -118,9 +121,10 @@ class Decision:
     def doubts(self) -> tuple[str, ...]:
         """A warning for the first question whose labels the model would hardly write."""
         for place, each in enumerate(self._asked):
-            if (total := sum(map(math.exp, self._logprobs[id(each.query)]))) < LITTLE:
+            if sum(map(math.exp, self._logprobs[id(each.query)])) < LITTLE:
+                # The same words for every input, so that a batch job counts them as one kind.
                 return (
-                    f"questions[{place}]: the model gave all its labels a probability of {total:.1g}, so the "
+                    f"questions[{place}]: the model gave all its labels together under {LITTLE:.0%}, so the "
                     "answer may be a guess; use labels that the model would write",
                 )
         return ()

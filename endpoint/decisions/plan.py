@@ -84,7 +84,7 @@ class Decider:
         for question, query in zip(request.questions, queries(state, request.questions), strict=True):
             worded = wording.worded(question)
             digest = _digest(setup, question.kind, question.labels, worded, _images_of(question, worded))
-            found.append(asked := Asked(query, digest))
+            found.append(asked := Asked(query, digest, has_input=has_input))
             # No is the right answer to most predicates about an empty input, so it shows no bias. And with
             # no input, the question is all there is to go by.
             if question.kind != "predicate" and has_input:

@@ -115,7 +115,7 @@ assert read_calibration({labelled.for_choices!r}).questions[0].decide([0.5, 0.5]
 
 def test_the_file_knows_the_question_as_the_compared_adapter_asks_it(labelled, tiny_folder, tmp_path):
     adapter = shutil.copytree(labelled.adapter, tmp_path / "trained")
-    (adapter / "decision.json").write_text("{}")
+    (adapter / "decision.json").write_text('{"labels": {"noul": ["A", "B"]}}')
     file = tmp_path / "out.json"
     command = ["calibrate", *labelled.asking, f"--model={tiny_folder}", f"--adapters=tuned={adapter}"]
     assert main([*command, "--compare=tuned", "--expected=red", "--max-error=0.9", f"--output={file}"]) == 0
@@ -158,3 +158,29 @@ def test_rows_of_a_label_named_null_count_though_it_is_never_answered(labelled, 
     command += [f"--questions={tmp_path / 'questions.json'}", "--expected=y", "--max-error=0.4", "--json"]
     assert main([*command, f"--output={tmp_path / 'out.json'}"]) == 1
     assert json.loads(capsys.readouterr().out)["question 1"]["rows"] == 20
+
+
+def test_labels_in_another_spelling_are_not_blamed_on_the_model(labelled, tmp_path, capsys):
+    (tmp_path / "rows.csv").write_text("text,pet\n" + "".join(f"row {n},{n % 2}\n" for n in range(20)))
+    command = ["calibrate", *labelled.asking, f"--input={tmp_path / 'rows.csv'}", "--expected=pet"]
+    assert main([*command, "--max-error=0.3", f"--output={tmp_path / 'out.json'}"]) == 1
+    printed = capsys.readouterr()
+    assert "most rows of pet have none of its labels, but '0'" in printed.err and not printed.out
+    # The tiny model would write no label on any row, which is said a few times and then counted.
+    assert printed.err.count("may be a guess") == 4
+
+
+def test_an_answer_about_a_blank_input_is_never_accepted(labelled, tmp_path):
+    file = json.loads((labelled.folder / "for-questions.json").read_text())
+    file["questions"] = [each | {"threshold": 0} for each in file["questions"]]
+    (tmp_path / "lax.json").write_text(json.dumps(file))
+    with EndpointHandler(labelled.adapter, calibration=tmp_path / "lax.json") as handler:
+        replies = handler({"inputs": ["hi", "", " \n"], "questions": QUESTIONS[1:2]})
+    assert [item["answers"][0]["accepted"] for (item,) in replies] == [True, False, False]
+
+
+def test_labels_are_not_faulted_when_no_row_was_answered(labelled, tmp_path, capsys):
+    command = ["calibrate", *labelled.asking, "--expected=red", "--max-error=0.3", "--max-total-tokens=8"]
+    assert main([*command, f"--output={tmp_path / 'out.json'}"]) == 1
+    errors = capsys.readouterr().err
+    assert "no row was answered" in errors and "the label of" not in errors

@@ -57,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         records: list[Record] = []
         run_entries(service, entries, output, notes, collect=records.append)
         answers.unlink(missing_ok=True)
+        if not records:
+            raise RequestError("--input", "no row was answered, so there is nothing to fit")
         outcomes = judge(examples, [name], records, notes)[name]
         found = promises.find(service, outcomes, records, max_error, notes)
 

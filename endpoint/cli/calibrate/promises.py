@@ -148,6 +148,10 @@ def _check_labels(name: str, labels: Sequence[str], expected: Sequence[str], not
     if len(set(labels)) < len(labels):
         raise RequestError(name, "has labels that a cell cannot tell apart; spell each differently")
     counts = Counter(expected)
+    if 2 * sum(counts[label] for label in labels) < len(expected):
+        other = next(label for label, _ in counts.most_common() if label not in labels)
+        reason = f"most rows of {name} have none of its labels, but {shown(other)} or the like"
+        raise RequestError("--expected", f"{reason}; spell them as it does, such as {shown(labels[0])}")
     if rare := [shown(label) for label in labels if counts[label] < _FEW_ROWS]:
         listed = ", ".join(rare[:8]) + " and more" * (len(rare) > 8)
         reason = "the promise is for all answers together, and says little about a rare label's own"

@@ -7,6 +7,8 @@ import PIL.Image
 
 from tests import pictures
 
+_QUOTE = {"type": "json", "value": {"type": "string", "format": "quote"}}
+
 
 def _ask(inputs="a", **options):
     return {"inputs": inputs, "parameters": {"template": "raw", "max_new_tokens": 1} | options}
@@ -68,6 +70,7 @@ TEXT = {
     "max_grammar_rules": lambda count: ("/", _ask(grammar=many_rules(count))),
     "max_grammar_depth": lambda depth: ("/", _ask(grammar=chain_of_rules(depth))),
     "max_schema_depth": lambda depth: ("/", _ask(grammar=_deep_schema(depth))),
+    "max_quote_chars": lambda size: ("/", _ask(grammar=_QUOTE, quote_from=("a " * size)[:size])),
 }
 IMAGES = {
     "max_images": lambda count: ("/", _ask("<image>" * count, images=[pictures.drawn("red")] * count)),

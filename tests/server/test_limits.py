@@ -29,6 +29,7 @@ SMALL = {
     "max_grammar_rules": 40,
     "max_grammar_depth": 30,
     "max_schema_depth": 6,
+    "max_quote_chars": 50,
     "max_images": 2,
     "max_image_bytes": 3000,
     "max_image_pixels": 2500,

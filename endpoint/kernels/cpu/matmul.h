@@ -101,7 +101,7 @@ INLINE void sum_floats(int rows, int format, const struct tile *tile, floats res
     UNROLLED for (int row = 0; row < rows; row++) results[row][0] = sums[row][0], results[row][1] = sums[row][1];
 }
 
-#if defined(__AVX512VNNI__) && defined(__AVX512BW__)
+#if defined(__AVX512VNNI__) && defined(__AVX512BW__) || defined(__AVX2__) && !defined(__AVX512F__)
 #include "rounded.h"
 #else
 INLINE int rounds(const struct matrix *m) { return 0; }

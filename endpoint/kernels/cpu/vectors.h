@@ -2,8 +2,11 @@
 #pragma once
 #include <stdint.h>
 
-#if defined(__AVX512F__)
+#ifdef __AVX2__
 #include <immintrin.h>
+#endif
+
+#if defined(__AVX512F__)
 enum { LANES = 16, REGISTERS = 32 };
 #elif defined(__AVX2__)
 enum { LANES = 8, REGISTERS = 16 };

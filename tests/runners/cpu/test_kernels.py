@@ -231,8 +231,8 @@ def test_quantized_weights_run_natively_as_their_dequantized_model(tiny_folder, 
 
 
 @needs_cpu_quantization
-def test_wide_4_bit_layers_keep_the_odds_and_do_not_depend_on_the_batch(tmp_path):
-    """With AVX-512 VNNI, these multiply 16-bit integers."""
+def test_wide_4_bit_layers_keep_the_odds_and_do_not_depend_on_the_batch(tmp_path, any_width):
+    """With AVX2 or AVX-512 VNNI, these multiply 16-bit integers."""
     base = tiny.save(
         tmp_path / "base", tiny.make_model(hidden_size=512, intermediate_size=576, initializer_range=0.06)
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from endpoint.errors import SetupError
+from endpoint.kernels.cpu.matrix import Format
 from endpoint.model import compat, precision
 from endpoint.model.memory import cached_numbers, count_weights
 from endpoint.model.plan import plan_load
@@ -93,7 +94,8 @@ def test_a_layer_whose_weight_the_model_reads_is_not_quantized(tmp_path):
     shape = {"hidden_size": 64, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.02}
     model = tiny.make_model("mamba", shape=shape)
     loaded = load(tiny.save(tmp_path, model), quantization="4bit")
-    assert type(loaded.model.backbone.layers[0].mixer.in_proj).__name__ == "Linear4bit"
+    mixer = loaded.model.backbone.layers[0].mixer
+    assert (mixer.in_proj.matrix.format, mixer.dt_proj.matrix.format) == (Format.CODE4, Format.FLOAT32)
     assert_close(logits(loaded.model), logits(model), 0.25)
 
 

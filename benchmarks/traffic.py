@@ -128,7 +128,9 @@ def _constraint(chance: random.Random) -> tuple[object, str]:
     )
 
 
-def _refusal_status(route: str) -> int:
+def _refusal_status(route: str, options: dict) -> int:
+    if "adapter_id" in options:
+        return 404
     if route == _WORKER:
         return 200
     return 400 if route.startswith("/v1/") else 422
@@ -199,10 +201,11 @@ class Traffic:
                 _require(len(texts) == options.get("n", 1), texts)
                 _require(all(re.fullmatch(pattern, text) for text in texts), texts)
             case "bad":
-                answer = self._post(route, prompt, options | chance.choice(_BAD), stream)
+                bad = chance.choice(_BAD)
+                answer = self._post(route, prompt, options | bad, stream)
                 error = _error(route, answer)
                 _require(error and "(request " not in error, answer.body)
-                _require(answer.status == _refusal_status(route), answer.status)
+                _require(answer.status == _refusal_status(route, bad), answer.status)
             case "poisoned":
                 # A chat message cannot hold a special token.
                 route = chance.choice(("/generate", _COMPLETIONS))

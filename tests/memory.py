@@ -3,6 +3,7 @@
 import gc
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from endpoint.kernels.cpu.weight import PackedWeight
 
@@ -10,8 +11,8 @@ from endpoint.kernels.cpu.weight import PackedWeight
 def tensor_bytes():
     gc.collect()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
-    # Earlier tests of torch.compile leave symbolic tensors, which hold no data and have no size.
-    real = [each for each in tensors if not each._has_symbolic_sizes_strides and not each.is_meta]
+    # Earlier tests of torch.compile leave fake tensors, which hold no data.
+    real = [each for each in tensors if not is_fake(each) and not each.is_meta]
     # A packed weight only stands for the tensors that the C kernels read.
     real = [each for each in real if not isinstance(each, PackedWeight)]
     # Views share their memory.

@@ -9,7 +9,6 @@ from endpoint.dialects.results import best_first
 from endpoint.events import Finished, Sample, Scored, Token
 from tests.server import models
 from tests.server.running import HELLO
-from tests.server.test_docs import check_reply
 from tests.server.test_responses import both_ways
 
 CHOICES = {"type": "choice", "value": ["car", "cart", "bus"]}
@@ -22,31 +21,29 @@ CHAT = "/v1/chat/completions"
 def endings(server, options):
     """For the same chat on each route, whole and streamed: the object that has the sample's results."""
     for stream in (False, True):
-        answer = check_reply(server, "/", {"inputs": HELLO, "stream": stream, **options})
+        answer = server.call("/", {"inputs": HELLO, "stream": stream, **options})
         yield answer.events[-1] if stream else answer.json[0]
         parameters = options | {"template": "chat"}
-        answer = check_reply(
-            server, "/generate", {"inputs": "hello", "stream": stream, "parameters": parameters}
-        )
+        answer = server.call("/generate", {"inputs": "hello", "stream": stream, "parameters": parameters})
         yield answer.events[-1] if stream else answer.json
-        answer = check_reply(server, CHAT, {"messages": HELLO, "stream": stream, **options})
+        answer = server.call(CHAT, {"messages": HELLO, "stream": stream, **options})
         last = answer.events[-1] if stream else answer.json
         yield last | last["choices"][0]
         prompt = server.call("/chat_tokenize", {"messages": HELLO}).json["templated_text"]
-        answer = check_reply(server, "/v1/completions", {"prompt": prompt, "stream": stream, **options})
+        answer = server.call("/v1/completions", {"prompt": prompt, "stream": stream, **options})
         last = answer.events[-1] if stream else answer.json
         yield last | last["choices"][0]
-        answer = check_reply(server, "/v1/responses", {"input": HELLO, "stream": stream, **options})
+        answer = server.call("/v1/responses", {"input": HELLO, "stream": stream, **options})
         yield answer.events[-1]["response"] if stream else answer.json
 
 
 def test_a_thought_is_apart_from_the_answer(thinker):
-    (item,) = check_reply(thinker, "/", {"inputs": HELLO, "details": True, **THINKING}).json
+    (item,) = thinker.call("/", {"inputs": HELLO, "details": True, **THINKING}).json
     expected = (item["reasoning_content"], item["generated_text"])
     count = item["details"]["reasoning_tokens"]
     assert expected[0] and expected[1] in CHOICES["value"] and count >= 8
 
-    events = check_reply(thinker, "/", {"inputs": HELLO, "stream": True, **THINKING}).events
+    events = thinker.call("/", {"inputs": HELLO, "stream": True, **THINKING}).events
     assert "".join(event.get("reasoning", "") for event in events) == events[-1]["reasoning_content"]
     assert (events[-1]["reasoning_content"], "".join(event["token"]["text"] for event in events)) == expected
 

@@ -206,7 +206,7 @@ class _LabelReader:
         label = spelt(_at(example.label, self._path))
         if label and self._is_unknown_field(example):
             self._warn(
-                example, " is for no field of the schema, and no answer has it, so the row is a mistake"
+                example, " is for no field of the schema, and no answer has it, so eval counts a mistake"
             )
             return label
         if label and self._kind != "text":
@@ -219,7 +219,7 @@ class _LabelReader:
             return label
         if not label:
             if "null" not in options:
-                self._warn(example, " is empty, and no answer leaves it out, so the row is a mistake")
+                self._warn(example, " is empty, and no answer leaves it out, so eval counts a mistake")
             return label
         option = _option_for(label, options)
         if option is None:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import traceback
 from collections.abc import Mapping
 
@@ -70,12 +69,4 @@ def encode(value: object) -> bytes:
     try:
         return json.dumps(value, separators=(",", ":"), allow_nan=False).encode()
     except ValueError:
-        return json.dumps(_finite(value), separators=(",", ":")).encode()
-
-
-def _finite(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _finite(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(part) for part in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        return encode(json.loads(json.dumps(value), parse_constant=lambda _: None))

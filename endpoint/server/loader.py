@@ -3,7 +3,6 @@
 import copy
 import gc
 import logging
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -141,13 +140,10 @@ class Loader:
 
     def _build(self) -> Ready:
         # Imported here so that the port opens without waiting for torch.
-        import transformers
 
         from endpoint.prompt.infill import Infiller
         from endpoint.service import Service
 
-        if not sys.stderr.isatty():
-            transformers.logging.disable_progress_bar()
         service = Service(self._path, self.settings)
         try:
             loaded = service.loaded

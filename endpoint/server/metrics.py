@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from urllib.parse import quote
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
@@ -127,47 +128,37 @@ class Metrics:
     def __init__(self, stats: Callable[[], Mapping[str, int]]) -> None:
         registry = self._registry = CollectorRegistry()
         registry.register(_EngineCollector(stats))
-
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _SECONDS) -> Histogram:
-            return Histogram(f"tgi_request_{name}", meaning, buckets=buckets, registry=registry)
-
-        self._requests = Counter("tgi_request_count", "Requests to generate", registry=registry)
-        self._successes = Counter("tgi_request_success", "Requests answered in full", registry=registry)
-        self._failures = Counter(
-            "tgi_request_failure", "Other requests, by cause", ["err"], registry=registry
-        )
-        self._input = histogram("input_length", "Prompt tokens of a request", _TOKENS)
-        self._output = histogram("generated_tokens", "Generated tokens of a request", _TOKENS)
+        counter = partial(Counter, registry=registry)
+        seconds = partial(Histogram, buckets=_SECONDS, registry=registry)
+        tokens = partial(Histogram, buckets=_TOKENS, registry=registry)
+        self._requests = counter("tgi_request_count", "Requests to generate")
+        self._successes = counter("tgi_request_success", "Requests answered in full")
+        self._failures = counter("tgi_request_failure", "Other requests, by cause", ["err"])
+        self._input = tokens("tgi_request_input_length", "Prompt tokens of a request")
+        self._output = tokens("tgi_request_generated_tokens", "Generated tokens of a request")
         self._times = {
-            "total": histogram("duration", "Seconds from arrival to the last token"),
-            "validation": histogram("validation_duration", "Seconds spent reading and checking"),
-            "queue": histogram("queue_duration", "Seconds spent waiting for a place in the batch"),
-            "inference": histogram("inference_duration", "Seconds from the prefill to the last token"),
-            "per_token": histogram("mean_time_per_token_duration", "Those seconds for each generated token"),
+            "total": seconds("tgi_request_duration", "Seconds from arrival to the last token"),
+            "validation": seconds("tgi_request_validation_duration", "Seconds spent reading and checking"),
+            "queue": seconds("tgi_request_queue_duration", "Seconds spent waiting for a place in the batch"),
+            "inference": seconds(
+                "tgi_request_inference_duration", "Seconds from the prefill to the last token"
+            ),
+            "per_token": seconds(
+                "tgi_request_mean_time_per_token_duration", "Those seconds for each generated token"
+            ),
         }
-        self._replies = Counter(
-            "endpoint_replies", "Finished samples", ["adapter", "finish_reason", "valid"], registry=registry
+        self._replies = counter("endpoint_replies", "Finished samples", ["adapter", "finish_reason", "valid"])
+        self._aligned = counter(
+            "endpoint_aligned_samples", "Samples of the aligned methods", ["method", "exact"]
         )
-        self._aligned = Counter(
-            "endpoint_aligned_samples",
-            "Samples of the aligned methods",
-            ["method", "exact"],
-            registry=registry,
+        self._attempts = counter(
+            "endpoint_aligned_attempts", "Attempts or particles spent on them", ["method"]
         )
-        self._attempts = Counter(
-            "endpoint_aligned_attempts", "Attempts or particles spent on them", ["method"], registry=registry
+        self._first_token = seconds(
+            "endpoint_time_to_first_token_seconds", "Seconds from a request's arrival to its first token"
         )
-        self._first_token = Histogram(
-            "endpoint_time_to_first_token_seconds",
-            "Seconds from a request's arrival to its first token",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._gaps = Histogram(
-            "endpoint_time_between_tokens_seconds",
-            "Seconds from each token of a sample to its next",
-            buckets=_SECONDS,
-            registry=registry,
+        self._gaps = seconds(
+            "endpoint_time_between_tokens_seconds", "Seconds from each token of a sample to its next"
         )
 
     def begin(self) -> Tally:

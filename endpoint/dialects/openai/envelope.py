@@ -4,10 +4,9 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from endpoint.dialects.exchange import Deployment, Fault, Json, Wire
-from endpoint.dialects.results import warnings_of
 from endpoint.events import Ended, Event, Finished, Reply, Scored, Started, Token
 
 _TYPES = {
@@ -68,17 +67,35 @@ def answered_by(started: Started) -> Json:
 
 
 @dataclass
-class _Usage:
+class _Totals:
+    """What a reply's events add up to, whether it is sent whole or streamed."""
+
     prompt: int = 0
     cached: int = 0
     completion: int = 0
     reasoning: int = 0
+    exhausted: bool = True
+    warnings: list[str] = field(default_factory=list)
 
-    def add(self, finished: Finished) -> None:
-        self.completion += finished.generated_tokens
-        self.reasoning += finished.reasoning_tokens
+    def add(self, event: Event) -> None:
+        match event:
+            case Started():
+                self.prompt += event.prompt_tokens
+                self.warnings += event.warnings
+            case Finished():
+                self.completion += event.generated_tokens
+                self.reasoning += event.reasoning_tokens
+            case Ended():
+                self.cached += event.cached_tokens
+                self.exhausted &= event.exhausted
+                self.warnings += event.warnings
 
-    def render(self) -> Json:
+    def new_warnings(self) -> Json:
+        """The field for those that came since the last call, if any did."""
+        warnings, self.warnings = self.warnings, []
+        return {"warnings": list(dict.fromkeys(warnings))} if warnings else {}
+
+    def usage(self) -> Json:
         usage: Json = {
             "prompt_tokens": self.prompt,
             "completion_tokens": self.completion,
@@ -91,24 +108,17 @@ class _Usage:
 
 
 def whole(head: Json, choices: list[Json], replies: Sequence[Reply], distinct: bool) -> Json:
-    usage = _Usage()
-    warnings: list[str] = []
+    totals = _Totals()
     for reply in replies:
-        usage.prompt += reply.started.prompt_tokens
-        usage.cached += reply.ended.cached_tokens
-        warnings += warnings_of(reply)
-        for sample in reply.samples:
-            usage.add(sample.finished)
-    body = head | answered_by(replies[0].started) | {"choices": choices, "usage": usage.render()}
-    if warnings:
-        body["warnings"] = list(dict.fromkeys(warnings))
-    exhausted = all(reply.ended.exhausted for reply in replies)
+        for event in (reply.started, *(sample.finished for sample in reply.samples), reply.ended):
+            totals.add(event)
+    body = head | answered_by(replies[0].started) | {"choices": choices, "usage": totals.usage()}
     for choice in choices:
         if "alignment" in choice:
-            choice["alignment"]["exhausted"] = exhausted
+            choice["alignment"]["exhausted"] = totals.exhausted
     if distinct:
-        body["exhausted"] = exhausted
-    return body
+        body["exhausted"] = totals.exhausted
+    return body | totals.new_warnings()
 
 
 class Chunks:
@@ -122,15 +132,16 @@ class Chunks:
         self._items = items
         self._wants_usage = usage
         self._distinct = distinct
-        self._usage = _Usage()
-        self._exhausted = True
-        self._warnings: list[str] = []
+        self._totals = _Totals()
         # A choice's last chunk waits for the next event, which may bring the warnings of the request's end.
         self._closing: Json | None = None
 
     def __call__(self, events: Sequence[Event]) -> Iterator[Json]:
         for event in events:
-            self._note(event)
+            self._totals.add(event)
+            self._items -= isinstance(event, Ended)
+            if isinstance(event, Started):
+                self._head |= answered_by(event)
             if self._closing is not None:
                 yield self._chunk([self._closing])
                 self._closing = None
@@ -140,35 +151,17 @@ class Chunks:
                 else:
                     self._closing = choice
             if isinstance(event, Ended) and not self._items:
-                yield from self._totals()
+                yield from self._last_chunk()
 
-    def _note(self, event: Event) -> None:
-        match event:
-            case Started():
-                self._head |= answered_by(event)
-                self._usage.prompt += event.prompt_tokens
-                self._warnings += event.warnings
-            case Finished():
-                self._usage.add(event)
-            case Ended():
-                self._items -= 1
-                self._usage.cached += event.cached_tokens
-                self._exhausted &= event.exhausted
-                self._warnings += event.warnings
-
-    def _totals(self) -> Iterator[Json]:
+    def _last_chunk(self) -> Iterator[Json]:
         totals: Json = {}
         if self._distinct:
-            totals["exhausted"] = self._exhausted
+            totals["exhausted"] = self._totals.exhausted
         if self._wants_usage:
-            totals["usage"] = self._usage.render()
+            totals["usage"] = self._totals.usage()
         # Many clients read choices[0] unchecked, so only one that asked gets a chunk with no choices.
         if totals:
             yield self._chunk([]) | totals
 
     def _chunk(self, choices: list[Json]) -> Json:
-        chunk = self._head | {"choices": choices}
-        if self._warnings:
-            chunk["warnings"] = list(dict.fromkeys(self._warnings))
-            self._warnings = []
-        return chunk
+        return self._head | {"choices": choices} | self._totals.new_warnings()

@@ -5,7 +5,7 @@ import json
 import math
 import numbers
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from endpoint.errors import RequestError
@@ -79,6 +79,19 @@ def as_text(field: str, value: object) -> str:
 def as_texts(field: str, value: object) -> tuple[str, ...]:
     """One string, or a list of them."""
     return tuple(as_text(field, item) for item in (value if isinstance(value, list | tuple) else [value]))
+
+
+def as_object(field: str, value: object) -> dict[str, Any]:
+    """Null counts as absent."""
+    if not isinstance(value, Mapping):
+        raise RequestError(field, f"must be an object, not {shown(value)}")
+    return {key: part for key, part in value.items() if part is not None}
+
+
+def check_range(field: str, value: float | None, low: float, high: float | None = None) -> None:
+    if value is not None and (value < low or (high is not None and value > high)):
+        bounds = f"at least {low}" if high is None else f"between {low} and {high}"
+        raise RequestError(field, f"must be {bounds}, not {shown(value)}")
 
 
 def as_choice(field: str, value: object, choices: Iterable[Choice]) -> Choice:

@@ -26,8 +26,6 @@ from endpoint.grammar.vocabulary import Vocabulary
 from endpoint.request.constraint import Constraint
 from endpoint.settings import Settings
 
-__all__ = ["Grammar", "GrammarCache", "Matcher"]
-
 _EXCESS_DIGITS = re.compile(rb"([0-9]{%d})[0-9]+" % MAX_DIGITS)
 _ASCII_ESCAPES = (*(b"\\%c" % letter for letter in b'"\\bfnrt'), rb"\u000", rb"\u001")
 _NUMBERING = re.compile(rb"(?<=..)[0-9]+[^0-9]*\Z")

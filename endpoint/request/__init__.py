@@ -7,18 +7,12 @@ from typing import Any, Literal
 from endpoint.errors import RequestError
 from endpoint.request.constraint import Constraint
 from endpoint.request.tools import Tools
-from endpoint.values import shown
+from endpoint.values import check_range, shown
 
 Alignment = Literal["mask", "asap", "exact", "smc"]
 Template = Literal["chat", "raw"]
 # `role` and `content`, and any of `name`, `tool_calls` and `tool_call_id`. See `parse_messages`.
 Message = Mapping[str, Any]
-
-
-def _require(name: str, value: float | None, low: float, high: float | None = None) -> None:
-    if value is not None and (value < low or (high is not None and value > high)):
-        bounds = f"at least {low}" if high is None else f"between {low} and {high}"
-        raise RequestError(name, f"must be {bounds}, not {shown(value)}")
 
 
 def _require_positive(name: str, value: float | None, high: float | None = None) -> None:
@@ -53,17 +47,17 @@ class Sampling:
     forced_bos_token_id: int | None = None
 
     def __post_init__(self) -> None:
-        _require("temperature", self.temperature, 0, 1e6)
-        _require("top_p", self.top_p, 0, 1)
-        _require("top_k", self.top_k, -1)  # 0 and -1 are how other servers spell "off"
-        _require("min_p", self.min_p, 0, 1)
+        check_range("temperature", self.temperature, 0, 1e6)
+        check_range("top_p", self.top_p, 0, 1)
+        check_range("top_k", self.top_k, -1)  # 0 and -1 are how other servers spell "off"
+        check_range("min_p", self.min_p, 0, 1)
         _require_positive("typical_p", self.typical_p, 1)
-        _require("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        _require("frequency_penalty", self.frequency_penalty, -2, 2)
-        _require("presence_penalty", self.presence_penalty, -2, 2)
-        _require("min_new_tokens", self.min_new_tokens, 0)
+        check_range("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_range("presence_penalty", self.presence_penalty, -2, 2)
+        check_range("min_new_tokens", self.min_new_tokens, 0)
         for _, bias in self.logit_bias:
-            _require("logit_bias", bias, -100, 100)
+            check_range("logit_bias", bias, -100, 100)
 
 
 @dataclass(frozen=True)
@@ -159,15 +153,15 @@ class Request:
     quote_from: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        _require("truncate", self.truncate, 1)
-        _require("seed", self.seed, -(2**63), 2**64 - 1)
-        _require("n", self.n, 1)
-        _require("max_attempts", self.max_attempts, 1)
-        _require("particles", self.particles, 1)
+        check_range("truncate", self.truncate, 1)
+        check_range("seed", self.seed, -(2**63), 2**64 - 1)
+        check_range("n", self.n, 1)
+        check_range("max_attempts", self.max_attempts, 1)
+        check_range("particles", self.particles, 1)
         # Scoring a prompt is worth a request even if nothing is generated.
-        _require("max_new_tokens", self.max_new_tokens, 0 if self.prompt_logprobs else 1)
-        _require("max_reasoning_tokens", self.max_reasoning_tokens, 0)
+        check_range("max_new_tokens", self.max_new_tokens, 0 if self.prompt_logprobs else 1)
+        check_range("max_reasoning_tokens", self.max_reasoning_tokens, 0)
         _require_positive("max_time", self.max_time)
-        _require("logprobs", self.logprobs, 0, 20)
+        check_range("logprobs", self.logprobs, 0, 20)
         if "" in self.stop:
             raise RequestError("stop", "cannot hold an empty string; remove it")

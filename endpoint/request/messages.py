@@ -5,7 +5,7 @@ from typing import Any
 
 from endpoint.errors import RequestError
 from endpoint.request import Image, Message
-from endpoint.values import as_choice, as_text, canonical_name, parse_json, shown
+from endpoint.values import as_choice, as_object, as_text, canonical_name, parse_json, shown
 
 _ROLES = {
     "system": "system",
@@ -30,9 +30,7 @@ def parse_messages(messages: object, field: str = "messages") -> tuple[Message, 
 
 
 def _object(value: object, field: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise RequestError(field, f"must be an object, not {shown(value)}")
-    return {canonical_name(key): part for key, part in value.items() if part is not None}
+    return {canonical_name(key): part for key, part in as_object(field, value).items()}
 
 
 def _message(value: object, field: str) -> Message:

@@ -9,7 +9,7 @@ from endpoint.errors import RequestError
 from endpoint.request import Image, Question, placeholder
 from endpoint.request.messages import DETAILS
 from endpoint.request.value_types import BOOLEAN, STRING, ValueType, array, either, record
-from endpoint.values import as_choice, as_text, parse_json, shown, suggestion
+from endpoint.values import as_choice, as_object, as_text, parse_json, shown, suggestion
 
 MOST_QUESTIONS = 400
 MOST_LABELS = 255
@@ -60,7 +60,7 @@ def json_text(field: str, value: object) -> str:
 
 def parse_part(value: object, field: str) -> str | Image:
     """One part of an input message, or of a question's instructions."""
-    part = _object(value, field)
+    part = as_object(field, value)
     kinds = ("input_text", "input_json", "input_image", "output_text", "refusal")
     match as_choice(f"{field}.type", part.get("type"), kinds):
         case "input_json":
@@ -79,12 +79,6 @@ def _list(value: object, field: str) -> Sequence[object]:
     return value
 
 
-def _object(value: object, field: str) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise RequestError(field, f"must be an object, not {shown(value)}")
-    return {key: part for key, part in value.items() if part is not None}
-
-
 def check_keys(given: Mapping[str, Any], field: str, *known: str) -> None:
     """A misspelt description would change the answer and go unnoticed."""
     for key in given:
@@ -94,7 +88,7 @@ def check_keys(given: Mapping[str, Any], field: str, *known: str) -> None:
 
 
 def _question(value: object, field: str) -> Question:
-    given = _object(value, field)
+    given = as_object(field, value)
     kind = as_choice(f"{field}.type", given.get("type"), ("predicate", "choice", "score"))
     check_keys(given, field, "type", "name", "instructions", *_LABELS.get(kind, ())[:1])
     name = as_text(f"{field}.name", given["name"]) if "name" in given else None
@@ -108,7 +102,7 @@ def _question(value: object, field: str) -> Question:
     descriptions = []
     for place, entry in enumerate(entries):
         at = f"{field}.{list_key}[{place}]"
-        option = _object(entry, at)
+        option = as_object(at, entry)
         check_keys(option, at, label_key, "description")
         label = option.get(label_key)
         if not (kind == "choice" and isinstance(label, bool)):

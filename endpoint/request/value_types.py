@@ -8,7 +8,17 @@ from typing import Any
 
 from endpoint.errors import RequestError
 from endpoint.request.constraint import Constraint, choice_constraint, parse_constraint, schema_constraint
-from endpoint.values import as_bool, as_choice, as_float, as_int, as_text, as_texts, shown
+from endpoint.values import (
+    as_bool,
+    as_choice,
+    as_float,
+    as_int,
+    as_object,
+    as_text,
+    as_texts,
+    check_range,
+    shown,
+)
 
 Schema = dict[str, Any]
 
@@ -53,12 +63,9 @@ JSON_SCHEMA: Schema = {"type": "object", "description": "A JSON Schema"}
 
 
 def whole(low: int, high: int | None = None) -> ValueType:
-    bounds = f"at least {low}" if high is None else f"between {low} and {high}"
-
     def read(name: str, value: object) -> int:
         number = as_int(name, value)
-        if number < low or (high is not None and number > high):
-            raise RequestError(name, f"must be {bounds}, not {shown(number)}")
+        check_range(name, number, low, high)
         return number
 
     schema = INTEGER | {"minimum": low}
@@ -118,12 +125,6 @@ def _as_sequence_biases(name: str, value: object) -> tuple[tuple[tuple[int, ...]
     )
 
 
-def _as_object(name: str, value: object) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise RequestError(name, f"must be an object, not {shown(value)}")
-    return {as_text(name, key): part for key, part in value.items() if part is not None}
-
-
 FLAG = ValueType(BOOLEAN, as_bool)
 WHOLE = ValueType(INTEGER, as_int)
 REAL = ValueType(NUMBER, as_float)
@@ -134,7 +135,7 @@ BIASES = ValueType(mapping(NUMBER), _as_biases)
 BANNED_IDS = ValueType(array(INTEGER), _as_banned_ids)
 SEQUENCES = ValueType(array(array(INTEGER)), _as_sequences)
 SEQUENCE_BIASES = ValueType(array(array(either(array(INTEGER), NUMBER))), _as_sequence_biases)
-VARIABLES = ValueType(mapping({"type": ["boolean", "number", "string"]}), _as_object)
+VARIABLES = ValueType(mapping({"type": ["boolean", "number", "string"]}), as_object)
 # From Python, an image may also be bytes or a PIL image.
 IMAGES = ValueType(array(STRING), _as_tuple)
 

@@ -52,11 +52,6 @@ def ending_of(last: Message, continues: bool | None, adds_prompt: bool | None) -
     return "continue" if is_prefill and continues is None else "new_turn"
 
 
-def template_of(tokenizer: Any, processor: Any) -> str | Mapping[str, str] | None:
-    """One template, or several by name."""
-    return getattr(processor, "chat_template", None) or tokenizer.chat_template
-
-
 class ChatTemplate:
     def __init__(self, templates: str | Mapping[str, str], encoder: Encoder, image_token: str | None) -> None:
         """`image_token` is None for a text model."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from endpoint.errors import RequestError
-from endpoint.prompt.vision import Encoded, Vision, media_digest, truncated_start
+from endpoint.prompt.vision import Encoded, Vision, truncated_start
 from endpoint.request import Image
 
 # Pictures take the place of these tokens' embeddings, so any id that the model has will do.
@@ -47,7 +47,7 @@ class OriginalLlavaVision(Vision):
             "is_seg": torch.tensor([kinds[index] == "seg" for index in shown]),
         }
         end = starts[-1] + self._processor.tokens_per_image - start
-        return Encoded(ids[start:], media, media_digest(media), end)
+        return ids[start:], media, end
 
     def _tokenized_apart(self, text: str) -> list[int]:
         # SentencePiece puts a space before any text, and its port only before one that has none.

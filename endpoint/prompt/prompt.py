@@ -10,13 +10,13 @@ import torch
 
 from endpoint.errors import RequestError
 from endpoint.model.llava import OriginalLlavaProcessor
-from endpoint.prompt.chat import ChatTemplate, Ending, ending_of, template_of
+from endpoint.prompt.chat import ChatTemplate, Ending, ending_of
 from endpoint.prompt.escaping import Encoder, unescape
 from endpoint.prompt.llava import OriginalLlavaVision
 from endpoint.prompt.markers import place_in_chat, place_in_text
 from endpoint.prompt.turns import parts_of
 from endpoint.prompt.variables import template_variables
-from endpoint.prompt.vision import PER_TOKEN, Vision
+from endpoint.prompt.vision import PER_TOKEN, Vision, media_digest
 from endpoint.request import Image, Message, Request
 from endpoint.settings import Settings
 from endpoint.values import as_text, shown
@@ -56,13 +56,13 @@ class Prompter:
         """`images_need` says why a vision model has no processor."""
         self._settings = settings
         self._images_need = images_need
-        templates = template_of(tokenizer, processor)
+        # One template, or several by name.
+        templates = getattr(processor, "chat_template", None) or tokenizer.chat_template
         # The text of every chat template that the model has; empty if it has none.
         self.template_source = (
             "\n".join(templates.values()) if isinstance(templates, Mapping) else templates or ""
         )
         self.encoder = Encoder(tokenizer, self.template_source)
-        self.added_tokens = self.encoder.added
         vision = OriginalLlavaVision if isinstance(processor, OriginalLlavaProcessor) else Vision
         self._vision = None if processor is None else vision(processor, config, self.encoder, settings)
         image_token = self._vision.token if self._vision else None
@@ -205,11 +205,9 @@ class Prompter:
         if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
             add_opening = False
         if self._vision is not None and images:
-            encoded = self._vision.encode(text, images, add_opening, truncate)
-            self._check_embedded(set(encoded.ids) - self._vision.token_ids)
-            return Prompt(
-                tuple(encoded.ids), unescape(text), is_chat, encoded.media, encoded.digest, encoded.end
-            )
+            ids, media, end = self._vision.encode(text, images, add_opening, truncate)
+            self._check_embedded(set(ids) - self._vision.token_ids)
+            return Prompt(tuple(ids), unescape(text), is_chat, media, media_digest(media), end)
         ids, opening = self.encoder.encode(text), self.encoder.opening
         if add_opening and ids[: len(opening)] != opening:
             ids = opening + ids

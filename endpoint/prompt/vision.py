@@ -5,7 +5,6 @@ import hashlib
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -22,12 +21,8 @@ _SPLITTING_OPTIONS = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan"
 PER_TOKEN = ("token_type_ids", "mm_token_type_ids", "cross_attention_mask")
 
 
-@dataclass(frozen=True)
-class Encoded:
-    ids: list[int]
-    media: dict[str, torch.Tensor]
-    digest: str
-    end: int
+# A prompt's ids, its image inputs, and where its last image token ends.
+Encoded = tuple[list[int], dict[str, torch.Tensor], int]
 
 
 class Vision:
@@ -62,7 +57,7 @@ class Vision:
         first, last = (places[0], places[-1]) if places else (0, stop - 1)
         start = truncated_start(stop, first, truncate)
         media = {name: part[:, start:stop] if name in PER_TOKEN else part for name, part in batch.items()}
-        return Encoded(ids[start:stop], media, media_digest(media), last + 1 - start)
+        return ids[start:stop], media, last + 1 - start
 
     def _read(self, images: Sequence[Image]) -> list[Any]:
         from endpoint.prompt.images import read_image  # Text models run without Pillow.

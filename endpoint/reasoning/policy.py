@@ -51,7 +51,7 @@ class Reasoning:
         shown = style_in_template(prompter.template_source)
         # The template shows that the model thinks. Tokens alone show only that it may.
         self._in_template = shown is not None
-        self.style = shown or style_in_vocabulary(prompter.added_tokens)
+        self.style = shown or style_in_vocabulary(prompter.encoder.added)
         if self.style is not None:
             self._opener = prompter.spell(self.style.opener)
             self._closing = prompter.spell(self._closing_text(self.style))

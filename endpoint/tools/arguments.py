@@ -16,7 +16,6 @@ from endpoint.request.tools import Tool, Tools
 from endpoint.settings import Settings
 from endpoint.tools.call_forms import built_in_argument
 from endpoint.tools.custom import holding_input
-from endpoint.tools.to_json import ArgumentTypes
 from endpoint.tools.writer_variants import BareKeys, TaggedWriter
 
 # With no keyword but these, `properties` lists every argument that the schema speaks of.
@@ -95,7 +94,7 @@ class Schemas:
         writers = (schema.writer for schema in self.arguments.values())
         return [key for writer in writers if isinstance(writer, BareKeys) for key in writer.required_keys]
 
-    def types_of(self, name: str) -> ArgumentTypes:
+    def types_of(self, name: str) -> TaggedWriter:
         writer = self.arguments[name].writer
         assert isinstance(writer, TaggedWriter)
         return writer

@@ -4,17 +4,16 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from endpoint.events import Call, Text, ToolCall
 from endpoint.json_text import Unescaper
+from endpoint.tools.arguments import Schemas
 from endpoint.tools.call_forms import ANY_ID, ID_LENGTH, Form, Pieces, pieces_of
 from endpoint.tools.families import CallFormat
 from endpoint.tools.notations import Bracketed, Tagged
 from endpoint.tools.to_json import (
     SPACES,
     ArgumentReader,
-    ArgumentTypes,
     BracketedReader,
     CodeReader,
     JsonReader,
@@ -24,13 +23,6 @@ from endpoint.tools.to_json import (
 _BLANK = re.compile(f"[{SPACES}]*")
 _NO = -2
 _NOT_YET = -1
-
-
-class ToolSchemas(Protocol):
-    def accepts(self, name: str, arguments: str) -> bool:
-        """Whether the JSON text is valid for the tool `name`."""
-
-    def types_of(self, name: str) -> ArgumentTypes: ...
 
 
 @dataclass
@@ -66,7 +58,7 @@ class CallParser:
         self,
         style: CallFormat,
         forms: Sequence[Form],
-        schemas: ToolSchemas,
+        schemas: Schemas,
         prose: bool = True,
         unescapes: bool = False,
     ) -> None:

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from endpoint.json_text import PYTHON_CONSTANTS, START, Lexeme, Step, advance, scan
 from endpoint.tools.notations import Tagged
+from endpoint.tools.writer_variants import TaggedWriter
 
 SPACES = " \t\r\n"
 
@@ -17,14 +18,6 @@ class ArgumentReader(Protocol):
 
     def read(self, text: str) -> tuple[int, str]:
         """How much of `text` it has used, and the JSON that this adds. It is given the rest again."""
-
-
-class ArgumentTypes(Protocol):
-    """What a tool's schema says of its arguments, for notations that write `5` and `"5"` alike."""
-
-    def only_text(self, name: str) -> bool: ...
-
-    def allows(self, name: str, value: Any) -> bool: ...
 
 
 def _in_string(text: str) -> str:
@@ -122,7 +115,7 @@ class CodeReader:
 
 
 class TaggedReader:
-    def __init__(self, notation: Tagged, types: ArgumentTypes) -> None:
+    def __init__(self, notation: Tagged, types: TaggedWriter) -> None:
         self.done = False
         self._notation = notation
         self._types = types

@@ -99,7 +99,7 @@ class BareKeys(Writer, Generic[AnyNotation]):
 
 
 class TaggedWriter(BareKeys[Tagged]):
-    """Also tells the reader of a reply which types each argument may have."""
+    """Also tells the reader of a reply which types each argument may have, as `5` and `"5"` look alike."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -16,7 +16,7 @@ from transformers.utils import logging as library_logging
 from endpoint.errors import SetupError, UnavailableError
 from endpoint.kernels.cpu.library import kernels
 from endpoint.kernels.cpu.matrix import sound
-from endpoint.layers.linear import pack_linears
+from endpoint.layers.linear import device_of, pack_linears
 from endpoint.model import compat
 from endpoint.model.adapters import BASE
 from endpoint.model.adapters.proof import probe_logits, require_finite
@@ -76,7 +76,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         model = _load_base(
             plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None
         )
-    device = _input_device(model)
+    device = device_of(model.get_input_embeddings())
     keep_stored_layout(model)
     keep_activations_whole(model)
     spread = sorted({str(place) for place in (getattr(model, "hf_device_map", None) or {}).values()})
@@ -211,12 +211,6 @@ def _without_adapter(base: Source) -> Iterator[str]:
             if "/" not in name and not name.startswith("adapter_"):
                 Path(folder, name).symlink_to(base.path(name))
         yield folder
-
-
-def _input_device(model: Any) -> torch.device:
-    embedding = model.get_input_embeddings()
-    device: torch.device = embedding.weight.device
-    return torch.device(embedding._hf_hook.execution_device) if device.type == "meta" else device
 
 
 def _fingerprinter(plan: LoadPlan, settings: Settings) -> Callable[[str], str]:

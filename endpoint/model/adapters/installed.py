@@ -33,8 +33,6 @@ class InstalledAdapters:
         self.keys = (*adapters, BASE) if self._switch.base_is_intact else tuple(adapters)
         self.proof = Proof(self._switch, takes_images)
         self.proof.check(adapters)
-        # Whether one forward pass can serve rows with different adapters.
-        self.mixable = True
         self._settle()
 
     @contextmanager
@@ -59,10 +57,6 @@ class InstalledAdapters:
         self.proof.use_picture(inputs)
         self._settle()
 
-    def _match(self, weights: AdapterWeights) -> Any:
-        """What `_add` needs beside the weights. Any thread may ask."""
-        return self._switch.match(weights)
-
     def _add(self, key: str, weights: AdapterWeights, matched: Any) -> None:
         """If this raises, `_remove` takes out what it left."""
         self.keys += (key,)
@@ -77,7 +71,8 @@ class InstalledAdapters:
         self._settle()
 
     def _settle(self) -> None:
-        self.mixable = self._switch.mixable
+        # Whether one forward pass can serve rows with different adapters.
+        self.mixable: bool = self._switch.mixable
         self._switch.select([self.default])
 
 

@@ -94,8 +94,6 @@ class PeftSwitch:
         self._current = None
 
     def select(self, rows: Sequence[str]) -> None:
-        if len(set(rows)) > 1:
-            raise RuntimeError("these adapters cannot share a batch")
         if rows[0] == self._current:
             return
         self._current = None

@@ -204,7 +204,7 @@ class AdapterRegistry(InstalledAdapters):
     def _load(self, name: str, location: str) -> _Version:
         def prepare() -> tuple[AdapterWeights, Any]:
             weights = self._read(name, location).read()
-            return weights, self._match(weights)
+            return weights, self._switch.match(weights)
 
         # OpenMP keeps workers for each thread that has used it, and idle ones slow the model thread.
         with ThreadPoolExecutor(1, thread_name_prefix="read-adapter") as passing_thread:

@@ -1,6 +1,5 @@
 """An editor's text as token ids: filling in the middle, healing a partly typed word, and fitting."""
 
-from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,8 +41,6 @@ class Infiller:
         # The start token, if the tokenizer adds one.
         first = tokenizer.encode("a")[:1]
         self._start: list[int] = first if first == [tokenizer.bos_token_id] else []
-        reserved = vocabulary.special | self.end_tokens
-        self._sorted_pieces = sorted(p for token, p in enumerate(vocabulary.pieces) if token not in reserved)
 
     def whole(self, prefix: str, suffix: str) -> tuple[int, ...]:
         """A fill-in-the-middle prompt with nothing left out."""
@@ -84,14 +81,14 @@ class Infiller:
 
     def _healing_point(self, ids: Sequence[int]) -> int:
         """The earliest boundary from which one longer token could cover all that was typed."""
-        point, tail = len(ids), b""
+        point, tail, pieces = len(ids), b"", self._vocabulary.pieces
         # The first token stays, so that there is always something to continue.
         for start in range(len(ids) - 1, max(len(ids) - 1 - _HEALED_TOKENS, 0), -1):
             if ids[start] in self._vocabulary.special or ids[start] >= self._vocabulary.size:
                 break
-            tail = self._vocabulary.pieces[ids[start]] + tail
-            place = bisect_right(self._sorted_pieces, tail)
-            longer = place < len(self._sorted_pieces) and self._sorted_pieces[place].startswith(tail)
+            tail = pieces[ids[start]] + tail
+            covering = self._vocabulary.index.starting_with(tail)
+            longer = any(pieces[token] != tail and token not in self.end_tokens for token in covering)
             inside_character = b"\x80" <= tail[:1] < b"\xc0"
             if longer and not inside_character:
                 point = start

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from endpoint.dialects.exchange import Json
-from endpoint.dialects.results import warnings_of
+from endpoint.dialects.results import token_usage, warnings_of
 from endpoint.events import LabelOdds, Reply
 from endpoint.request import Question
 
@@ -47,16 +47,9 @@ def _closeness(shares: Sequence[float], likeliest: int) -> float:
 
 def decision(questions: Sequence[Question], reply: Reply) -> Json:
     """The `answers`, the `usage` and any `warnings`."""
-    odds = reply.samples[0].finished.answers
-    tokens = reply.started.prompt_tokens
+    finished = reply.samples[0].finished
     result = {
-        "answers": [answer(*pair) for pair in zip(questions, odds, strict=True)],
-        "usage": {
-            "input_tokens": tokens,
-            "input_tokens_details": {"cached_tokens": reply.ended.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": 0,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": tokens,
-        },
+        "answers": [answer(*pair) for pair in zip(questions, finished.answers, strict=True)],
+        "usage": token_usage(reply.started, finished, reply.ended),
     }
     return result | ({"warnings": warnings} if (warnings := warnings_of(reply)) else {})

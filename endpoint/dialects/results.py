@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from endpoint.events import Call, Finished, Reply, Sample, Scored, ToolCall
+from endpoint.events import Call, Ended, Finished, Reply, Sample, Scored, Started, ToolCall
 from endpoint.request.value_types import BOOLEAN, INTEGER, NUMBER, STRING, Schema, array, mapping, record
 
 Json = dict[str, Any]
@@ -112,6 +112,17 @@ def tool_calls(finished: Finished) -> list[Json]:
 
 def warnings_of(reply: Reply) -> list[str]:
     return [*reply.started.warnings, *reply.ended.warnings]
+
+
+def token_usage(started: Started, finished: Finished, ended: Ended) -> Json:
+    """As /v1/responses and /v1/decisions count."""
+    return {
+        "input_tokens": started.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": ended.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": finished.generated_tokens,
+        "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
+        "total_tokens": started.prompt_tokens + finished.generated_tokens,
+    }
 
 
 def tgi_token(token: Scored) -> Json:

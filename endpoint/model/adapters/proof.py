@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -114,12 +114,10 @@ def _output_shapes(model: nn.Module) -> Iterator[dict[str, tuple[int, ...]]]:
     def record(module: nn.Module, inputs: object, output: object) -> None:
         shapes[names[module]] = tuple(getattr(output, "shape", ()))
 
-    hooks = [module.register_forward_hook(record) for module in names]
-    try:
+    with ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(record))
         yield shapes
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 def _find_mixing(model: nn.Module, shapes: Mapping[str, tuple[int, ...]], takes_images: bool) -> None:

@@ -5,7 +5,7 @@ import uuid
 
 from endpoint.dialects.exchange import Deployment, Json
 from endpoint.dialects.openai import envelope
-from endpoint.dialects.results import results
+from endpoint.dialects.results import results, token_usage
 from endpoint.events import Call, Ended, Finished, Reply, Started, Token, ToolCall
 from endpoint.request import Request
 
@@ -69,13 +69,7 @@ class ResponseWriter:
         response = self.begun(started) | results(finished)
         response["status"] = status_of(finished)
         response["output"] = output
-        response["usage"] = {
-            "input_tokens": started.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": ended.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": finished.generated_tokens,
-            "output_tokens_details": {"reasoning_tokens": finished.reasoning_tokens},
-            "total_tokens": started.prompt_tokens + finished.generated_tokens,
-        }
+        response["usage"] = token_usage(started, finished, ended)
         if response["status"] == "incomplete":
             # The protocol has no word for a time limit, or for a stop string that cut a grammar short.
             response["incomplete_details"] = {"reason": "max_output_tokens"}

@@ -110,8 +110,10 @@ class _Totals:
 def whole(head: Json, choices: list[Json], replies: Sequence[Reply], distinct: bool) -> Json:
     totals = _Totals()
     for reply in replies:
-        for event in (reply.started, *(sample.finished for sample in reply.samples), reply.ended):
-            totals.add(event)
+        totals.add(reply.started)
+        for sample in reply.samples:
+            totals.add(sample.finished)
+        totals.add(reply.ended)
     body = head | answered_by(replies[0].started) | {"choices": choices, "usage": totals.usage()}
     for choice in choices:
         if "alignment" in choice:

@@ -60,7 +60,8 @@ def main():
         start = int(source.may_start[len(text) // 2 :].argmax()) + len(text) // 2
         quote = text[start : source.ends[source.ends >= start + 80][0]]
         reply = json.dumps(dict.fromkeys(FIELDS, quote), ensure_ascii=False)
-        masks = sum(step_times(grammar, tokenizer.encode(reply, add_special_tokens=False)))
+        tokens = tokenizer.encode(reply, add_special_tokens=False, split_special_tokens=True)
+        masks = sum(step_times(grammar, tokens))
         _, mending = timed(list, nearest(source, quote.upper()))
         figures = [cutting + compiling, masks, mending]
         print(f"| {label} | {' | '.join(f'{figure:.0f}' for figure in (*figures, sum(figures)))} |")

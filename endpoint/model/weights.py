@@ -29,7 +29,7 @@ from endpoint.model.bitsandbytes_fixes import (
 from endpoint.model.decision_config import read_decision_config
 from endpoint.model.llava import OriginalLlava, OriginalLlavaConfig
 from endpoint.model.loaded import LoadedModel
-from endpoint.model.memory import count_weights
+from endpoint.model.memory import WeightCounts, count_weights
 from endpoint.model.packing import packed_as_read
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, fit_to_adapters, plan_load
 from endpoint.model.prequantized import expand_now
@@ -70,9 +70,7 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
     facts = plan.facts()
     log.info("loading %s", ", ".join(f"{name}={value}" for name, value in facts.items()))
     native_off = _why_not_native(plan.precision.device, plan.precision.dtype, settings)
-    # Other libraries' quantized layers may do anything with the weights that they are given.
-    is_lean = not (native_off or compat.OLD_STACK) and plan.precision.quantization in ("none", "4bit", "8bit")
-    with packed_as_read() if is_lean else nullcontext():
+    with packed_as_read() if _packs_as_read(plan, native_off) else nullcontext():
         model = _load_base(
             plan, settings, adapter_weights.get(OWN_ADAPTER) if plan.source.is_adapter else None
         )
@@ -110,6 +108,24 @@ def _load(plan: LoadPlan, settings: Settings) -> LoadedModel:
         native_off=native_off,
         facts=facts | {"device": str(device), "devices": spread if len(spread) > 1 else [str(device)]},
     )
+
+
+def loaded_bytes(plan: LoadPlan, counts: WeightCounts, settings: Settings) -> float:
+    """The most that the weights take. On the C kernels, only peft and stacked experts widen 16-bit ones."""
+    precision = plan.precision
+    stay_narrow = (
+        str(compat.stored_dtype(plan.config)).endswith("float16")
+        and all(adapter.is_plain_lora for adapter in plan.adapters.values())
+        and not (counts.fused_experts and precision.quantization != "4bit")
+        and _packs_as_read(plan, _why_not_native(precision.device, precision.dtype, settings))
+    )
+    itemsize = 2 if stay_narrow else precision.dtype.itemsize
+    return counts.size(itemsize, precision.quantization, precision.capability)
+
+
+def _packs_as_read(plan: LoadPlan, native_off: str | None) -> bool:
+    # Other libraries' quantized layers may do anything with the weights that they are given.
+    return not (native_off or compat.OLD_STACK) and plan.precision.quantization in ("none", "4bit", "8bit")
 
 
 def _why_not_native(device: str, dtype: torch.dtype, settings: Settings) -> str | None:

@@ -12,6 +12,8 @@ from endpoint.model import compat
 from tests import lora, pictures, tiny
 from tests.cli.configs import LLAMA_8B, write_config
 from tests.conftest import SHARED, needs_shared
+from tests.memory import tensor_bytes
+from tests.model.adapters.test_single import load, needs_cpu_quantization
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -76,6 +78,23 @@ def test_it_says_why_the_native_kernels_are_off(check, tiny_folder, monkeypatch,
     status, report = check("--model", tiny_folder, *flags)
     assert status == 0
     assert reason in report["engine"].partition("\nnative CPU kernels off: ")[2]
+
+
+@needs_cpu_quantization
+@pytest.mark.parametrize("settings", [{}, {"quantization": "4bit"}, {"native": "off"}], ids=str)
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_the_memory_of_a_16_bit_checkpoint_is_what_loading_takes(check, tmp_path, family, settings):
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    options = experts if family == "qwen3_moe" else {}
+    tiny.save(tmp_path, tiny.make_model(family, head_dim=16, **options).bfloat16())
+    flags = [f"--{name}={value}" for name, value in settings.items()]
+    _, report = check("--model", tmp_path, "--no-weights", *flags)
+    number, unit = report["memory"].split()[1:3]
+    before = tensor_bytes()
+    # Unquantized experts are all read as float32 before they are packed, which takes as much as not packing.
+    loaded = load(tmp_path, **settings or ({"native": "off"} if options else {}))
+    assert float(number) * {"kB": 1e3, "MB": 1e6}[unit] == pytest.approx(tensor_bytes() - before, rel=0.1)
+    assert loaded.device.type == "cpu"
 
 
 def test_a_trainers_folder_names_its_checkpoints(check, tiny_folder, tmp_path):

@@ -13,6 +13,7 @@ from endpoint.model.memory import WeightCounts, cached_numbers, count_weights
 from endpoint.model.plan import OWN_ADAPTER, LoadPlan, plan_load
 from endpoint.model.prequantized import BITSANDBYTES
 from endpoint.model.sources import Source, explained
+from endpoint.model.weights import loaded_bytes
 from endpoint.prompt.prompt import Prompter
 from endpoint.request import Request
 from endpoint.settings import Settings
@@ -31,7 +32,8 @@ def check_model(
         lambda: count_weights(plan.auto_class, plan.config, settings.trust_remote_code),
     )
     context = min(plan.context_length, settings.max_total_tokens or plan.context_length)
-    needed = _describe_memory(plan, counts, context, report)
+    needed = loaded_bytes(plan, counts, settings)
+    _describe_memory(plan, counts, needed, context, report)
     own = plan.adapters[OWN_ADAPTER] if plan.source.is_adapter else None
     _describe_placement(plan, MemoryNeeds(plan.config, counts, context, own, settings), report)
     if plan.precision.prequantized:
@@ -42,7 +44,7 @@ def check_model(
     elif plan.precision.device == "cpu" and needed > (free := psutil.virtual_memory().available):
         report.problem(
             f"the weights need {_size(needed)} and this machine has {_size(free)} free, so {untried} "
-            "cannot be tried; pass --dtype bfloat16, --quantization 4bit or --no-weights"
+            "cannot be tried; pass --quantization 4bit or --no-weights"
         )
     else:
         try_model(path, settings, report, request)
@@ -99,10 +101,9 @@ def _describe_prompts(plan: LoadPlan, settings: Settings, report: Report) -> Non
         )
 
 
-def _describe_memory(plan: LoadPlan, counts: WeightCounts, context: int, report: Report) -> float:
-    """Returns the bytes that the weights take here."""
+def _describe_memory(plan: LoadPlan, counts: WeightCounts, here: float, context: int, report: Report) -> None:
+    """`here` is the bytes that the weights take on this machine."""
     itemsize = plan.precision.dtype.itemsize
-    here = counts.size(itemsize, plan.precision.quantization, plan.precision.capability)
     on_gpu = (
         f"on a GPU, {_size(counts.size(2, 'none'))} in 16 bits or {_size(counts.size(2, '4bit'))} in 4bit"
     )
@@ -118,7 +119,6 @@ def _describe_memory(plan: LoadPlan, counts: WeightCounts, context: int, report:
     report.fact("memory", "\n".join(lines))
     if warning := counts.left_unquantized(plan.precision.quantization):
         report.warn(warning)
-    return here
 
 
 def _describe_placement(plan: LoadPlan, needs: MemoryNeeds, report: Report) -> None:

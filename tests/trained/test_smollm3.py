@@ -15,10 +15,11 @@ TIE = 0.4
 WEATHER = [tool("get_weather", "Current weather", record(city=TEXT))]
 RULES = {"role": "system", "content": "Reply with bare JSON, no code fence."}
 SUM = [RULES, user('What is 17 + 25? Reply as {"sum": n}.')]
-# Left alone, the model thinks for hundreds of tokens. So it ends one thought that is begun for it, and we end
-# another after a few tokens.
+# Left alone, the model thinks for hundreds of tokens, or by a near tie not at all. So both thoughts are begun
+# for it. It ends one, and we end the other after a few tokens.
 THOUGHT = '<think>\nOkay, 17 + 25 is 42. I checked it twice. So I will reply with {"sum": 42}.\n'
 BEGUN = [*SUM, {"role": "assistant", "content": THOUGHT}]
+OPENED = [*SUM, {"role": "assistant", "content": "<think>\nOkay, the user is asking"}]
 QUESTION = user("How warm is it in Oslo?")
 RESULT = '{"celsius": -7}'
 BUDGET = 8
@@ -39,7 +40,7 @@ def replies():
         chat = [QUESTION, {"role": "assistant", "tool_calls": call["tool_calls"]}, result]
         [answer] = handler({"inputs": chat} | calling | GREEDY)
         [whole] = handler(summing | GREEDY | {"inputs": BEGUN, "max_reasoning_tokens": BUDGET})
-        [cut] = handler(summing | GREEDY | {"max_reasoning_tokens": BUDGET})
+        [cut] = handler(summing | GREEDY | {"inputs": OPENED, "max_reasoning_tokens": BUDGET})
     del handler
     plain = Plain(MODEL, torch.bfloat16)
     # This template leaves `tool_calls` out, so its users send back the text that the model wrote.
@@ -50,7 +51,7 @@ def replies():
         "call": (call, plain.choices(call, [QUESTION], **with_tools)),
         "answer": (answer, plain.choices(answer, chat, **with_tools)),
         "whole": (whole, plain.choices(whole, BEGUN, chat_template=template)),
-        "cut": (cut, plain.choices(cut, SUM, chat_template=template)),
+        "cut": (cut, plain.choices(cut, OPENED, chat_template=template)),
     }
 
 
@@ -81,5 +82,5 @@ def test_the_model_closes_its_thought_and_the_answer_meets_the_schema(replies):
 def test_a_thought_that_we_close_is_the_model_s_own_on_both_sides(replies):
     item, choices = replies["cut"]
     assert [choice.text for choice in overruled(choices)] == ["\n", "</think>"]
-    assert item["reasoning_content"] == "".join(choice.text for choice in choices[1 : 1 + BUDGET]).strip()
+    assert item["reasoning_content"] == "".join(choice.text for choice in choices[:BUDGET]).strip()
     assert (json.loads(item["generated_text"]), item["valid"]) == ({"sum": 42}, True)

@@ -8,7 +8,7 @@ from endpoint.errors import RequestError
 from endpoint.events import Event, Reply
 from endpoint.request import Request
 from endpoint.settings import Settings
-from endpoint.values import as_text, shown
+from endpoint.values import shown
 
 Json = dict[str, Any]
 # Turns the events that arrived since its last call, never `Failed`, into the objects to stream.
@@ -70,7 +70,7 @@ class Deployment:
         if lenient or model in _PLACEHOLDERS:
             return None
         if len(self.adapters.names) > 1 or self.is_strict:
-            raise self._unknown(as_text("model", model), "is not served")
+            raise self._unknown(model, "is not served")
         return None
 
     def chosen(self, model: object, adapter_id: str | None) -> str | None:

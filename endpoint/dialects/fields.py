@@ -52,7 +52,7 @@ class Fields:
         """The value under any of `names`, which are spellings of one option."""
         found = {name: convert(name, self._given[name]) for name in names if name in self._given}
         first = next(iter(found.values()), None)
-        if any(value != first for value in found.values()):
+        if any(value != first for value in list(found.values())[1:]):
             raise RequestError(" and ".join(found), "mean the same but have different values; keep one")
         return first
 

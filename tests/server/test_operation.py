@@ -155,7 +155,9 @@ def test_no_value_of_a_documented_field_is_a_server_error(tiny, route, caplog):
         bodies = [BODIES[route] | {name: value} for name in fields]
         bodies += [BODIES[route] | {"parameters": {"max_new_tokens": 1, name: value}} for name in nested]
         for body in bodies:
-            assert tiny.call(route, body).status in (200, 400, 422), body
+            # None of these values names a model that is served.
+            expected = (404,) if "model" in body else (200, 400, 422)
+            assert tiny.call(route, body).status in expected, body
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
 
 

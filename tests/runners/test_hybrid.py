@@ -2,9 +2,12 @@
 
 import itertools
 import random
+import threading
+import time
 from array import array
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -177,9 +180,16 @@ def test_a_crowded_pool_and_a_swap_change_no_reply(model_type, tmp_path):
 
     with EndpointHandler(folder, adapters={"tuned": adapter}, device="cpu", **settings) as handler:
         with ThreadPoolExecutor(len(payloads)) as threads:
-            replies = threads.map(handler, payloads)
+            # Who pushes out whom depends on the order of arrival, so the model waits until all are in line.
+            engine, in_line, replies = handler.service._engine, threading.Event(), []
+            engine.call(partial(in_line.wait, 300))
+            for payload in payloads:
+                replies.append(threads.submit(handler, payload))
+                while len(engine._jobs()) < len(replies) and not replies[-1].done():
+                    time.sleep(0.01)
+            in_line.set()
             handler.load_adapter("tuned", adapter)
-            found = list(map(summary, replies))
+            found = [summary(reply.result()) for reply in replies]
         assert settled(handler)["replayed_tokens"]
     with EndpointHandler(adapter, device="cpu", engine="generate") as handler:
         expected = [summary(handler(payload | {"adapter_id": None})) for payload in payloads]

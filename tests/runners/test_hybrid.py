@@ -180,16 +180,16 @@ def test_a_crowded_pool_and_a_swap_change_no_reply(model_type, tmp_path):
 
     with EndpointHandler(folder, adapters={"tuned": adapter}, device="cpu", **settings) as handler:
         with ThreadPoolExecutor(len(payloads)) as threads:
-            # Who pushes out whom depends on the order of arrival, so the model waits until all are in line.
+            # Who pushes out whom depends on the order of arrival, so all line up first, longest ahead.
             engine, in_line, replies = handler.service._engine, threading.Event(), []
             engine.call(partial(in_line.wait, 300))
-            for payload in payloads:
+            for payload in reversed(payloads):
                 replies.append(threads.submit(handler, payload))
                 while len(engine._jobs()) < len(replies) and not replies[-1].done():
                     time.sleep(0.01)
             in_line.set()
             handler.load_adapter("tuned", adapter)
-            found = [summary(reply.result()) for reply in replies]
+            found = [summary(reply.result()) for reply in reversed(replies)]
         assert settled(handler)["replayed_tokens"]
     with EndpointHandler(adapter, device="cpu", engine="generate") as handler:
         expected = [summary(handler(payload | {"adapter_id": None})) for payload in payloads]
